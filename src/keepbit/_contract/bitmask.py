@@ -1,0 +1,96 @@
+"""The packed mask, on any front end's array type."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from keepbit._contract.arrays import Shape
+from keepbit._contract.scalars import check_shape
+
+
+def packed_size(shape: Shape) -> int:
+    return (math.prod(shape) + 7) // 8
+
+
+def _dtype_name(name: str, array: Any) -> str:
+    if isinstance(array, np.ma.MaskedArray) or not hasattr(array, "dtype"):
+        raise TypeError(f"{name} is a {type(array).__name__}; it must be a plain NumPy, PyTorch or JAX array")
+    return str(array.dtype).removeprefix("torch.")
+
+
+def check_bits(bits: Any, shape: Shape) -> None:
+    if (dtype := _dtype_name("bits", bits)) != "uint8":
+        raise TypeError(f"bits has type {dtype}; it must be uint8 (BitMask.from_bool packs a bool array)")
+    if tuple(bits.shape) != (packed_size(shape),):
+        raise ValueError(
+            f"bits has shape {tuple(bits.shape)}; a mask of shape {tuple(shape)} needs "
+            f"({packed_size(shape)},), one byte for each 8 elements"
+        )
+
+
+class BitMask:
+    """A dropout mask at one bit an element.
+
+    `bits` is uint8, row-major, lowest bit first, with 1 for a kept element and spare bits 0:
+    `numpy.packbits(keep, bitorder="little")`.
+    """
+
+    __module__ = "keepbit"  # pickles name the public path
+    __slots__ = ("_bits", "_shape")
+
+    def __init__(self, bits: Any, shape: Any) -> None:
+        self._shape = check_shape("shape", shape)
+        check_bits(bits, self._shape)
+        self._bits = bits
+
+    @property
+    def bits(self) -> Any:
+        """The packed bytes, in the array type of the front end that made them."""
+        return self._bits
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of the mask before packing."""
+        return self._shape
+
+    @property
+    def nbytes(self) -> int:
+        """The size of `bits`."""
+        return packed_size(self._shape)
+
+    def to_bool(self) -> Any:
+        """Unpack to a bool array of `bits`' own array type; true means kept."""
+        bits, count = self._bits, math.prod(self._shape)
+        if hasattr(bits, "__array_namespace__"):
+            flat = bits.__array_namespace__().unpackbits(bits, bitorder="little").view(bool)
+        else:  # PyTorch has no unpackbits
+            flat = (bits[:, None] & _place_values(bits)).flatten() != 0
+        return flat[:count].reshape(self._shape)
+
+    @classmethod
+    def from_bool(cls, array: Any) -> "BitMask":
+        """Pack a bool array; true means kept."""
+        if isinstance(array, (list, tuple, bool, np.bool_)):
+            array = np.asarray(array)
+        if (dtype := _dtype_name("array", array)) != "bool":
+            raise TypeError(f"array has type {dtype}; it must be bool, as `array != 0` is")
+        if hasattr(array, "__array_namespace__"):
+            bits = array.__array_namespace__().packbits(array, axis=None, bitorder="little")
+        else:  # PyTorch has no packbits
+            padded = array.new_zeros(8 * packed_size(array.shape)).byte()
+            padded[: array.numel()] = array.flatten()
+            bits = (padded.view(-1, 8) * _place_values(padded)).sum(1, dtype=padded.dtype)
+        return cls(bits, array.shape)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BitMask, (self._bits, self._shape)
+
+    def __repr__(self) -> str:
+        return f"BitMask(shape={self._shape}, nbytes={self.nbytes})"
+
+
+def _place_values(like: Any) -> Any:
+    # Made on the tensor's device: a copy from the host would break the capture of a CUDA graph.
+    ones = like.new_ones(8)
+    return ones << (ones.cumsum(0, dtype=ones.dtype) - 1)

@@ -1,0 +1,84 @@
+"""Dropout's checks, and the numbers that `p` stands for."""
+
+from typing import Any, NamedTuple
+
+from keepbit._contract.arrays import ArrayInfo, Shape, check_addend, check_float, promoted_type
+from keepbit._contract.scalars import as_tuple, check_axis
+from keepbit._contract.shard import check_shard
+
+
+class MaskBox(NamedTuple):
+    """A mask of `shape`, which is the box at `start` of the stream laid out as `whole`."""
+
+    shape: Shape
+    whole: Shape
+    start: tuple[Any, ...]
+
+    def first_index(self) -> Any:
+        """The stream index of the box's first element."""
+        index = 0
+        for size, position in zip(self.whole, self.start, strict=True):
+            index = index * size + position
+        return index
+
+
+def check_shared_axes(shared_axes: Any, rank: int) -> tuple[int, ...]:
+    axes = tuple(check_axis("an axis in shared_axes", axis, rank) for axis in as_tuple(shared_axes))
+    if len(set(axes)) != len(axes):
+        raise ValueError(f"shared_axes is {shared_axes!r}, which repeats an axis; name each axis once")
+    return axes
+
+
+def check_mask_box(shape: Shape, shared_axes: Any, shard: Any) -> MaskBox:
+    """Check `shared_axes` and `shard` for data of `shape`."""
+    origin = (0,) * len(shape)
+    if shard is None and type(shared_axes) is tuple and not shared_axes:
+        return MaskBox(shape, shape, origin)
+    axes = check_shared_axes(shared_axes, len(shape))
+
+    def on_shared(values: tuple[Any, ...], fill: int) -> tuple[Any, ...]:
+        return tuple(fill if axis in axes else value for axis, value in enumerate(values))
+
+    if shard is None:
+        return MaskBox(on_shared(shape, 1), on_shared(shape, 1), origin)
+    check_shard(shard, shape, axes)
+    return MaskBox(on_shared(shape, 1), on_shared(shard.shape, 1), on_shared(shard.start, 0))
+
+
+def check_addends(name: str, x: ArrayInfo, residual: ArrayInfo, bias: ArrayInfo | None) -> str:
+    """Check `dropout_add`'s arrays, and return the result's type."""
+    check_float(name, x.dtype)
+    check_addend("residual", residual, name, x.shape)
+    dtype = promoted_type(x.dtype, residual.dtype)
+    if bias is None:
+        return dtype
+    check_addend("bias", bias, name, x.shape)
+    return promoted_type(dtype, bias.dtype)
+
+
+def check_keep(keep: ArrayInfo, shape: Shape) -> None:
+    """Check a given mask against the data's shape. A `BitMask` counts as bool."""
+    if keep.dtype != "bool":
+        raise TypeError(
+            f"keep has type {keep.dtype}; it must be a BitMask, None or a bool array, as `keep != 0` is"
+        )
+    if len(keep.shape) != len(shape) or any(
+        own != size and own != 1 for own, size in zip(keep.shape, shape, strict=True)
+    ):
+        raise ValueError(
+            f"keep has shape {tuple(keep.shape)}, but the data has {tuple(shape)}; it must have "
+            "as many axes, each of the data's size or 1"
+        )
+
+
+def threshold(p: float) -> int:
+    """`floor(p * 2**64)`, exactly. At `p=1` it does not fit 64 bits, and nothing is kept."""
+    return int(p * 2.0**64)
+
+
+def keep_scale(p: float) -> float:
+    """What a kept element is multiplied by, before rounding to the compute type.
+
+    At `p=1` it is 0, and every element gives 0, even one that a given mask keeps.
+    """
+    return 1.0 / (1.0 - p) if p < 1.0 else 0.0

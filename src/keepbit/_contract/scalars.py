@@ -1,0 +1,103 @@
+"""Checks on single options: numbers, flags, axes and shapes."""
+
+import math
+import numbers
+import operator
+from typing import Any
+
+import numpy as np
+
+from keepbit._contract.arrays import FLOATS, INTEGERS, Shape
+
+MAX_ELEMENTS = 2**63 - 1
+
+
+def _is_numpy_scalar(value: Any, dtypes: tuple[str, ...]) -> bool:
+    return isinstance(value, (np.generic, np.ndarray)) and value.ndim == 0 and value.dtype.name in dtypes
+
+
+def check_flag(name: str, value: Any) -> bool:
+    if value is True or value is False:
+        return value
+    if _is_numpy_scalar(value, ("bool",)) or (isinstance(value, int) and value in (0, 1)):
+        return bool(value)
+    raise TypeError(f"{name} is {value!r}; it must be True or False")
+
+
+def check_integer(name: str, value: Any, wanted: str = "an int") -> int:
+    if type(value) is int:
+        return value
+    if not isinstance(value, bool):
+        try:
+            return operator.index(value)
+        except TypeError:
+            pass
+    raise TypeError(f"{name} is {value!r} ({type(value).__name__}); it must be {wanted}")
+
+
+def _check_real(name: str, value: Any, wanted: str) -> float:
+    if type(value) is float:
+        return value
+    if isinstance(value, bool) or not (
+        isinstance(value, numbers.Real) or _is_numpy_scalar(value, FLOATS + INTEGERS)
+    ):
+        raise TypeError(f"{name} is {value!r} ({type(value).__name__}); it must be {wanted}")
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf
+
+
+def check_probability(name: str, value: Any) -> float:
+    wanted = "a number from 0 to 1, the chance to drop"
+    p = _check_real(name, value, wanted)
+    if not 0.0 <= p <= 1.0:
+        raise ValueError(f"{name} is {value!r}; it must be {wanted}")
+    return p
+
+
+def check_positive(name: str, value: Any) -> float:
+    wanted = "a finite number above 0"
+    number = _check_real(name, value, wanted)
+    if not 0.0 < number < math.inf:
+        raise ValueError(f"{name} is {value!r}; it must be {wanted}")
+    return number
+
+
+def check_seed(seed: Any, wanted: str = "an int") -> int:
+    """Return the seed in [0, 2**64). `wanted` names the front end's own sources of seeds too."""
+    number = check_integer("seed", seed, wanted)
+    if not -(2**63) <= number < 2**64:
+        raise ValueError(f"seed is {number}; it must be at least -2**63 and below 2**64")
+    return number % 2**64
+
+
+def check_axis(name: str, value: Any, rank: int) -> int:
+    axis = check_integer(name, value)
+    if not -rank <= axis < rank:
+        wanted = f"it must be from {-rank} to {rank - 1}" if rank else "give the array an axis first"
+        raise ValueError(f"{name} is {axis}, but the array has {rank} axes; {wanted}")
+    return axis % rank
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    """Read an option that is one number or several."""
+    if isinstance(value, (tuple, list, range, set, frozenset)) or getattr(value, "ndim", 0) > 0:
+        return tuple(value)
+    return (value,)
+
+
+def check_shape(name: str, value: Any) -> Shape:
+    shape = tuple(check_integer(f"a size in {name}", size) for size in as_tuple(value))
+    if any(size < 0 for size in shape):
+        raise ValueError(f"{name} is {shape}; each size must be 0 or more")
+    if math.prod(shape) > MAX_ELEMENTS or any(size > MAX_ELEMENTS for size in shape):
+        raise ValueError(f"{name} is {shape}; it must have under 2**63 elements")
+    return shape
+
+
+def check_thread_count(value: Any, limit: int) -> int:
+    count = check_integer("n", value, "an int, the number of threads")
+    if not 1 <= count <= limit:
+        raise ValueError(f"n is {count}; the number of threads must be from 1 to {limit}")
+    return count
