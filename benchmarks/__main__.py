@@ -1,0 +1,78 @@
+"""Runs benchmark suites, prints their tables, and rewrites their sections of docs/benchmarks.md."""
+
+import argparse
+import importlib
+import os
+import pkgutil
+import subprocess
+import sys
+from pathlib import Path
+
+SUITES = [
+    module.name
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)])
+    if not module.ispkg and not module.name.startswith("_")
+]
+
+# Page faults in fresh memory can cost several times a kernel, at random. These keep glibc from handing
+# memory back. Whole programs are timed as their users run them, without.
+STEADY_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
+WHOLE_PROGRAMS = {"startup", "models", "lora", "jax_models"}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)} (default: all)")
+    parser.add_argument("--no-write", action="store_true", help="leave docs/benchmarks.md alone")
+    parser.add_argument(
+        "-k",
+        "--rows",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help='only rows with TEXT in "table title: row label"; may be repeated; implies --no-write',
+    )
+    parser.add_argument("--in-process", action="store_true", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"no suite named {', '.join(sorted(unknown))}; choose from {', '.join(SUITES)}")
+    return arguments
+
+
+def launch(suite: str, arguments: argparse.Namespace) -> int:
+    command = [sys.executable, "-m", "benchmarks", suite, "--in-process"]
+    command += [f"--rows={text}" for text in arguments.rows] + ["--no-write"] * arguments.no_write
+    allocator = {} if suite in WHOLE_PROGRAMS else STEADY_ALLOCATOR
+    return subprocess.run(command, env=os.environ | allocator).returncode
+
+
+def run_suite(suite: str, arguments: argparse.Namespace) -> None:
+    # Imported here, so that the launching process does not load PyTorch.
+    from .harness import Report, Skip
+    from .harness.page import PAGE, describe_machine, with_section
+
+    report = Report(arguments.rows)
+    try:
+        importlib.import_module(f"benchmarks.{suite}").run(report)
+    except Skip as reason:
+        print(f"Skipped {suite}: {reason}")
+        return
+    if not str(report):
+        print(f"No row of {suite} was picked.")
+        return
+    body = f"{report}\n\nFrom `python -m benchmarks {suite}` on {describe_machine(report.devices)}."
+    print(f"\n{body}\n")
+    if not (arguments.no_write or arguments.rows):
+        PAGE.write_text(with_section(PAGE.read_text("utf-8"), suite, body), "utf-8")
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    if arguments.in_process:
+        run_suite(arguments.suites[0], arguments)
+    elif failed := [suite for suite in arguments.suites or SUITES if launch(suite, arguments) != 0]:
+        sys.exit(f"Failed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()

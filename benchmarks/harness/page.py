@@ -1,0 +1,28 @@
+"""Keeps each suite's section of docs/benchmarks.md, with the machine that it was measured on."""
+
+import os
+import platform
+import re
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"
+PACKAGES = ("numpy", "numba", "torch", "triton", "jax", "flax", "onnxruntime", "transformers", "peft")
+
+
+def describe_machine(devices: Sequence[str]) -> str:
+    """The hardware, and the version of each library that this process has loaded."""
+    models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    cpu = f"{len(os.sched_getaffinity(0))} cores of {models[0] if models else 'a CPU'} ({platform.machine()})"
+    versions = [f"{name} {version(name)}" for name in PACKAGES if name in sys.modules]
+    return f"{', '.join([*devices, cpu])}; Python {platform.python_version()}, {', '.join(versions)}"
+
+
+def with_section(page: str, suite: str, body: str) -> str:
+    """`page` with `body` between the suite's markers, which are added at the end if it has none."""
+    begin, end = f"<!-- begin {suite} -->", f"<!-- end {suite} -->"
+    if begin not in page:
+        page += f"\n## {suite}\n\n{begin}\n{end}\n"
+    return f"{page[: page.index(begin)]}{begin}\n\n{body}\n\n{page[page.index(end) :]}"

@@ -1,0 +1,57 @@
+"""Collects a suite's tables, and writes them as Markdown."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from .figures import Figure
+
+Cell = Figure | str | None
+
+
+class Skip(Exception):
+    """Raised by a suite that this machine cannot run; its section of the docs stays as it is."""
+
+
+@dataclass
+class Table:
+    title: str
+    columns: Sequence[str]
+    note: str
+    patterns: Sequence[str]
+    rows: list[tuple[Cell, ...]] = field(default_factory=list)
+
+    def wants(self, label: str) -> bool:
+        """Whether the row was asked for. Ask before measuring it."""
+        name = f"{self.title}: {label}".lower()
+        return not self.patterns or any(pattern.lower() in name for pattern in self.patterns)
+
+    def add(self, label: str, *cells: Cell) -> None:
+        """Adds a row; `None` stands for a figure that does not apply."""
+        if 1 + len(cells) != len(self.columns):
+            raise ValueError(f"row {label!r} has {1 + len(cells)} cells for the columns {self.columns}")
+        self.rows.append((label, *cells))
+        print(f"measured {self.title}: {label}", file=sys.stderr)
+
+    def __str__(self) -> str:
+        rows = [self.columns, *(["-" if cell is None else str(cell) for cell in row] for row in self.rows)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        rows.insert(1, ["-" * width for width in widths])
+        grid = "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+        return "\n\n".join(part for part in (f"### {self.title}", self.note, grid) if part)
+
+
+@dataclass
+class Report:
+    patterns: Sequence[str] = ()
+    tables: list[Table] = field(default_factory=list)
+    devices: list[str] = field(default_factory=list)
+    """Hardware to name beside the CPU."""
+
+    def table(self, title: str, columns: Sequence[str], note: str = "") -> Table:
+        """Starts a table, whose first column holds the rows' labels. One with no rows is not shown."""
+        self.tables.append(Table(title, columns, note, self.patterns))
+        return self.tables[-1]
+
+    def __str__(self) -> str:
+        return "\n\n".join(str(table) for table in self.tables if table.rows)
