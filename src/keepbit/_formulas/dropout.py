@@ -1,0 +1,36 @@
+"""Dropout with a bool mask."""
+
+from keepbit._contract.arrays import promoted_type
+from keepbit._contract.dropout import keep_scale
+from keepbit._formulas.namespace import Array, Namespace, type_name
+
+
+def apply_mask(xp: Namespace, x: Array, keep: Array | None, p: float) -> Array:
+    """Scale what `keep` keeps and zero the rest. This is its own transpose, so it is backward too."""
+    if keep is None:
+        return x
+    if p == 0.0:
+        return xp.where(keep, x, 0.0)
+    if p == 1.0:
+        keep = xp.zeros_like(keep)
+    scaled = xp.fence(xp.cast(x, xp.compute_type(x))) * keep_scale(p)
+    return xp.cast(xp.where(keep, scaled, 0.0), x.dtype)
+
+
+def dropout_add(
+    xp: Namespace, x: Array, residual: Array | None, bias: Array | None, keep: Array | None, p: float
+) -> Array:
+    """`residual + dropout(x + bias)`, in the promoted type of those that are given."""
+    result_type = type_name(x)
+    for addend in (residual, bias):
+        if addend is not None:
+            result_type = promoted_type(result_type, type_name(addend))
+    y = xp.cast(x, getattr(xp, result_type))
+    compute = xp.compute_type(y)
+    y = xp.cast(y, compute)
+    if bias is not None:
+        y = xp.fence(y) + xp.cast(bias, compute)
+    y = apply_mask(xp, y, keep, p)
+    if residual is not None:
+        y = xp.cast(residual, compute) + xp.fence(y)
+    return xp.cast(y, getattr(xp, result_type))

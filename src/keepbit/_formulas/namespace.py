@@ -1,0 +1,42 @@
+"""The operators that the formulas are written in."""
+
+from abc import ABC, abstractmethod
+from types import ModuleType
+from typing import Any
+
+from keepbit._contract.arrays import compute_type
+
+Array = Any
+
+
+def type_name(array: Array) -> str:
+    return str(array.dtype).removeprefix("torch.")
+
+
+class Namespace(ABC):
+    """`torch` or `jax.numpy`, and the few operators that the two spell differently."""
+
+    def __init__(self, module: ModuleType) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+    @abstractmethod
+    def cast(self, array: Array, dtype: Any) -> Array:
+        """Convert to one of the module's own types, differentiably."""
+
+    @abstractmethod
+    def detach(self, array: Array) -> Array:
+        """The same values, with no derivative."""
+
+    @abstractmethod
+    def positions(self, count: int, like: Array) -> Array:
+        """`0 .. count - 1` in a signed integer type, on the device of `like`."""
+
+    def fence(self, array: Array) -> Array:
+        """The same values, which a compiler may not merge with the arithmetic that follows."""
+        return array
+
+    def compute_type(self, array: Array) -> Any:
+        return getattr(self, compute_type(type_name(array)))

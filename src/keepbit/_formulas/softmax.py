@@ -1,0 +1,84 @@
+"""Masked softmax, its log form, and their derivatives."""
+
+import math
+
+from keepbit._contract.softmax import SoftmaxOptions
+from keepbit._formulas.namespace import Array, Namespace
+from keepbit._formulas.visibility import restrict
+
+
+def _times(xp: Namespace, x: Array, factor: float) -> Array:
+    """Multiply by a factor that may lie outside the type's range, without making 0 * inf."""
+    if factor == 1.0:
+        return x
+    limits = xp.finfo(x.dtype)
+    if factor < float(limits.tiny):
+        return xp.where(xp.isinf(x), x, x * factor)
+    return x * min(factor, float(limits.max))
+
+
+def _hidden_result(log: bool) -> float:
+    return -math.inf if log else 0.0
+
+
+def normalize(
+    xp: Namespace, x: Array, visible: Array, bias: Array | None, options: SoftmaxOptions, log: bool
+) -> Array:
+    """Softmax of the visible logits. All is in the compute type, and `visible` has every option in it."""
+    axis = options.axis
+    if x.shape[axis] == 0:
+        return x if bias is None else x + bias
+    visible = visible & (x != -math.inf)
+    # The selection also keeps the product out of a fused multiply-add.
+    logits = xp.where(visible, xp.fence(x) * options.scale, -math.inf)
+    if bias is not None:
+        logits = logits + bias
+    visible = visible & (logits != -math.inf)
+    peak = xp.amax(xp.detach(xp.where(visible, logits, -math.inf)), axis=axis, keepdims=True)
+    shifted = _times(xp, xp.where(visible, logits - peak, 0.0), 1.0 / options.temperature)
+    weights = xp.where(visible, xp.exp(shifted), 0.0)
+    total = xp.sum(weights, axis=axis, keepdims=True)
+    total = xp.where(total == 0.0, 1.0, total)
+    return xp.where(visible, shifted - xp.log(total) if log else weights / total, _hidden_result(log))
+
+
+def softmax(
+    xp: Namespace,
+    x: Array,
+    where: Array | None,
+    lengths: Array | None,
+    bias: Array | None,
+    options: SoftmaxOptions,
+    log: bool,
+) -> Array:
+    compute = xp.compute_type(x)
+    bias = None if bias is None else xp.cast(bias, compute)
+    visible = restrict(xp, xp.ones_like(x, dtype=xp.bool), where, lengths, bias, options.axis, options.band)
+    y = xp.cast(normalize(xp, xp.cast(x, compute), visible, bias, options, log), x.dtype)
+    # No value changes here. It makes backward ignore `dy` where a visible result has underflowed.
+    return xp.where(y == _hidden_result(log), _hidden_result(log), y)
+
+
+def softmax_backward(xp: Namespace, dy: Array, y: Array, options: SoftmaxOptions, log: bool) -> Array:
+    """The gradient of `x`. With `scale=1` it is the gradient of the broadcast `bias`."""
+    compute = xp.compute_type(y)
+    stored = xp.cast(y, compute)
+    live = stored != _hidden_result(log)
+    dy = xp.where(live, xp.cast(dy, compute), 0.0)
+    if log:
+        dx = dy - xp.exp(stored) * xp.sum(dy, axis=options.axis, keepdims=True)
+    else:
+        dx = stored * (dy - xp.sum(dy * stored, axis=options.axis, keepdims=True))
+    return xp.cast(_times(xp, xp.where(live, dx, 0.0), options.scale / options.temperature), y.dtype)
+
+
+def softmax_tangent(xp: Namespace, dx: Array, y: Array, options: SoftmaxOptions, log: bool) -> Array:
+    """The tangent of `y` for a tangent of `x`: the transpose of `softmax_backward`."""
+    if not log:
+        return softmax_backward(xp, dx, y, options, log)  # this Jacobian is symmetric
+    compute = xp.compute_type(y)
+    stored = xp.cast(y, compute)
+    live = stored != -math.inf
+    dx = xp.where(live, xp.cast(dx, compute), 0.0)
+    dy = dx - xp.sum(xp.exp(stored) * dx, axis=options.axis, keepdims=True)
+    return xp.cast(_times(xp, xp.where(live, dy, 0.0), options.scale / options.temperature), y.dtype)
