@@ -1,0 +1,23 @@
+"""Settings and markers for every test."""
+
+import os
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Inductor's caches on disk do not notice a change in a custom operator's Python.
+os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = "0"
+os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
+
+# The same examples at every run, and no deadline, since a first call compiles its kernel.
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    compiler = os.environ.get("CXX", "g++")
+    if item.get_closest_marker("needs_compiler") and not shutil.which(compiler):
+        pytest.skip(f"needs a C++ compiler, and {compiler} is not on PATH")

@@ -1,0 +1,83 @@
+"""Attention step by step, holding all the scores.
+
+Results are float64. With `compute=np.float32` they instead show how much plain arithmetic errs: every
+step is in that type, and backward reads the output as rounded to the input's type, as fused kernels do.
+"""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+from tests.reference.dropout import apply_mask
+from tests.reference.softmax import normalize, sum_to_shape, visible
+from tests.reference.stream import keep_mask
+
+
+def _repeat_heads(array, q):
+    if array.ndim == 2 or array.shape[-3] == q.shape[-3]:
+        return array
+    return np.repeat(array, q.shape[-3] // array.shape[-3], axis=-3)
+
+
+def _sum_heads(gradient, array):
+    """The transpose of `_repeat_heads` and of the batch's broadcast."""
+    if array.ndim > 2 and gradient.shape[-3] != array.shape[-3]:
+        *batch, heads, keys, size = gradient.shape
+        groups = array.shape[-3]
+        gradient = gradient.reshape(*batch, groups, heads // groups, keys, size).sum(-3)
+    return sum_to_shape(gradient, array.shape)
+
+
+def _forward(
+    q,
+    k,
+    v,
+    where,
+    *,
+    bias=None,
+    scale=None,
+    dropout_p=0.0,
+    seed=None,
+    shared_axes=(),
+    training=True,
+    shard=None,
+    compute=np.float64,
+    **masks,
+):
+    q, k, v = (_repeat_heads(array, q).astype(compute) for array in (q, k, v))
+    shape = (*np.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2]), q.shape[-2], k.shape[-2])
+    scale = compute(max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
+    bias = compute(0) if bias is None else bias.astype(compute)
+    p = dropout_p if training else 0.0
+    shown = visible(shape, where, shard=shard, **masks) & (bias != -np.inf) & (p < 1)
+    # What takes no part may hold NaN, which a weight of 0 would not cancel.
+    sees, seen = shown.any(-1)[..., None], shown.any(-2)[..., None]
+    q, k, v = np.where(sees, q, 0), np.where(seen, k, 0), np.where(seen, v, 0)
+    weights = normalize(q @ k.mT * scale + bias, shown, -1)
+    keep = keep_mask(shape, p, seed=seed, shared_axes=shared_axes, shard=shard)
+    dropped = apply_mask(weights, keep, p)
+    return SimpleNamespace(
+        q=q, k=k, v=v, scale=scale, p=p, keep=keep, weights=weights, dropped=dropped, out=dropped @ v
+    )
+
+
+@np.errstate(all="ignore")
+def attention(q, k, v, where=None, **options):
+    return _forward(q, k, v, where, **options).out
+
+
+@np.errstate(all="ignore")
+def attention_backward(dy, q, k, v, where=None, *, compute=np.float64, **options):
+    """`(dq, dk, dv, dbias)`; the last is None without a bias."""
+    saved = _forward(q, k, v, where, compute=compute, **options)
+    out = saved.out if compute is np.float64 else saved.out.astype(q.dtype).astype(compute)
+    dy = dy.astype(compute)
+    dweights = apply_mask(dy @ saved.v.mT, saved.keep, saved.p)
+    dscores = saved.weights * (dweights - (dy * out).sum(-1, keepdims=True))
+    bias = options.get("bias")
+    return (
+        sum_to_shape(dscores @ saved.k * saved.scale, q.shape),
+        _sum_heads(dscores.mT @ saved.q * saved.scale, k),
+        _sum_heads(saved.dropped.mT @ dy, v),
+        None if bias is None else sum_to_shape(dscores, bias.shape),
+    )

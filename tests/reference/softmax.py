@@ -1,0 +1,89 @@
+"""Masked softmax and its log form. Logits are rounded in the compute type; results are float64."""
+
+import numpy as np
+
+from tests.reference.dtypes import compute_type
+
+
+def visible(shape, where=None, *, axis=-1, lengths=None, causal=False, window=None, shard=None):
+    """What the options leave visible. Under `shard`, `causal` and `window` count in the whole."""
+    axis %= len(shape)
+    shown = np.ones(shape, bool)
+    if where is not None:
+        shown &= np.asarray(where) != 0
+    j = np.arange(shape[axis])
+    if lengths is not None:
+        lengths = np.asarray(lengths)
+        rows = np.moveaxis(shown, axis, -1)
+        rows &= j < lengths.reshape(lengths.shape + (1,) * (len(shape) - lengths.ndim))
+    if causal or window is not None:
+        queries, first_query = (shape[-2], 0) if shard is None else (shard.shape[-2], int(shard.start[-2]))
+        diagonal = first_query + np.arange(shape[-2])[:, None]
+        if causal == "lower_right":
+            diagonal = diagonal + shape[-1] - queries
+        left, right = window or (None, None)
+        if causal:
+            shown &= j <= diagonal
+        if left is not None:
+            shown &= diagonal - j <= left
+        if right is not None:
+            shown &= j - diagonal <= right
+    return shown
+
+
+def row_sum(array, axis):
+    # NumPy sums pairwise only along a contiguous axis, and a running sum is too rough to judge float64.
+    return np.expand_dims(np.ascontiguousarray(np.moveaxis(array, axis, -1)).sum(-1), axis)
+
+
+@np.errstate(all="ignore")
+def normalize(logits, shown, axis, temperature=1.0, log=False):
+    """Softmax over the shown logits, in their own type."""
+    shown = shown & (logits != -np.inf)
+    largest = np.max(logits, axis, where=shown, initial=-np.inf, keepdims=True)
+    shifted = np.where(shown, (logits - largest) / temperature, -np.inf)
+    total = row_sum(np.exp(shifted), axis)
+    if log:
+        return np.where(shown, shifted - np.log(total), -np.inf)
+    return np.where(shown, np.exp(shifted) / total, 0)
+
+
+@np.errstate(all="ignore")
+def _softmax(x, where, log, *, axis=-1, bias=None, scale=1.0, temperature=1.0, **masks):
+    compute = compute_type(x.dtype)
+    shown = visible(x.shape, where, axis=axis, **masks) & (x != -np.inf)
+    logits = x.astype(compute) * compute(scale)
+    if bias is not None:
+        shown &= bias != -np.inf
+        logits = logits + bias.astype(compute)
+    return normalize(logits.astype(np.float64), shown, axis, temperature, log)
+
+
+def masked_softmax(x, where=None, **options):
+    return _softmax(x, where, False, **options)
+
+
+def masked_log_softmax(x, where=None, **options):
+    return _softmax(x, where, True, **options)
+
+
+@np.errstate(all="ignore")
+def masked_softmax_backward(dy, y, *, axis=-1, scale=1.0, temperature=1.0):
+    """The gradient of `x`. At `scale=1`, `sum_to_shape` turns it into the gradient of `bias`."""
+    y = y.astype(np.float64)
+    dy = np.where(y == 0, 0, dy.astype(np.float64))
+    return np.where(y == 0, 0, y * (dy - row_sum(dy * y, axis)) * scale / temperature)
+
+
+@np.errstate(all="ignore")
+def masked_log_softmax_backward(dy, y, *, axis=-1, scale=1.0, temperature=1.0):
+    y = y.astype(np.float64)
+    dy = np.where(y == -np.inf, 0, dy.astype(np.float64))
+    return np.where(y == -np.inf, 0, (dy - np.exp(y) * row_sum(dy, axis)) * scale / temperature)
+
+
+def sum_to_shape(gradient, shape):
+    """The gradient of an array of `shape` that was broadcast to `gradient`'s shape."""
+    padded = (1,) * (gradient.ndim - len(shape)) + tuple(shape)
+    axes = tuple(axis for axis, size in enumerate(padded) if size == 1)
+    return gradient.sum(axes, keepdims=True).reshape(shape)
