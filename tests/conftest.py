@@ -2,19 +2,24 @@
 
 import os
 import shutil
+from importlib.util import find_spec
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 # Inductor's caches on disk do not notice a change in a custom operator's Python.
 os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = "0"
 os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
+# Triton reads this when it is first imported, which any use of torch._dynamo does.
+os.environ.setdefault("TRITON_INTERPRET", "1")
 
-# The same examples at every run, and no deadline, since a first call compiles its kernel.
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
-)
-settings.load_profile("seeded")
+if find_spec("hypothesis"):  # `make gpu-check` installs nothing
+    from hypothesis import HealthCheck, settings
+
+    # The same examples at every run, and no deadline, since a first call compiles its kernel.
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+    )
+    settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):

@@ -3,10 +3,10 @@
 import zlib
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from keepbit._contract.shard import Shard
+from tests.reference import finfo
 
 
 def _stored_in_order(array, order):
@@ -43,7 +43,7 @@ def _sprinkle(rng, values, specials, share):
 
 
 def _edge_values(rng, shape, dtype):
-    largest = float(ml_dtypes.finfo(dtype).max)
+    largest = float(finfo(dtype).max)
     return _sprinkle(rng, rng.standard_normal(shape), [np.nan, np.inf, -np.inf, 0.0, -0.0, largest], 0.3)
 
 

@@ -1,6 +1,5 @@
 """Judges. Each takes a result as NumPy arrays, and the arguments that made it."""
 
-import ml_dtypes
 import numpy as np
 
 from tests import reference
@@ -50,7 +49,7 @@ def check_bits(bits, arguments):
 
 def unit(size, dtype):
     """One unit in the last place of `dtype`, for numbers of this size."""
-    info = ml_dtypes.finfo(dtype.name)
+    info = reference.finfo(dtype.name)
     size = np.clip(np.nan_to_num(size), float(info.smallest_normal), float(info.max))
     return np.ldexp(float(info.eps), np.frexp(size)[1] - 1)
 

@@ -6,7 +6,7 @@ nothing of keepbit; a `shard` is anything with `.shape` and `.start`.
 
 from tests.reference.attention import attention, attention_backward
 from tests.reference.dropout import apply_mask, dropout, dropout_add
-from tests.reference.dtypes import BFLOAT16, FLOATS, compute_type, promoted_type
+from tests.reference.dtypes import BFLOAT16, FLOATS, compute_type, finfo, promoted_type
 from tests.reference.softmax import (
     masked_log_softmax,
     masked_log_softmax_backward,
@@ -26,6 +26,7 @@ __all__ = [
     "compute_type",
     "dropout",
     "dropout_add",
+    "finfo",
     "keep_at",
     "keep_mask",
     "masked_log_softmax",

@@ -1,10 +1,16 @@
 """The four float types, and how they mix."""
 
-import ml_dtypes
 import numpy as np
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-FLOATS = ("float16", "bfloat16", "float32", "float64")
+try:
+    from ml_dtypes import finfo  # importing it also teaches NumPy the name "bfloat16"
+except ImportError:  # `make gpu-check` installs nothing; the other three types still work
+    from numpy import finfo
+
+__all__ = ["BFLOAT16", "FLOATS", "compute_type", "finfo", "promoted_type"]
+
+BFLOAT16 = "bfloat16"
+FLOATS = ("float16", BFLOAT16, "float32", "float64")
 
 
 def compute_type(dtype):
