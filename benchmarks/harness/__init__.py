@@ -4,8 +4,8 @@ It needs only the standard library and PyTorch.
 """
 
 from .agreement import check_agreement
-from .figures import Figure, at_least, at_most, duration, megabytes, times, under
-from .memory import in_fresh_process, peak_resident_bytes, saved_bytes
+from .figures import Figure, Target, at_least, at_most, duration, megabytes, times, under
+from .memory import in_fresh_process, peak_growth, peak_resident_bytes, saved_bytes
 from .report import Report, Skip, Table
 from .timing import Race, race
 
@@ -15,12 +15,14 @@ __all__ = [
     "Report",
     "Skip",
     "Table",
+    "Target",
     "at_least",
     "at_most",
     "check_agreement",
     "duration",
     "in_fresh_process",
     "megabytes",
+    "peak_growth",
     "peak_resident_bytes",
     "race",
     "saved_bytes",

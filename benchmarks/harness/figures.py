@@ -37,7 +37,8 @@ class Figure:
         return self.target is not None and not RELATIONS[self.target.relation](self.value, self.target.bound)
 
     def __str__(self) -> str:
-        decimals = 0 if abs(self.value) >= 100 else 1 if abs(self.value) >= 10 else 2
+        whole = isinstance(self.value, int) or abs(self.value) >= 100
+        decimals = 0 if whole else 1 if abs(self.value) >= 10 else 2
         text = f"{self.value:,.{decimals}f}{self.unit}"
         if self.target is not None:
             text += f" ({self.target.relation} {self.target.bound:g})"

@@ -36,6 +36,14 @@ def peak_resident_bytes() -> int:
     return 1024 * int(kilobytes)
 
 
+def peak_growth(call: Callable[[], object]) -> int:
+    """How far `call()` raises this process's memory, at its peak. Use it in a fresh process."""
+    Path("/proc/self/clear_refs").write_text("5")  # Sets the peak to what is held now.
+    before = peak_resident_bytes()
+    call()
+    return peak_resident_bytes() - before
+
+
 def in_fresh_process(function: Callable[..., Result], *args: object) -> Result:
     """Calls a module-level function in a new interpreter, with the allocator's default settings."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}

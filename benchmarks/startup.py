@@ -1,0 +1,44 @@
+"""What a new process pays: the import, and a kernel's first call with and without the disk cache."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from statistics import median
+
+from .harness import Figure, Report, under
+
+RUNS = 3
+NUMPY = "import keepbit, numpy; x = numpy.ones((4, 4, 256, 256), 'float32')"
+TORCH = "import torch, keepbit.torch; x = torch.ones(4, 4, 256, 256, requires_grad=True)"
+
+
+def seconds_in_new_process(setup: str, statement: str, cache: str) -> float:
+    script = f"import time\n{setup}\nstart = time.time()\n{statement}\nprint(time.time() - start)"
+    environment = os.environ | {"KEEPBIT_CACHE_DIR": cache}
+    return float(subprocess.check_output([sys.executable, "-c", script], env=environment))
+
+
+def run(report: Report) -> None:
+    table = report.table(
+        "A new process",
+        ["first statement", "empty kernel cache", "filled kernel cache"],
+        "`import keepbit` includes NumPy's import. A call's time starts once the framework and keepbit's "
+        f"front end are imported, and includes loading Numba. Medians of {RUNS} processes.",
+    )
+    first_call = (under(4), under(1.5))
+    rows = {
+        "`import keepbit`": ("", "import keepbit", (under(0.3), under(0.3))),
+        "`keepbit.dropout`": (NUMPY, "keepbit.dropout(x, 0.1)", first_call),
+        "`keepbit.torch.dropout`": (TORCH, "keepbit.torch.dropout(x, 0.1)", first_call),
+        "`keepbit.torch.masked_softmax`": (TORCH, "keepbit.torch.masked_softmax(x, x > 0)", first_call),
+        "`keepbit.torch.attention`": (TORCH, "keepbit.torch.attention(x, x, x, dropout_p=0.1)", (None, None)),
+    }
+    for label in filter(table.wants, rows):
+        setup, statement, (cold_target, cached_target) = rows[label]
+        cold, cached = [], []
+        for _ in range(RUNS):
+            with tempfile.TemporaryDirectory() as cache:
+                cold.append(seconds_in_new_process(setup, statement, cache))
+                cached.append(seconds_in_new_process(setup, statement, cache))
+        table.add(label, Figure(median(cold), " s", cold_target), Figure(median(cached), " s", cached_target))

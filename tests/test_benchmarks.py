@@ -1,0 +1,91 @@
+"""The benchmark harness: a wrong count or a miss left unmarked would go straight into the docs."""
+
+import time
+
+import pytest
+import torch
+
+from benchmarks.__main__ import SUITES
+from benchmarks.harness import (
+    Race,
+    Report,
+    at_least,
+    at_most,
+    check_agreement,
+    race,
+    saved_bytes,
+    times,
+    under,
+)
+from benchmarks.harness.page import with_section
+
+
+def test_a_ratio_pairs_the_turns_of_one_round():
+    result = Race({"a": [2, 30, 8], "b": [1, 10, 16]})
+    assert result.ratio("a", "b") == 2  # The ratio of the medians is 0.8.
+
+
+def test_contenders_take_turns_in_alternating_order(monkeypatch):
+    turns = []
+    monkeypatch.setattr("benchmarks.harness.timing.wait_until_idle", lambda: turns.append(set()))
+    turns.append(set())
+    result = race(
+        {name: lambda name=name: turns[-1].add(name) or time.sleep(0.001) for name in "ab"}, rounds=2
+    )
+    assert turns[1:] == [{"a"}, {"b"}, {"b"}, {"a"}]
+    assert [len(seconds) for seconds in result.rounds.values()] == [2, 2]
+
+
+def test_saved_bytes_counts_each_storage_once_and_whole():
+    x, weight = torch.ones(100, requires_grad=True), torch.ones(10, requires_grad=True)
+
+    def forward():
+        return x[:10] * x[10:20] + x[20:30] * weight
+
+    assert saved_bytes(forward) == 440
+    assert saved_bytes(forward, excluding=[weight]) == 400
+
+
+def test_saved_bytes_counts_tensors_that_are_freed_meanwhile():
+    x = torch.ones(100, requires_grad=True)
+    assert saved_bytes(lambda: [x.exp().sum().item() for _ in range(3)]) == 1200
+
+
+@pytest.mark.parametrize(
+    ("value", "target", "text"),
+    [
+        (1.25, at_most(1.25), "1.25x (≤ 1.25)"),
+        (1.26, at_most(1.25), "**1.26x (≤ 1.25) MISS**"),
+        (19.9, at_least(20), "**19.9x (≥ 20) MISS**"),
+        (4.0, under(4), "**4.00x (< 4) MISS**"),
+        (float("nan"), at_least(1), "**nanx (≥ 1) MISS**"),
+        (250.0, None, "250x"),
+    ],
+)
+def test_a_miss_is_marked(value, target, text):
+    assert str(times(value, target)) == text
+
+
+def test_rows_are_picked_by_title_or_label_and_empty_tables_are_left_out():
+    report = Report(["forward: 4m"])
+    forward, backward = (report.table(title, ["size", "time"]) for title in ("Forward", "Backward"))
+    assert [forward.wants("4M"), forward.wants("1M"), backward.wants("4M")] == [True, False, False]
+    forward.add("4M", None)
+    assert str(report) == "### Forward\n\n| size | time |\n| ---- | ---- |\n| 4M   | -    |"
+
+
+def test_rewriting_a_section_leaves_the_rest_of_the_page():
+    page = with_section(with_section("Method\n", "a", "old"), "b", "other")
+    assert with_section(page, "a", "new") == page.replace("old", "new")
+
+
+def test_agreement_is_relative_to_the_finite_values():
+    expected = torch.tensor([1e-6, -torch.inf])
+    check_agreement("close", expected * (1 + 1e-6), expected)
+    with pytest.raises(AssertionError, match="zeros disagrees"):
+        check_agreement("zeros", torch.tensor([0, -torch.inf]), expected)
+
+
+def test_only_suites_are_listed():
+    assert {"dropout", "softmax", "attention", "shard", "startup"} <= set(SUITES)
+    assert not {"harness", "_peers", "__main__"} & set(SUITES)
