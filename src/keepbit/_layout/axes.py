@@ -1,0 +1,107 @@
+"""Broadcasting, ordering and merging axes."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from keepbit._contract.arrays import Shape
+
+ITEM_SIZES = {
+    "bool": 1,
+    "int8": 1,
+    "uint8": 1,
+    "int16": 2,
+    "uint16": 2,
+    "int32": 4,
+    "uint32": 4,
+    "int64": 8,
+    "uint64": 8,
+    "float16": 2,
+    "bfloat16": 2,
+    "float32": 4,
+    "float64": 8,
+}
+# A kernel learns the type of a secondary operand at run time, as one of these numbers.
+TYPE_CODES = {dtype: code for code, dtype in enumerate(ITEM_SIZES)}
+
+
+class Strided(NamedTuple):
+    """An array without its address. Strides are in bytes."""
+
+    dtype: str
+    shape: Shape
+    strides: tuple[int, ...]
+
+
+class Walk(NamedTuple):
+    """Turns a row-major index over `shape` into an offset."""
+
+    rank: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)
+
+
+def round_up(count: int, step: int) -> int:
+    return ceil_div(count, step) * step
+
+
+def row_major_strides(shape: Sequence[int], item_size: int = 1) -> tuple[int, ...]:
+    return tuple(item_size * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def contiguous(dtype: str, shape: Shape) -> Strided:
+    return Strided(dtype, shape, row_major_strides(shape, ITEM_SIZES[dtype]))
+
+
+def broadcast_strides(shape: Sequence[int], strides: Sequence[int], rank: int) -> tuple[int, ...]:
+    """The strides of an array once it is broadcast to `rank` axes."""
+    own = (0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
+    return (*(0,) * (rank - len(shape)), *own)
+
+
+def strides_of(array: Strided | None, rank: int) -> tuple[int, ...]:
+    """As `broadcast_strides`; an absent array stands still."""
+    return (0,) * rank if array is None else broadcast_strides(array.shape, array.strides, rank)
+
+
+def type_code(array: Strided | None) -> int:
+    return -1 if array is None else TYPE_CODES[array.dtype]
+
+
+def memory_order(strides: Sequence[int]) -> list[int]:
+    """The axes from the largest stride to the smallest."""
+    return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
+
+
+def pick(values: Sequence[int], axes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(values[axis] for axis in axes)
+
+
+def merge_axes(shape: Sequence[int], *strides: Sequence[int]) -> tuple[Shape, list[tuple[int, ...]]]:
+    """Drop axes of size 1, and join neighbours that every operand walks as one axis."""
+    sizes: list[int] = []
+    steps: list[tuple[int, ...]] = []
+    for axis, size in enumerate(shape):
+        if size == 1:
+            continue
+        step = tuple(operand[axis] for operand in strides)
+        if sizes and all(outer == inner * size for outer, inner in zip(steps[-1], step, strict=True)):
+            sizes[-1] *= size
+            steps[-1] = step
+        else:
+            sizes.append(size)
+            steps.append(step)
+    return tuple(sizes), [tuple(step[operand] for step in steps) for operand in range(len(strides))]
+
+
+def walk(shape: Sequence[int], strides: Sequence[int], axes: Sequence[int] | None = None) -> Walk:
+    """The shortest walk over `axes`, or over all axes. It has two axes or more: rows and a run."""
+    if axes is not None:
+        shape, strides = pick(shape, axes), pick(strides, axes)
+    sizes, (steps,) = merge_axes(shape, strides)
+    missing = max(2 - len(sizes), 0)
+    return Walk(len(sizes) + missing, (1,) * missing + sizes, (0,) * missing + steps)

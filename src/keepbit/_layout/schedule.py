@@ -1,0 +1,42 @@
+"""What the runner needs to know of any CPU plan."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+from keepbit._layout.axes import round_up
+
+CACHE_LINE = 64
+# Plans are the same on every processor, so they pad for the widest step: 4 vectors of 16 lanes.
+WIDEST_STEP = 64
+
+_Offsets = TypeVar("_Offsets")
+
+
+class Schedule(NamedTuple):
+    """Chunks are numbered through all the passes. A pass starts once the one before it has ended."""
+
+    passes: int
+    pass_ends: tuple[int, ...]
+    own_bytes: int  # scratch for each thread
+    shared_bytes: int  # scratch that one pass leaves for the next
+
+
+class AnyPlan(NamedTuple):
+    """Every plan starts with these fields."""
+
+    schedule: Schedule
+
+
+def schedule(chunks: Sequence[int], own_bytes: int, shared_bytes: int = 0) -> Schedule:
+    ends = tuple(itertools.accumulate(chunks))
+    return Schedule(len(ends), ends, round_up(own_bytes, CACHE_LINE), round_up(shared_bytes, CACHE_LINE))
+
+
+def carve(offsets: Callable[..., _Offsets], **sizes: int) -> tuple[_Offsets, int]:
+    """Lay buffers of the given sizes one after another. Return their offsets, and the total size."""
+    starts, total = {}, 0
+    for name, size in sizes.items():
+        starts[name] = total
+        total += round_up(size, CACHE_LINE)
+    return offsets(**starts), total
