@@ -1,6 +1,21 @@
-"""One-bit dropout, safe masked softmax and fused attention, on NumPy arrays."""
+"""One-bit dropout, safe masked softmax and fused attention, on NumPy arrays.
+
+`keepbit.torch`, `keepbit.jax` and `keepbit.flax` have the same operators, with the same masks.
+"""
 
 from keepbit._contract.bitmask import BitMask
 from keepbit._contract.shard import Shard
+from keepbit._cpu.threads.teams import get_num_threads, set_num_threads
+from keepbit._numpy.dropout import apply_mask, dropout, dropout_add, dropout_backward, keep_mask
 
-__all__ = ["BitMask", "Shard"]
+__all__ = [
+    "BitMask",
+    "Shard",
+    "apply_mask",
+    "dropout",
+    "dropout_add",
+    "dropout_backward",
+    "get_num_threads",
+    "keep_mask",
+    "set_num_threads",
+]

@@ -80,6 +80,7 @@ class DropoutPlan(NamedTuple):
     fused: bool
     count: int
     keep: Walk  # from an element of the output to its bit
+    keep_in_order: bool
     x: Operand
     bias: Operand
     residual: Operand
@@ -129,6 +130,14 @@ def _transpose(
     return plan, tuple(moved)
 
 
+def _box_walk(shape: Shape, whole: Shape) -> Walk:
+    """Runs of the stream are contiguous, so a box one element wide has runs of one."""
+    path = walk(shape, row_major_strides(whole))
+    if path.strides[-1] == 1:
+        return path
+    return Walk(path.rank + 1, (*path.shape, 1), (*path.strides, 1))
+
+
 def plan_dropout(
     x: Strided | None,
     out: Strided | None,
@@ -151,9 +160,11 @@ def plan_dropout(
         in_line = math.prod(path.shape[:-1]) == 1 and path.strides[-1] == item_size
         return Operand(type_code(array), array is not None and array.dtype == out.dtype and in_line, path)
 
+    def in_order(strides: tuple[int, ...]) -> bool:
+        return walk(out.shape, strides, order) == walk((count,), (1,))
+
     bit_strides = broadcast_strides(mask_shape, row_major_strides(mask_shape), rank)
-    in_order = walk(out.shape, bit_strides, order) == walk((count,), (1,))
-    fused = whole is not None and count == mask_count and in_order
+    fused = whole is not None and count == mask_count and in_order(bit_strides)
     drawn_first = whole is not None and not fused
     logical_bytes = round_up(ceil_div(mask_count, 8), 8) if drawn_first and not has_bits else 0
     transposition = _NO_TRANSPOSITION
@@ -177,11 +188,12 @@ def plan_dropout(
         stream=stream,
         chunk_size=chunk_size,
         mask_count=mask_count,
-        box=_NO_WALK if whole is None else walk(mask_shape, row_major_strides(whole)),
+        box=_NO_WALK if whole is None else _box_walk(mask_shape, whole),
         transposition=transposition,
         fused=fused,
         count=count,
         keep=walk(out.shape, bit_strides, order),
+        keep_in_order=in_order(bit_strides),
         x=operand(x),
         bias=operand(bias),
         residual=operand(residual),

@@ -1,0 +1,1 @@
+"""Dropout, with a drawn mask or a given one."""

@@ -1,0 +1,169 @@
+"""Dropout's kernel. `keepbit._layout.dropout` describes its passes."""
+
+from typing import Any
+
+from keepbit._cpu.bits import draw_bits, gather_bits, transpose_tiles
+from keepbit._cpu.simd.bridge import hot_routine, routine, traced
+from keepbit._cpu.simd.lanes import from_bits, item_size, lanes, minimum, select, splat
+from keepbit._cpu.simd.memory import (
+    address,
+    copy_bytes,
+    fence,
+    fill_bytes,
+    load,
+    pointer,
+    prefetch,
+    rounded_as,
+    shifted,
+    store,
+    store_streaming,
+)
+from keepbit._cpu.simd.values import U8, U32, Pointer, Value
+from keepbit._cpu.stages import copy_run, gather_floats
+from keepbit._cpu.walks import for_each_run, run_stride
+from keepbit._layout.dropout import BLOCK, TILES_IN_CHUNK
+
+
+@traced
+def _load_word(source: Pointer) -> Value:
+    """The 32 elements of one mask word."""
+    return load(source, 32 // lanes(source))
+
+
+@traced
+def _prefetch_word(source: Pointer) -> None:
+    prefetch(source, 32 * item_size(source))
+
+
+@traced
+def _drop(values: Value, word: Value, scale: Value) -> Value:
+    return select(from_bits(word, values), values * scale, 0.0)
+
+
+@hot_routine
+def _apply(out: Any, x: Any, words: Any, count: int, keep_scale: float, streaming: bool, ahead: int) -> None:
+    scale = splat(keep_scale, x)
+    for word in range((count + 31) >> 5):
+        _prefetch_word(shifted(x + 32 * word, ahead))
+        dropped = _drop(_load_word(x + 32 * word), words[word], scale)
+        if streaming:
+            store_streaming(out + 32 * word, dropped)
+        else:
+            store(out + 32 * word, dropped)
+
+
+@hot_routine
+def _apply_and_add(out: Any, x: Any, bias: Any, residual: Any, words: Any, count: int, call: Any) -> None:
+    scale = splat(call.keep_scale, x)
+    has_bias, has_residual, accumulate = call.bias != 0, call.residual != 0, call.accumulate
+    for word in range((count + 31) >> 5):
+        values = _load_word(x + 32 * word)
+        if has_bias:
+            values += _load_word(bias + 32 * word)
+        values = _drop(values, words[word], scale)
+        if accumulate:
+            values = rounded_as(values, out)
+        if has_residual:
+            values += _load_word(residual + 32 * word)
+        store(out + 32 * word, values)
+
+
+@routine
+def _gather_run(context: Any, tally: int, offset: int, done: int, length: int) -> int:
+    stage, source, type_code, stride = context
+    gather_floats(stage + done, source + offset, type_code, stride, length)
+    return tally
+
+
+@routine
+def _scatter_run(context: Any, tally: int, offset: int, done: int, length: int) -> int:
+    stage, destination, stride = context
+    copy_run(pointer(stage, destination + offset), stride, stage + done, item_size(stage), length)
+    return tally
+
+
+@hot_routine
+def _fetch(operand: Any, source: int, start: int, count: int, stage: Any) -> Any:
+    """Where a block of the operand lies in whole words' worth of elements: in place, or in `stage`."""
+    if operand.direct and count & 31 == 0:
+        return pointer(stage, source) + start
+    if source != 0:
+        context = (stage, source, operand.type_code, run_stride(operand.walk))
+        for_each_run(operand.walk, start, count, _gather_run, context)
+    return stage
+
+
+@routine
+def _save_bits(destination: int, bits: Any, start: int, count: int) -> None:
+    if count & 7 != 0:
+        bits[count >> 3] &= (1 << (count & 7)) - 1
+    copy_bytes(destination + (start >> 3), bits, (count + 7) >> 3)
+
+
+@routine
+def _logical_mask(plan: Any, call: Any, scratch: Any) -> Any:
+    return pointer(U8, call.bits if call.bits != 0 else scratch.shared), (plan.mask_count + 7) >> 3
+
+
+@routine
+def _find_bits(plan: Any, call: Any, scratch: Any, start: int, count: int) -> Any:
+    """A block's bits, from a mask that is already made."""
+    bits = pointer(U8, scratch.own + plan.buffers.bits)
+    mask, size = _logical_mask(plan, call, scratch)
+    if plan.transposition.tiles != 0:
+        mask, size = pointer(U8, scratch.shared + plan.transposition.offset), plan.transposition.size
+    if call.keep_scale == 0:
+        fill_bytes(bits, 0, BLOCK // 8)
+    elif plan.keep_in_order and count & 31 == 0:
+        return mask + (start >> 3)
+    else:
+        gather_bits(bits, mask, size, plan.keep, start, count)
+    return bits
+
+
+@routine
+def _apply_block(plan: Any, call: Any, scratch: Any, start: int, count: int, element: Any) -> None:
+    own, buffers, size = scratch.own, plan.buffers, item_size(element)
+    if plan.fused:
+        ahead = (call.x + start * size, count * size if plan.x.direct else 0)
+        bits = draw_bits(plan, call, own, start, count, ahead)
+        if call.bits != 0:
+            _save_bits(call.bits, bits, start, count)
+    else:
+        bits = _find_bits(plan, call, scratch, start, count)
+    x = _fetch(plan.x, call.x, start, count, pointer(element, own + buffers.x))
+    direct = plan.out.direct and count & 31 == 0
+    out = pointer(element, call.out + start * size if direct else own + buffers.out)
+    if call.bias == 0 and call.residual == 0:
+        aligned = address(out) & (lanes(element) * size - 1) == 0
+        streaming = direct and aligned and plan.streams_out and call.out != call.x
+        _apply(out, x, pointer(U32, bits), count, call.keep_scale, streaming, 2048)
+    else:
+        bias = _fetch(plan.bias, call.bias, start, count, pointer(element, own + buffers.bias))
+        residual = _fetch(
+            plan.residual, call.residual, start, count, pointer(element, own + buffers.residual)
+        )
+        _apply_and_add(out, x, bias, residual, pointer(U32, bits), count, call)
+    if not direct:
+        for_each_run(plan.out.walk, start, count, _scatter_run, (out, call.out, run_stride(plan.out.walk)))
+
+
+@routine
+def dropout(plan: Any, call: Any, chunk: int, scratch: Any, element: Any) -> None:
+    drawn, transposed = plan.schedule.pass_ends[0], plan.schedule.pass_ends[1]
+    mask, size = _logical_mask(plan, call, scratch)
+    if chunk < drawn:
+        end = minimum((chunk + 1) * plan.chunk_size, plan.mask_count)
+        for start in range(chunk * plan.chunk_size, end, BLOCK):
+            count = minimum(BLOCK, end - start)
+            _save_bits(address(mask), draw_bits(plan, call, scratch.own, start, count, (0, 0)), start, count)
+    elif chunk < transposed:
+        tiles, first = plan.transposition, (chunk - drawn) * TILES_IN_CHUNK
+        destination = pointer(U32, scratch.shared + tiles.offset)
+        transpose_tiles(tiles, destination, mask, size, first, minimum(first + TILES_IN_CHUNK, tiles.tiles))
+    else:
+        first = (chunk - transposed) * plan.chunk_size
+        end = minimum(first + plan.chunk_size, plan.count)
+        for start in range(first, end, BLOCK):
+            _apply_block(plan, call, scratch, start, minimum(BLOCK, end - start), element)
+        fence()

@@ -1,0 +1,120 @@
+"""The mask stream, version 1: from word indices to mask words."""
+
+from typing import Any
+
+from keepbit._cpu.simd.bridge import hot_routine, routine, traced
+from keepbit._cpu.simd.lanes import any_lane, lanes, narrow, positions, select, splat, to_bits, trailing_zeros
+from keepbit._cpu.simd.memory import fill_bytes, load, on_stack, pointer, prefetch, store
+from keepbit._cpu.simd.values import I64, U32, U64, Value, as_value
+from keepbit._layout.schedule import CACHE_LINE
+
+_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
+_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
+_TAG = 0x6B656570  # "keep"
+_LOW = 0xFFFFFFFF
+_BURST = 4 * CACHE_LINE
+
+
+def philox4x32_10(counter: list[Any], key: list[Any]) -> list[Value]:
+    """Each 32-bit word lives in a 64-bit lane with junk above it, which the multiplication ignores."""
+    first, second, third, fourth = counter
+    for _ in range(10):
+        left, right = (first & _LOW) * _MULTIPLIERS[0], (third & _LOW) * _MULTIPLIERS[1]
+        first, second, third, fourth = (
+            (right >> 32) ^ (second ^ key[0]),
+            right,
+            (left >> 32) ^ (fourth ^ key[1]),
+            left,
+        )
+        key = [(part + step) & _LOW for part, step in zip(key, _KEY_STEPS, strict=True)]
+    return [first, second, third, fourth]
+
+
+@traced
+def stream_planes(index: Value, group: Any, seed: Value) -> tuple[Value, ...]:
+    """Planes `4 * group` to `4 * group + 3` of the words at `index`."""
+    key = seed.view(U64)
+    counter = [index, index >> 32, as_value(group).to(U64), _TAG]
+    return tuple(narrow(word) for word in philox4x32_10(counter, [key & _LOW, key >> 32]))
+
+
+@traced
+def _compare(planes: tuple[Value, ...], group: Any, threshold: Value, keep: Value, undecided: Value) -> Any:
+    """An element is decided by the first plane in which it differs from the threshold."""
+    for number, plane in enumerate(planes):
+        threshold_bit = (threshold << 4 * group + number) >> 63
+        differs = undecided & (plane ^ threshold_bit)
+        keep, undecided = keep ^ (differs & threshold_bit), undecided ^ differs
+    return keep, undecided
+
+
+@routine
+def _finish(
+    words: Any, indices: Any, undecided: Any, pending: Any, count: int, call: Any, planes: Any
+) -> None:
+    """Decide the rest of the `count` words that `pending` lists."""
+    seed, threshold, step = call.seed, call.threshold, lanes(U32)
+    own_indices, own_words = on_stack(U64, step), on_stack(U32, step)
+    for first in range(0, count, step):
+        for position in range(step):
+            word = pending[select(first + position < count, first + position, first)]
+            own_indices[position], own_words[position] = indices[word], undecided[word]
+        keep, left, group = splat(-1, U32), load(own_words), 2
+        while group < 16 and threshold << 4 * group != 0 and any_lane(left != 0):
+            keep, left = _compare(planes(load(own_indices, 2), group, seed), group, threshold, keep, left)
+            group += 1
+        store(own_words, keep)
+        for position in range(step):
+            words[pending[select(first + position < count, first + position, first)]] &= own_words[position]
+
+
+@hot_routine
+def decide_words(
+    words: Any, count: int, call: Any, buffers: Any, scratch: int, ahead: Any, planes: Any
+) -> None:
+    """Fill `words` with the mask words whose indices lie in the scratch, and a vector beyond with junk.
+
+    `ahead` is (address, bytes for each word): memory to fetch while the arithmetic runs.
+    """
+    seed, threshold, step = call.seed, call.threshold, lanes(U32)
+    if threshold == 0:  # p=0, or p=1 with its threshold of 2**64
+        fill_bytes(words, 255 if call.keep_scale != 0 else 0, 4 * count)
+        return
+    indices, undecided = pointer(U64, scratch + buffers.indices), pointer(U32, scratch + buffers.undecided)
+    pending, pending_count = pointer(U32, scratch + buffers.pending), 0
+    next_line, bytes_for_word = ahead
+    # Eight planes settle 7 words in 8. The others wait, so that they too are worked on in full vectors.
+    for batch in range(0, count, 64):
+        unsettled, first = 0, batch
+        while first < count and first < batch + 64:
+            end_line = next_line + step * bytes_for_word
+            while next_line < end_line:
+                prefetch(next_line, _BURST)
+                next_line += _BURST
+            index, keep = load(indices + first, 2), splat(-1, U32)
+            keep, left = _compare(planes(index, 0, seed), 0, threshold, keep, keep)
+            if threshold << 4 != 0:
+                keep, left = _compare(planes(index, 1, seed), 1, threshold, keep, left)
+            store(words + first, keep)
+            store(undecided + first, left)
+            unsettled |= to_bits(left != 0) << first - batch
+            first += step
+        if count - batch < 64:
+            unsettled &= (1 << count - batch) - 1
+        while unsettled != 0 and threshold << 8 != 0:
+            pending[pending_count] = batch + trailing_zeros(unsettled)
+            pending_count += 1
+            unsettled &= unsettled - 1
+    _finish(words, indices, undecided, pending, pending_count, call, planes)
+
+
+@routine
+def list_words(indices: Any, listed: int, start: int, count: int) -> int:
+    """Add the words that hold `count` elements from stream index `start`. Return the new total."""
+    first = start >> 5
+    words, done = ((start + count - 1) >> 5) - first + 1, 0
+    while done < words:
+        model = splat(first + done, I64)
+        store(indices + (listed + done), model + positions(model))
+        done += lanes(model)
+    return listed + words

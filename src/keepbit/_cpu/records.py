@@ -1,0 +1,52 @@
+"""Named tuples as flat records, which kernels read by field name.
+
+Every field takes 8 bytes. A nested record or a tuple of ints lies after its parent, whose field holds the
+distance to it, so a packed record works at any address.
+"""
+
+import functools
+import struct
+import typing
+from typing import Annotated, Any
+
+FIELD_SIZE = 8
+
+Unsigned = Annotated[int, "unsigned"]
+
+_NUMBERS: dict[Any, str] = {int: "q", bool: "q", float: "d", Unsigned: "Q"}
+
+
+@functools.cache
+def field_types(record: type) -> dict[str, Any]:
+    return typing.get_type_hints(record, include_extras=True)
+
+
+def field_offset(record: type, name: str) -> int:
+    return FIELD_SIZE * list(field_types(record)).index(name)
+
+
+def size_of(record: type) -> int:
+    return FIELD_SIZE * len(field_types(record))
+
+
+@functools.cache
+def _head(record: type) -> struct.Struct:
+    return struct.Struct("=" + "".join(_NUMBERS.get(kind, "q") for kind in field_types(record).values()))
+
+
+def pack_flat(record: tuple[Any, ...]) -> bytes:
+    """The quick way, for a record of numbers alone."""
+    return _head(type(record)).pack(*record)
+
+
+def pack(record: tuple[Any, ...]) -> bytes:
+    if type(record) is tuple:
+        return struct.pack(f"={len(record)}q", *record)
+    head, fields, tail = _head(type(record)), [], b""
+    for value in record:
+        if isinstance(value, tuple):
+            fields.append(head.size + len(tail))
+            tail += pack(value)
+        else:
+            fields.append(value)
+    return head.pack(*fields) + tail

@@ -1,0 +1,54 @@
+"""From a routine to an object file with one C function."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from keepbit._cpu.simd import target
+from keepbit._cpu.simd.bridge import Unit, call_routine, compiler_lock
+from keepbit._cpu.simd.memory import record_at
+from keepbit._cpu.simd.values import I64, Value, as_value, building
+
+
+def _link(module: Any, root: Unit) -> None:
+    units = [root]
+    for unit in units:  # the list grows as callees are met
+        module.link_in(llvm.parse_assembly(unit.get_llvm_str()))
+        units += [callee for callee in dict.fromkeys(getattr(unit, "callees", ())) if callee not in units]
+
+
+def optimised_module(routine: Callable[..., Any], name: str, parameters: Sequence[type], *fixed: Any) -> Any:
+    """Each parameter is `int`, or the class of a record that it points to. `fixed` follows them."""
+    with compiler_lock:
+        machine, entry_module = target.machine(), ir.Module()
+        entry_module.triple, entry_module.data_layout = target.TRIPLE, str(machine.target_data)
+        entry = ir.Function(entry_module, ir.FunctionType(I64.llvm(), [I64.llvm()] * len(parameters)), name)
+        builder = ir.IRBuilder(entry.append_basic_block())
+        with building(builder):
+            numbers = [Value(I64, 1, [argument]) for argument in entry.args]
+            arguments = [
+                number if kind is int else record_at(kind, number)
+                for kind, number in zip(parameters, numbers, strict=True)
+            ]
+            result, unit = call_routine(routine, [*arguments, *fixed])
+            builder.ret(as_value(0 if result is None else result).to(I64).registers[0])
+        module = llvm.parse_assembly(str(entry_module))
+        _link(module, unit)
+        for symbol in (*module.functions, *module.global_variables):
+            if not symbol.is_declaration and symbol.name != name:
+                symbol.linkage = "internal"
+        module.verify()
+        # The vectors and the unrolling are written out already; LLVM's own would only add code.
+        tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+        tuning.loop_vectorization = tuning.slp_vectorization = False
+        tuning.loop_unrolling = tuning.loop_interleaving = False
+        passes = llvm.create_pass_builder(machine, tuning)
+        passes.getModulePassManager().run(module, passes)
+        return module
+
+
+def compile_object(routine: Callable[..., Any], name: str, parameters: Sequence[type], *fixed: Any) -> bytes:
+    object_code: bytes = target.machine().emit_object(optimised_module(routine, name, parameters, *fixed))
+    return object_code

@@ -1,0 +1,44 @@
+"""Between the 16-bit floats and float32, rounding to nearest even."""
+
+from llvmlite import ir
+
+from keepbit._cpu.simd import target
+from keepbit._cpu.simd.lanes import select
+from keepbit._cpu.simd.values import BF16, F16, F32, I32, U16, U32, Element, Value, builder
+
+
+def _llvm_half(width: int) -> ir.Type:
+    return ir.HalfType() if width == 1 else ir.VectorType(ir.HalfType(), width)
+
+
+def widen(stored: Value) -> Value:
+    width, emit = stored.width, builder()
+    if stored.element == F16 and target.HAS_FLOAT16:
+        return stored.map(
+            lambda raw: emit.fpext(emit.bitcast(raw, _llvm_half(width)), F32.llvm(width)), element=F32
+        )
+    bits = stored.view(U16).to(U32)
+    if stored.element == BF16:
+        return (bits << 16).view(F32)
+    magnitude = (bits & 0x7FFF).view(I32)
+    rebiased = (magnitude << 13) + select(magnitude >= 0x7C00, (255 - 31) << 23, (127 - 15) << 23).to(I32)
+    subnormal = (magnitude.to(F32) * 2.0**-24).view(I32)
+    return (select(magnitude < 0x400, subnormal, rebiased).view(U32) | ((bits & 0x8000) << 16)).view(F32)
+
+
+def round_to(value: Value, element: Element) -> Value:
+    width, emit, bits = value.width, builder(), value.view(U32)
+    if element == BF16:
+        rounded = select(value != value, bits | 0x400000, bits + 0x7FFF + ((bits >> 16) & 1))
+        return (rounded >> 16).to(U16).view(BF16)
+    if target.HAS_FLOAT16:
+        return value.map(
+            lambda raw: emit.bitcast(emit.fptrunc(raw, _llvm_half(width)), F16.llvm(width)), element=F16
+        )
+    magnitude = (bits & 0x7FFFFFFF).view(I32)
+    normal = (magnitude - ((127 - 15) << 23) + 0xFFF + ((magnitude >> 13) & 1)) >> 13
+    # Adding 0.5 leaves exactly float16's subnormal places, rounded, in the low bits.
+    subnormal = (magnitude.view(F32) + 0.5).view(I32) - (126 << 23)
+    finite = select(magnitude < (127 - 14) << 23, subnormal, normal)
+    result = select(magnitude > 0x7F800000, 0x7E00, select(magnitude >= (127 + 16) << 23, 0x7C00, finite))
+    return (result.view(U32) | ((bits >> 16) & 0x8000)).to(U16).view(F16)

@@ -1,0 +1,267 @@
+"""Arithmetic within and across lanes, beyond the operators."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+
+from keepbit._cpu.simd import target
+from keepbit._cpu.simd.bridge import traced
+from keepbit._cpu.simd.values import (
+    BOOL,
+    F32,
+    F64,
+    I32,
+    I64,
+    U32,
+    U64,
+    Element,
+    Pointer,
+    Value,
+    as_value,
+    builder,
+    call_llvm,
+    constant,
+    llvm_intrinsic,
+    shuffle,
+    spread,
+    unify,
+)
+
+
+def _element(model: Element | Pointer | Value) -> Element:
+    return model if isinstance(model, Element) else model.element
+
+
+@traced
+def lanes(model: Element | Pointer | Value) -> int:
+    """The lanes of a vector, or of one register once a pointer's or type's data is loaded."""
+    return model.lanes if isinstance(model, Value) else _element(model).lanes
+
+
+@traced
+def item_size(model: Element | Pointer) -> int:
+    return _element(model).bits // 8
+
+
+@traced
+def compute_type(model: Element | Pointer) -> Element:
+    return _element(model).compute
+
+
+@traced
+def splat(number: Any, model: Element | Pointer | Value, registers: int = 1) -> Value:
+    """`number` in every lane of a vector like `model`, or of registers of its compute type."""
+    if isinstance(model, Value):
+        return spread(number, model.element, model.width, len(model.registers))
+    return spread(number, _element(model).compute, _element(model).lanes, registers)
+
+
+@traced
+def convert(value: Any, model: Element | Pointer | Value) -> Value:
+    return as_value(value).to(_element(model).compute)
+
+
+@traced
+def select(mask: Any, when_true: Any, when_false: Any) -> Value:
+    mask = as_value(mask)
+    first, second = unify(when_true, when_false)
+    width, count = max(mask.width, first.width), max(len(mask.registers), len(first.registers))
+    first, second = (spread(value, first.element, width, count) for value in (first, second))
+    return spread(mask, BOOL, width, count).map(builder().select, first, second, element=first.element)
+
+
+@traced
+def maximum(first: Any, second: Any) -> Value:
+    """If either is NaN, the result may be either."""
+    first, second = unify(first, second)
+    if first.element.is_float and not target.IS_X86:
+        return llvm_intrinsic("maximum", first, second)
+    return select(first > second, first, second)
+
+
+@traced
+def minimum(first: Any, second: Any) -> Value:
+    first, second = unify(first, second)
+    return select(first < second, first, second)
+
+
+@traced
+def clamp(value: Any, low: Any, high: Any) -> Value:
+    return minimum(maximum(value, low), high)
+
+
+@traced
+def absolute(value: Value) -> Value:
+    return llvm_intrinsic("fabs", value)
+
+
+@traced
+def is_finite(value: Value) -> Value:
+    return absolute(value) < float("inf")
+
+
+@traced
+def fma(first: Any, second: Any, addend: Any) -> Value:
+    """`first * second + addend` with an exact product. Nothing else is ever fused but `multiply_add`."""
+    first, second, addend = unify(first, second, addend)
+    if first.element == F32 and not target.HAS_FMA:
+        return (first.to(F64) * second.to(F64) + addend.to(F64)).to(F32)
+    return llvm_intrinsic("fma", first, second, addend)
+
+
+@traced
+def multiply_add(first: Any, second: Any, addend: Any) -> Value:
+    """Fused only where that is quicker."""
+    return llvm_intrinsic("fmuladd", first, second, addend)
+
+
+def _fold(combine: Callable[[Value, Value], Value], value: Value) -> Value:
+    parts = value.split()
+    while len(parts) > 1:
+        parts = [functools.reduce(combine, parts[n : n + 2]) for n in range(0, len(parts), 2)]
+    return parts[0]
+
+
+def _reduce(combine: Callable[[Value, Value], Value], value: Value) -> Value:
+    value = _fold(combine, value)
+    while value.width > 2:
+        half, register = value.width // 2, value.registers[0]
+        low, high = (shuffle(register, register, list(range(at, at + half))) for at in (0, half))
+        value = combine(Value(value.element, half, [low]), Value(value.element, half, [high]))
+    return combine(lane(value, 0), lane(value, 1))
+
+
+@traced
+def lane(value: Value, position: Any) -> Value:
+    (register,) = value.registers
+    return Value(value.element, 1, [builder().extract_element(register, as_value(position).registers[0])])
+
+
+@traced
+def add_registers(value: Value) -> Value:
+    """One register: the sum of `value`'s registers, lane by lane."""
+    return _fold(operator.add, value)
+
+
+@traced
+def max_registers(value: Value) -> Value:
+    return _fold(maximum, value)
+
+
+@traced
+def add_lanes(value: Value) -> Value:
+    return _reduce(operator.add, value)
+
+
+@traced
+def max_lanes(value: Value) -> Value:
+    return _reduce(maximum, value)
+
+
+@traced
+def to_bits(mask: Value) -> Value:
+    """A mask of up to 64 lanes as a number, first lane lowest."""
+    total = constant(U64, 0)
+    for position, register in enumerate(mask.registers):
+        bits = builder().zext(builder().bitcast(register, ir.IntType(mask.width)), U64.llvm())
+        total |= Value(U64, 1, [bits]) << position * mask.width
+    return total
+
+
+@traced
+def any_lane(mask: Value) -> Value:
+    return to_bits(_fold(operator.or_, mask)) != 0
+
+
+@traced
+def from_bits(bits: Any, model: Value) -> Value:
+    """The low bits of a number as a mask for `model`, which has at most 32 lanes."""
+    width, registers = model.width, []
+    element = U32 if model.element.bits == 32 else U64
+    for first in range(0, model.lanes, width):
+        if target.HAS_MASK_REGISTERS:
+            own = builder().trunc((as_value(bits) >> first).registers[0], ir.IntType(width))
+            registers.append(builder().bitcast(own, BOOL.llvm(width)))
+        else:
+            places = constant(element, [1 << first + position for position in range(width)])
+            registers += ((places & bits) != 0).registers
+    return Value(BOOL, width, registers)
+
+
+@traced
+def positions(model: Value) -> Value:
+    """0, 1, 2 and so on, as integers of `model`'s size and lanes."""
+    element = I64 if model.element.bits == 64 else I32
+    starts = range(0, model.lanes, model.width)
+    registers = [constant(element, list(range(at, at + model.width))).registers[0] for at in starts]
+    return Value(element, model.width, registers)
+
+
+@traced
+def lanes_within(model: Value, start: Any, end: Any) -> Value:
+    """A mask of `model`'s lanes from `start` up to `end`, which may lie anywhere."""
+    own = positions(model)
+    return (own >= clamp(start, 0, model.lanes)) & (own < clamp(end, 0, model.lanes))
+
+
+@traced
+def narrow(value: Value) -> Value:
+    """The low halves of two registers of 64-bit lanes, in one register."""
+    joined = shuffle(*value.registers, list(range(value.lanes)))  # type: ignore[call-arg]
+    return Value(value.element, value.lanes, [joined]).to(U32)
+
+
+@traced
+def trailing_zeros(number: Any) -> Value:
+    return as_value(number).map(lambda raw: call_llvm("llvm.cttz.i64", raw.type, raw, BOOL.llvm()(0)))
+
+
+@traced
+def leading_zeros(number: Any) -> Value:
+    return as_value(number).map(lambda raw: call_llvm("llvm.ctlz.i64", raw.type, raw, BOOL.llvm()(0)))
+
+
+@traced
+def divide(index: Any, size: Any) -> tuple[Value, Value]:
+    """`divmod` for numbers that are not negative, without Python's checks."""
+    quotient = as_value(index) // size
+    return quotient, index - quotient * size
+
+
+def transpose(rows: list[Value]) -> list[Value]:
+    """Transpose as many registers as each has lanes."""
+    width, registers = rows[0].width, [row.registers[0] for row in rows]
+    group = min(width, 128 // rows[0].element.bits)  # shuffles are cheap within 128 bits
+
+    def interleave(registers: list[Any], span: int, unit: int) -> list[Any]:
+        """One stage of transposing squares of `span` lanes, whose cells have `unit` lanes."""
+        half, result = span // 2, list(registers)
+        for row in range(width):
+            cell = row % span // unit
+            source = row - cell * unit + cell // 2 * unit
+            order = []
+            for position in range(width):
+                column = position % span // unit
+                inside = cell % 2 * half + column // 2 * unit + position % unit
+                order.append(column % 2 * width + position // span * span + inside)
+            result[row] = shuffle(registers[source], registers[source + half], order)
+        return result
+
+    for span, unit in ((group, 1), (width, group)):
+        for _ in range((span // unit).bit_length() - 1):
+            registers = interleave(registers, span, unit)
+    return [Value(rows[0].element, width, [register]) for register in registers]
+
+
+def transpose_bits(words: Value) -> Value:
+    """Transpose the 32 x 32 bits of one 32-lane register, by swapping ever smaller squares."""
+    for size in (16, 8, 4, 2, 1):
+        low = sum(1 << bit for bit in range(32) if not bit & size)
+        stay = constant(U32, [~low & 0xFFFFFFFF if row & size else low for row in range(32)])
+        order = [(row ^ size) + (32 if row & size else 0) for row in range(32)]
+        moved = (words << size).map(functools.partial(shuffle, order=order), words >> size)
+        words = (words & stay) | (moved & ~stay)
+    return words

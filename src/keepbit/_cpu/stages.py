@@ -1,0 +1,50 @@
+"""Copying between an array of any strides and type, and contiguous scratch."""
+
+from typing import Any
+
+from keepbit._cpu.simd.bridge import routine, traced
+from keepbit._cpu.simd.lanes import item_size, lanes, minimum
+from keepbit._cpu.simd.memory import load_stored, pointer, shifted, store
+from keepbit._cpu.simd.values import BF16, F16, F32, F64, Pointer
+from keepbit._layout.axes import TYPE_CODES
+
+_FLOAT16, _BFLOAT16, _FLOAT32 = (TYPE_CODES[dtype] for dtype in ("float16", "bfloat16", "float32"))
+
+
+@traced
+def type_code_of(place: Pointer) -> int:
+    return TYPE_CODES[place.element.name]
+
+
+@traced
+def _move(destination: Pointer, source: Pointer, count: int) -> None:
+    store(destination, load_stored(source, count))
+
+
+@routine
+def copy_run(destination: Any, destination_stride: int, source: Any, source_stride: int, count: int) -> None:
+    """Copy and convert `count` elements, with strides in bytes. The two must not overlap."""
+    step, done = lanes(destination), 0
+    if count >= step and destination_stride == item_size(destination) and source_stride == item_size(source):
+        while done < count:
+            at = minimum(done, count - step)  # the last vector steps back, to end with the run
+            _move(destination + at, source + at, step)
+            done += step
+    else:
+        while done < count:
+            _move(shifted(destination, done * destination_stride), shifted(source, done * source_stride), 1)
+            done += 1
+
+
+@routine
+def gather_floats(destination: Any, source: int, type_code: int, stride: int, count: int) -> None:
+    """Fill contiguous `destination` from floats whose type is known only now."""
+    size = item_size(destination)
+    if type_code == _FLOAT32:
+        copy_run(destination, size, pointer(F32, source), stride, count)
+    elif type_code == _BFLOAT16:
+        copy_run(destination, size, pointer(BF16, source), stride, count)
+    elif type_code == _FLOAT16:
+        copy_run(destination, size, pointer(F16, source), stride, count)
+    else:
+        copy_run(destination, size, pointer(F64, source), stride, count)

@@ -1,0 +1,1 @@
+"""The one runner, and the threads that it hands chunks to."""

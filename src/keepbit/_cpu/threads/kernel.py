@@ -1,0 +1,118 @@
+"""The runner. It needs no Python while it runs."""
+
+from typing import Any
+
+from keepbit._cpu.simd.bridge import Static, routine
+from keepbit._cpu.simd.lanes import minimum
+from keepbit._cpu.simd.memory import address, field, on_stack, record_at, record_on_stack
+from keepbit._cpu.simd.system import atomic_add, atomic_load, atomic_replace, atomic_swap, call_c, pause
+from keepbit._cpu.simd.values import U8
+from keepbit._cpu.threads.records import BUSY, FINISHED, HELPER_BYTES, IDLE, MAX_THREADS, Helper, Job, Scratch
+from keepbit._layout.schedule import CACHE_LINE
+
+_HELPER, _JOB, _SCRATCH = Static(Helper), Static(Job), Static(Scratch)
+_FLOAT_MODE_BYTES = 64  # room for any system's fenv_t
+_SPINS = 4000  # about 0.1 ms: calls that follow one another find the helpers awake
+
+
+@routine
+def _take_chunks(job: Any) -> None:
+    scratch = record_on_stack(_SCRATCH)
+    scratch.own = atomic_add(field(job, "next_scratch"), job.own_bytes)
+    scratch.shared = job.shared
+    chunk = atomic_add(field(job, "next_chunk"), 1)
+    while chunk < job.end_chunk:
+        call_c(job.kernel, job.plan, job.call, chunk, scratch)
+        chunk = atomic_add(field(job, "next_chunk"), 1)
+
+
+@routine
+def work(job: Any) -> None:
+    """One thread's share of a pass, under the caller's rounding and flushing."""
+    own_mode = on_stack(U8, _FLOAT_MODE_BYTES)
+    call_c("fegetenv", own_mode)
+    call_c("fesetenv", job.float_mode)
+    _take_chunks(job)
+    call_c("fesetenv", own_mode)
+
+
+@routine
+def serve(helper: Any) -> None:
+    """A helper's whole life."""
+    mailbox, spins = field(helper, "mailbox"), 0
+    while spins >= 0:
+        letter = atomic_load(mailbox)
+        if letter > FINISHED and atomic_replace(mailbox, letter, BUSY):
+            call_c(record_at(_JOB, letter).work, letter)
+            atomic_swap(mailbox, FINISHED)
+            call_c("PyThread_release_lock", helper.done)
+            spins = 0
+        elif spins < _SPINS:
+            pause()
+            spins += 1
+        else:
+            # Whoever clears `asleep` owes a release, unless this thread clears it itself.
+            atomic_swap(field(helper, "asleep"), 1)
+            if atomic_load(mailbox) <= FINISHED or atomic_swap(field(helper, "asleep"), 0) == 0:
+                call_c("PyThread_acquire_lock", helper.wake, 1)
+            spins = 0
+
+
+@routine
+def _dismiss(helper: Any, job: Any) -> None:
+    mailbox = field(helper, "mailbox")
+    if not atomic_replace(mailbox, address(job), IDLE):
+        spins = 0
+        while spins < _SPINS and atomic_load(mailbox) != FINISHED:
+            pause()
+            spins += 1
+        call_c("PyThread_acquire_lock", helper.done, 1)
+        atomic_swap(mailbox, IDLE)
+
+
+@routine
+def _share_with_pool(job: Any, pool: int, helpers: int, invited: Any) -> None:
+    """Helpers that serve another caller are passed over."""
+    for number in range(helpers):
+        helper = record_at(_HELPER, pool + number * HELPER_BYTES)
+        invited[number] = 0
+        if atomic_replace(field(helper, "mailbox"), IDLE, address(job)):
+            invited[number] = 1
+            if atomic_swap(field(helper, "asleep"), 0) != 0:
+                call_c("PyThread_release_lock", helper.wake)
+    _take_chunks(job)
+    for number in range(helpers):
+        if invited[number] != 0:
+            _dismiss(record_at(_HELPER, pool + number * HELPER_BYTES), job)
+
+
+@routine
+def run(kernel: int, plan: Any, call: int, team: Any) -> int:
+    """Run every pass of `plan`. Return 0, or the bytes of scratch that could not be had."""
+    schedule, team_size = plan.schedule, team.threads
+    threads = minimum(team_size, schedule.pass_ends[schedule.passes - 1])
+    # An OpenMP team keeps its full size, because shrinking it ends threads that PyTorch needs again.
+    if team.openmp != 0 and threads > 1:
+        threads = team_size
+    size = schedule.shared_bytes + threads * schedule.own_bytes + CACHE_LINE
+    memory = call_c("malloc", size)
+    if memory == 0:
+        return size
+    job = record_on_stack(_JOB)
+    job.work, job.kernel, job.plan, job.call = team.work, kernel, address(plan), call
+    job.shared, job.own_bytes = (memory + CACHE_LINE - 1) & -CACHE_LINE, schedule.own_bytes
+    job.float_mode, job.end_chunk = address(on_stack(U8, _FLOAT_MODE_BYTES)), 0
+    for number in range(schedule.passes):
+        job.next_chunk, job.end_chunk = job.end_chunk, schedule.pass_ends[number]
+        job.next_scratch = job.shared + schedule.shared_bytes
+        helpers = minimum(threads, job.end_chunk - job.next_chunk) - 1
+        if helpers == 0:
+            _take_chunks(job)
+        elif helpers > 0:
+            call_c("fegetenv", job.float_mode)
+            if team.openmp != 0:
+                call_c(team.openmp, team.work, job, threads, 0)
+            else:
+                _share_with_pool(job, team.pool, helpers, on_stack(U8, MAX_THREADS))
+    call_c("free", memory)
+    return 0

@@ -1,0 +1,122 @@
+"""The thread setting, and the two kinds of team: keepbit's own pool, and a framework's OpenMP threads."""
+
+import ctypes
+import functools
+import os
+import threading
+
+from keepbit._contract.scalars import check_thread_count
+from keepbit._cpu import records
+from keepbit._cpu.cache import function_address
+from keepbit._cpu.threads.records import HELPER_BYTES, IDLE, MAX_THREADS, Helper, Job, Team
+
+_WORD = ctypes.c_void_p
+_new_lock = ctypes.PYFUNCTYPE(_WORD)(("PyThread_allocate_lock", ctypes.pythonapi))
+_acquire = ctypes.PYFUNCTYPE(ctypes.c_int, _WORD, ctypes.c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
+_start_thread = ctypes.PYFUNCTYPE(ctypes.c_long, _WORD, _WORD)(
+    ("PyThread_start_new_thread", ctypes.pythonapi)
+)
+_allocate = ctypes.PYFUNCTYPE(_WORD, ctypes.c_size_t, ctypes.c_size_t)(("PyMem_RawCalloc", ctypes.pythonapi))
+
+# Neither is ever freed: helpers and compiled JAX programs hold these addresses until the process ends.
+_POOL: int = _allocate(MAX_THREADS, HELPER_BYTES)
+_DEFAULT_TEAM: int = _allocate(1, records.size_of(Team))
+
+_lock = threading.Lock()
+_chosen: int | None = None
+_started = 0
+_forked = False
+
+
+def _after_fork() -> None:
+    global _lock, _started, _forked
+    _lock, _started, _forked = threading.Lock(), 0, True
+    ctypes.memset(_POOL, 0, MAX_THREADS * HELPER_BYTES)
+    for cached in (_team, default_team):
+        cached.cache_clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def set_num_threads(n: int) -> None:
+    """Use `n` threads for CPU work from now on, in every front end."""
+    global _chosen
+    _chosen = check_thread_count(n, MAX_THREADS)
+    in_use = default_team.cache_info().currsize
+    default_team.cache_clear()
+    if in_use:  # compiled JAX programs read the team without passing through Python
+        default_team()
+
+
+def get_num_threads() -> int:
+    """The number given to `set_num_threads`, or else the number of cores open to this process.
+
+    Until `set_num_threads` is called, `keepbit.torch` follows `torch.get_num_threads()` instead.
+    """
+    if _chosen is not None:
+        return _chosen
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, MAX_THREADS)
+
+
+def runner_address(name: str, *parameters: type) -> int:
+    from keepbit._cpu.simd import target
+
+    for symbol in ("PyThread_acquire_lock", "PyThread_release_lock"):
+        target.provide_symbol(symbol, ctypes.cast(getattr(ctypes.pythonapi, symbol), _WORD).value or 0)
+    return function_address("threads.kernel", name, parameters)
+
+
+def _held_lock() -> int:
+    lock: int = _new_lock()
+    _acquire(lock, 1)
+    return lock
+
+
+def _start_helpers(count: int) -> None:
+    global _started
+    serve = runner_address("serve", Helper)
+    with _lock:
+        while _started < count:
+            place = _POOL + _started * HELPER_BYTES
+            # Counted first, so that an interrupt can never lead to two threads on one record. A helper
+            # that fails to start does no harm: callers take back the jobs that nobody picks up.
+            _started += 1
+            helper = records.pack_flat(Helper(mailbox=0, asleep=0, wake=_held_lock(), done=_held_lock()))
+            ctypes.memmove(place, helper, len(helper))
+            ctypes.c_int64.from_address(place + records.field_offset(Helper, "mailbox")).value = IDLE
+            _start_thread(serve, place)
+
+
+@functools.cache
+def _team(threads: int, openmp: int) -> bytes:
+    if threads == 1:
+        return records.pack_flat(Team(threads=1, work=0, openmp=0, pool=0))
+    if _forked:  # the parent's OpenMP threads are gone, and waiting for them would hang
+        openmp = 0
+    if not openmp:
+        _start_helpers(threads - 1)
+    return records.pack_flat(Team(threads, runner_address("work", Job), openmp, _POOL))
+
+
+@functools.cache
+def default_team() -> int:
+    """The address of the team for NumPy and JAX. It never moves, and follows `set_num_threads`."""
+    threads = get_num_threads()
+    if threads > 1:
+        _start_helpers(threads - 1)
+    team = records.pack_flat(Team(threads, runner_address("work", Job), 0, _POOL))
+    ctypes.memmove(_DEFAULT_TEAM, team, len(team))
+    return _DEFAULT_TEAM
+
+
+def framework_team(threads: int, openmp: int) -> bytes:
+    """A team of the framework's own `threads`, unless `set_num_threads` was called.
+
+    `openmp` is the address of its GOMP_parallel, or 0. Two pools would fight over the cores.
+    """
+    if _chosen is None or _chosen == threads:
+        return _team(min(threads, MAX_THREADS), openmp)
+    return _team(_chosen, 0)

@@ -1,0 +1,110 @@
+"""NumPy's arrays as the checks and the kernels see them."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from keepbit._contract.arrays import ArrayInfo, check_alike, check_writable
+from keepbit._layout.axes import Strided
+from keepbit._layout.overlap import overlaps_itself
+
+Array = NDArray[Any]
+
+
+def _refuse_masked(name: str, value: Any) -> None:
+    if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
+        raise TypeError(
+            f"{name} is a numpy.ma array, whose mask would be ignored; pass a plain array, such as "
+            f"{name}.filled(), and for softmax its mask as where=~{name}.mask"
+        )
+
+
+def unbroadcast(array: Array) -> Array:
+    """A view with each repeated axis cut to size 1."""
+    return array[(*(slice(0, 1) if stride == 0 else slice(None) for stride in array.strides), ...)]
+
+
+def _copy(array: Array) -> Array:
+    """A copy in native byte order, which repeats where the array does."""
+    copy = unbroadcast(array).astype(array.dtype.newbyteorder("="))
+    return np.broadcast_to(copy, array.shape)
+
+
+def as_input(name: str, value: Any) -> Array:
+    _refuse_masked(name, value)
+    array = np.asarray(value)
+    return array if array.dtype.isnative else _copy(array)
+
+
+def as_optional_input(name: str, value: Any) -> Array | None:
+    return None if value is None else as_input(name, value)
+
+
+@functools.lru_cache(64)
+def _dtype_name(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # NumPy works it out afresh each time, which takes longer than a small kernel
+
+
+def info(array: Array) -> ArrayInfo:
+    return ArrayInfo(array.shape, _dtype_name(array.dtype))
+
+
+def optional_info(array: Array | None) -> ArrayInfo | None:
+    return None if array is None else info(array)
+
+
+def layout(array: Array) -> Strided:
+    return Strided(_dtype_name(array.dtype), array.shape, array.strides)
+
+
+def optional_layout(array: Array | None) -> Strided | None:
+    return None if array is None else layout(array)
+
+
+def address(array: Array | None) -> int:
+    return 0 if array is None else array.ctypes.data
+
+
+def check_out(out: Any, result: ArrayInfo) -> None:
+    if out is None:
+        return
+    _refuse_masked("out", out)
+    if not isinstance(out, np.ndarray):
+        raise TypeError(f"out is a {type(out).__name__}; it must be a NumPy array or None")
+    check_alike("out", info(out), "the result", result)
+    overlapping = not out.flags.forc and overlaps_itself(out.shape, out.strides, out.itemsize)
+    check_writable("out", read_only=not out.flags.writeable, overlaps_itself=overlapping)
+
+
+def empty_like(model: Array, dtype: Any = None) -> Array:
+    """A new array whose axes lie in memory in `model`'s order, or row-major if `model` repeats."""
+    return np.empty_like(model, dtype, order="C" if 0 in model.strides else "K")
+
+
+class Destination:
+    """Where a kernel writes: a new array, the caller's `out`, or a native copy of a byte-swapped `out`."""
+
+    def __init__(self, out: Array | None, model: Array, dtype: Any = None) -> None:
+        self._out = out
+        if out is None:
+            self.array = empty_like(model, dtype)
+        else:
+            self.array = np.asarray(out, out.dtype.newbyteorder("="))
+
+    def safe_input(self, array: Any, *, may_be_same: bool = True) -> Any:
+        """`array`, or a copy if writing could change it before it is read."""
+        own = self.array
+        if array is None or self._out is None or not np.may_share_memory(array, own):
+            return array
+        if may_be_same and address(array) == address(own) and layout(array) == layout(own):
+            return array
+        return _copy(array)
+
+    def result(self) -> Array:
+        if self._out is None:
+            return self.array
+        if not self._out.dtype.isnative:
+            np.copyto(self._out, self.array)
+        return self._out

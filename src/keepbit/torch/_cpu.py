@@ -1,0 +1,67 @@
+"""The CPU `Backend`: tensors become layouts and addresses, and the kernels run on PyTorch's threads."""
+
+import ctypes
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from keepbit._contract.arrays import Shape
+from keepbit._contract.dropout import MaskBox
+from keepbit._cpu.dropout.launch import DropoutCall, drop_rule, dropout_program
+from keepbit._cpu.program import PLAN_CACHE_SIZE, Program, run
+from keepbit._cpu.threads.teams import framework_team
+from keepbit._layout.axes import Strided
+
+# 0 where PyTorch was built without OpenMP, or hides it; keepbit's own pool serves then.
+_OPENMP = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0), ctypes.c_void_p).value or 0
+
+
+@functools.lru_cache(PLAN_CACHE_SIZE)
+def _strided(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> Strided:
+    name = str(dtype).removeprefix("torch.")
+    return Strided(name, tuple(shape), tuple(stride * dtype.itemsize for stride in strides))
+
+
+def _layout(tensor: Tensor | None) -> Any:
+    return None if tensor is None else _strided(tensor.dtype, tensor.shape, tensor.stride())
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _seed(seed: int | Tensor) -> int:
+    return seed if isinstance(seed, int) else int(seed.item()) % 2**64
+
+
+def _run(program: Program, call: tuple[Any, ...]) -> None:
+    run(program, call, framework_team(torch.get_num_threads(), _OPENMP))
+
+
+def keep_mask(bits: Tensor, box: MaskBox, p: float, seed: int | Tensor) -> None:
+    program = dropout_program(None, None, None, None, box.shape, box.whole, True)
+    _run(program, DropoutCall(*drop_rule(p), _seed(seed), box.first_index(), bits=bits.data_ptr()))
+
+
+def dropout(
+    x: Tensor,
+    out: Tensor,
+    bits: Tensor | None,
+    box: MaskBox,
+    p: float,
+    seed: int | Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> None:
+    program = dropout_program(
+        _layout(x), _layout(out), _layout(bias), _layout(residual), box.shape, box.whole, bits is not None
+    )
+    addresses = x.data_ptr(), out.data_ptr(), _address(bits), _address(bias), _address(residual)
+    _run(program, DropoutCall(*drop_rule(p), _seed(seed), box.first_index(), *addresses))
+
+
+def apply_mask(x: Tensor, out: Tensor, bits: Tensor, mask_shape: Shape, p: float) -> None:
+    program = dropout_program(_layout(x), _layout(out), None, None, mask_shape, None, True)
+    _run(program, DropoutCall(*drop_rule(p), x=x.data_ptr(), out=out.data_ptr(), bits=bits.data_ptr()))
