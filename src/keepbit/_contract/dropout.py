@@ -56,6 +56,19 @@ def check_addends(name: str, x: ArrayInfo, residual: ArrayInfo, bias: ArrayInfo 
     return promoted_type(dtype, bias.dtype)
 
 
+def check_linear(x: ArrayInfo, weight: ArrayInfo, bias: ArrayInfo | None) -> None:
+    """Check `dropout_linear`'s arrays."""
+    check_float("input", x.dtype)
+    check_float("weight", weight.dtype)
+    if len(weight.shape) != 2 or len(x.shape) == 0 or x.shape[-1] != weight.shape[1]:
+        raise ValueError(
+            f"input has shape {tuple(x.shape)} and weight has {tuple(weight.shape)}; they must be "
+            "(..., in_features) and (out_features, in_features)"
+        )
+    if bias is not None:
+        check_addend("bias", bias, f"one output row of weight {tuple(weight.shape)}", weight.shape[:1])
+
+
 def check_keep(keep: ArrayInfo, shape: Shape) -> None:
     """Check a given mask against the data's shape. A `BitMask` counts as bool."""
     if keep.dtype != "bool":

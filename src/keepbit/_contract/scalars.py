@@ -35,7 +35,7 @@ def check_integer(name: str, value: Any, wanted: str = "an int") -> int:
     raise TypeError(f"{name} is {value!r} ({type(value).__name__}); it must be {wanted}")
 
 
-def _check_real(name: str, value: Any, wanted: str) -> float:
+def check_real(name: str, value: Any, wanted: str) -> float:
     if type(value) is float:
         return value
     if isinstance(value, bool) or not (
@@ -50,7 +50,7 @@ def _check_real(name: str, value: Any, wanted: str) -> float:
 
 def check_probability(name: str, value: Any) -> float:
     wanted = "a number from 0 to 1, the chance to drop"
-    p = _check_real(name, value, wanted)
+    p = check_real(name, value, wanted)
     if not 0.0 <= p <= 1.0:
         raise ValueError(f"{name} is {value!r}; it must be {wanted}")
     return p
@@ -58,7 +58,7 @@ def check_probability(name: str, value: Any) -> float:
 
 def check_positive(name: str, value: Any) -> float:
     wanted = "a finite number above 0"
-    number = _check_real(name, value, wanted)
+    number = check_real(name, value, wanted)
     if not 0.0 < number < math.inf:
         raise ValueError(f"{name} is {value!r}; it must be {wanted}")
     return number

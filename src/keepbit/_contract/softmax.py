@@ -34,9 +34,8 @@ class SoftmaxOptions(NamedTuple):
 def _check_where(where: ArrayInfo, name: str, shape: Shape) -> None:
     if where.dtype != "bool" and where.dtype not in INTEGERS:
         hint = "; pass `mask != 0` for a mask of zeros and ones, or bias= for an additive one"
-        raise TypeError(
-            f"where has type {where.dtype}, but must be bool or integer{hint if where.dtype in FLOATS else ''}"
-        )
+        advice = hint if where.dtype in FLOATS else ""
+        raise TypeError(f"where has type {where.dtype}, but must be bool or integer{advice}")
     if 1 < len(where.shape) < len(shape):
         index = ", ".join([":"] + ["None"] * (len(shape) - len(where.shape)) + [":"] * (len(where.shape) - 1))
         raise ValueError(

@@ -7,7 +7,10 @@ plain, dense, on one device, with any strides; they may be empty. `where`, `bias
 on the data's device.
 """
 
-from typing import Protocol
+import functools
+import importlib
+import os
+from typing import Protocol, cast
 
 from torch import Tensor
 
@@ -85,3 +88,32 @@ class Backend(Protocol):
         gradients: tuple[Tensor, Tensor, Tensor, Tensor | None],
     ) -> None:
         """Fill `(dq, dk, dv, dbias)`, each of its input's shape and type. `dbias` is None unless wanted."""
+
+
+def _triton_backend() -> Backend:
+    try:
+        return cast(Backend, importlib.import_module("keepbit._gpu"))
+    except ModuleNotFoundError as error:
+        if error.name != "triton":
+            raise
+        raise ImportError(
+            "keepbit's GPU kernels need Triton, which is missing; run `pip install 'keepbit[gpu]'`"
+        ) from error
+
+
+@functools.cache
+def backend_for(on_cuda: bool) -> Backend:
+    """The back end for CUDA or for CPU tensors. It is imported, and the environment read, on first use."""
+    choice = os.environ.get("KEEPBIT_BACKEND", "")
+    if choice not in ("", "triton"):
+        raise ValueError(f"KEEPBIT_BACKEND is {choice!r}; set it to 'triton', or leave it unset")
+    if on_cuda:
+        return _triton_backend()
+    if not choice:
+        return cast(Backend, importlib.import_module("keepbit.torch._cpu"))
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        raise ValueError(
+            "KEEPBIT_BACKEND is 'triton', but only Triton's interpreter can run CPU tensors; "
+            "set TRITON_INTERPRET=1 too"
+        )
+    return _triton_backend()

@@ -1,0 +1,36 @@
+"""One-bit dropout, safe masked softmax and fused attention on CPU and CUDA tensors, with autograd."""
+
+from keepbit import BitMask, Shard, get_num_threads, set_num_threads
+from keepbit.torch._attention import attention
+from keepbit.torch._channels import drop_path, dropout1d, dropout2d, dropout3d
+from keepbit.torch._dropout import apply_mask, dropout, dropout_add, dropout_linear, keep_mask
+from keepbit.torch._modules import Dropout, Dropout1d, Dropout2d, Dropout3d, DropPath
+from keepbit.torch._sdpa import scaled_dot_product_attention
+from keepbit.torch._seeds import draw_seed
+from keepbit.torch._softmax import masked_log_softmax, masked_softmax
+
+__all__ = [
+    "BitMask",
+    "DropPath",
+    "Dropout",
+    "Dropout1d",
+    "Dropout2d",
+    "Dropout3d",
+    "Shard",
+    "apply_mask",
+    "attention",
+    "draw_seed",
+    "drop_path",
+    "dropout",
+    "dropout1d",
+    "dropout2d",
+    "dropout3d",
+    "dropout_add",
+    "dropout_linear",
+    "get_num_threads",
+    "keep_mask",
+    "masked_log_softmax",
+    "masked_softmax",
+    "scaled_dot_product_attention",
+    "set_num_threads",
+]

@@ -1,0 +1,62 @@
+"""Fused attention with dropout."""
+
+from torch import Tensor
+
+from keepbit._contract.attention import check_attention
+from keepbit._contract.shard import Shard
+from keepbit.torch._dropout import Axes
+from keepbit.torch._operators.attention import ATTENTION, AttentionCall
+from keepbit.torch._seeds import Seed, resolve_seed
+from keepbit.torch._softmax import Causal, Lengths, Window, aligned, lengths_beside
+from keepbit.torch._tensors import (
+    autocast_type,
+    check_beside,
+    check_tensor,
+    info,
+    optional_info,
+    with_rank,
+)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    where: Tensor | None = None,
+    *,
+    lengths: Lengths | None = None,
+    causal: Causal = False,
+    window: Window | None = None,
+    bias: Tensor | None = None,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    seed: Seed | None = None,
+    shared_axes: Axes = (),
+    training: bool = True,
+    shard: Shard | None = None,
+) -> Tensor:
+    """`dropout(masked_softmax(q @ k.mT, ...), dropout_p, ...) @ v`, without ever holding the scores.
+
+    `q` is `(..., H, Q, D)`, `k` is `(..., G, K, D)` and `v` is `(..., G, K, E)`, where `G` divides `H`.
+    The result is `(..., H, Q, E)`, with its axes in memory in `q`'s order. Under autocast the three are
+    cast to its type.
+
+    `where`, `lengths`, `causal`, `window` and `bias` are `masked_softmax`'s, and `seed`, `shared_axes`,
+    `training` and `shard` are `dropout`'s. All speak of the scores, `(..., H, Q, K)`. `scale` defaults to
+    `1 / sqrt(D)`. A query that sees nothing gives zeros.
+    """
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        check_tensor(name, tensor)
+    lengths = lengths_beside(q, lengths)
+    check_beside("q", q, k=k, v=v, where=where, lengths=lengths, bias=bias)
+    q, k, v = (tensor.to(autocast_type(tensor)) for tensor in (q, k, v))
+    options = check_attention(
+        *(info(q), info(k), info(v), optional_info(where), optional_info(lengths), optional_info(bias)),
+        *(causal, window, scale, dropout_p, shared_axes, training, shard),
+    )
+    seed_tensor, seed_number = resolve_seed(seed, q, options.p, shard)
+    if seed is not None and seed_tensor is not None:
+        seed_tensor = seed_tensor.clone()  # backward needs it, and the caller may step it before then
+    bias = None if bias is None else with_rank(bias, q.ndim)
+    call = AttentionCall(options, seed_number, seed is not None)
+    return ATTENTION(call, (q, k, v, bias, where, aligned(lengths, q.ndim, q.ndim - 1), seed_tensor))[0]

@@ -1,0 +1,242 @@
+"""Dropout, its fused forms, and masks on their own."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, overload
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from keepbit._contract.arrays import ArrayInfo, check_float, check_writable
+from keepbit._contract.bitmask import BitMask
+from keepbit._contract.dropout import check_addends, check_keep, check_linear, check_mask_box
+from keepbit._contract.scalars import check_flag, check_probability, check_shape
+from keepbit._contract.shard import Shard
+from keepbit._layout.overlap import overlaps_itself
+from keepbit.torch._internals import is_bare_call
+from keepbit.torch._operators.dropout import DROPOUT, DROPOUT_WITH_BITS, dropout_in_place
+from keepbit.torch._operators.linear import DROPOUT_LINEAR, LinearCall
+from keepbit.torch._operators.masks import APPLY_MASK, KEEP_MASK, Draw, Scaling
+from keepbit.torch._seeds import Seed, resolve_seed
+from keepbit.torch._tensors import (
+    autocast_type,
+    check_beside,
+    check_tensor,
+    info,
+    optional_info,
+    refuse_keywords,
+    type_name,
+    uncovered,
+    without_broadcast,
+)
+
+Axes = int | Sequence[int]
+
+
+def namesake_probability(name: str, p: Any) -> float:
+    """PyTorch's functions also take a bool or a 0-d tensor."""
+    if type(p) is not float and (isinstance(p, bool) or (isinstance(p, Tensor) and p.ndim == 0)):
+        p = float(p.item() if isinstance(p, Tensor) else p)
+    return check_probability(name, p)
+
+
+def _live_probability(p: Any, training: Any) -> float:
+    p = check_probability("p", p)
+    return p if check_flag("training", training) else 0.0
+
+
+def draw_for(x: Tensor, p: float, seed: Any, shared_axes: Any, shard: Any) -> tuple[Draw, Tensor | None]:
+    """Check the options of a mask for `x`, and only then draw its seed."""
+    box = check_mask_box(tuple(x.shape), shared_axes, shard)
+    seed_tensor, seed_number = resolve_seed(seed, x, p, shard)
+    return Draw(box, p, seed_number, seed is not None), seed_tensor
+
+
+def _check_in_place(x: Tensor) -> None:
+    if is_bare_call() and not x.is_contiguous():
+        strides = tuple(stride * x.itemsize for stride in x.stride())
+        overlaps = overlaps_itself(tuple(x.shape), strides, x.itemsize)
+        check_writable("input", read_only=False, overlaps_itself=overlaps)
+
+
+@overload
+def dropout(
+    input: Tensor,
+    p: float | Tensor = ...,
+    training: bool = ...,
+    inplace: bool = ...,
+    *,
+    seed: Seed | None = ...,
+    shared_axes: Axes = ...,
+    shard: Shard | None = ...,
+    return_mask: Literal[False] = ...,
+) -> Tensor: ...
+@overload
+def dropout(
+    input: Tensor,
+    p: float | Tensor = ...,
+    training: bool = ...,
+    inplace: bool = ...,
+    *,
+    seed: Seed | None = ...,
+    shared_axes: Axes = ...,
+    shard: Shard | None = ...,
+    return_mask: Literal[True],
+) -> tuple[Tensor, BitMask | None]: ...
+def dropout(
+    input: Tensor,
+    p: float | Tensor = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    seed: Seed | None = None,
+    shared_axes: Axes = (),
+    shard: Shard | None = None,
+    return_mask: bool = False,
+) -> Tensor | tuple[Tensor, BitMask | None]:
+    """`torch.nn.functional.dropout`, keeping one bit an element for backward.
+
+    A dropped element becomes exactly 0, even if it was NaN or infinite. In eval and at `p=0` the result
+    is `input` itself, and no seed is drawn.
+
+    Args:
+        input: A float tensor. The result has its type and memory format.
+        p: The chance to drop, from 0 to 1.
+        training: False drops nothing.
+        inplace: Write the result into `input`.
+        seed: An int or a 0-d int64 tensor. None draws from the default generator of `input`'s device.
+        shared_axes: The axes along which the mask is shared.
+        shard: Where `input` lies in a larger whole, whose mask it then gets. It needs a `seed`.
+        return_mask: Return `(output, keep)`, where `keep` is a `BitMask`, or None in eval.
+    """
+    p = namesake_probability("p", p)
+    training, return_mask = check_flag("training", training), check_flag("return_mask", return_mask)
+    kind = uncovered("input", input)
+    if not training or (p == 0.0 and not return_mask):
+        if kind is None:
+            draw_for(input, 0.0, seed, shared_axes, shard)
+        return (input, None) if return_mask else input
+    if kind is not None:
+        refuse_keywords(
+            f"input is {kind}",
+            TypeError,
+            seed=seed is not None,
+            shared_axes=shared_axes not in ((), []),
+            shard=shard is not None,
+            return_mask=return_mask,
+        )
+        return F.dropout(input, p, training, inplace)
+    check_float("input", type_name(input))
+    if inplace:
+        _check_in_place(input)
+    draw, seed_tensor = draw_for(input, p, seed, shared_axes, shard)
+    if p == 0.0:
+        y, bits = input, KEEP_MASK(draw, (input.new_empty(0), None))
+    elif inplace:
+        y, bits = input, dropout_in_place(draw, input, seed_tensor, return_mask)
+    elif return_mask:
+        y, bits = DROPOUT_WITH_BITS(draw, (input, seed_tensor, None, None))
+    else:
+        return DROPOUT(draw, (input, seed_tensor, None, None))
+    return (y, BitMask(bits, draw.box.shape)) if return_mask else y
+
+
+def dropout_add(
+    input: Tensor,
+    residual: Tensor,
+    p: float,
+    training: bool = True,
+    *,
+    bias: Tensor | None = None,
+    seed: Seed | None = None,
+    shared_axes: Axes = (),
+    shard: Shard | None = None,
+) -> Tensor:
+    """`residual + dropout(input + bias)` in one pass.
+
+    `residual` and `bias` broadcast to `input`. The result has the promoted type of the three, so a float32
+    residual stays float32 under autocast. The other arguments are `dropout`'s.
+    """
+    check_tensor("input", input)
+    check_tensor("residual", residual)
+    check_beside("input", input, residual=residual, bias=bias)
+    check_addends("input", info(input), info(residual), optional_info(bias))
+    draw, seed_tensor = draw_for(input, _live_probability(p, training), seed, shared_axes, shard)
+    return DROPOUT(draw, (input, seed_tensor, bias, residual))
+
+
+def dropout_linear(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    p: float,
+    training: bool = True,
+    seed: Seed | None = None,
+    shared_axes: Axes = (),
+    shard: Shard | None = None,
+) -> Tensor:
+    """`F.linear(dropout(input.to(weight.dtype)), weight, bias)`, without keeping the dropped copy.
+
+    Backward keeps `input` as it came, the weight and one bit an element. `weight` is
+    `(out_features, in_features)`. The keywords are `dropout`'s, and speak of `input`.
+    """
+    check_tensor("input", input)
+    check_tensor("weight", weight)
+    check_beside("input", input, weight=weight, bias=bias)
+    product_type = autocast_type(weight)
+    check_linear(info(input), info(weight), optional_info(bias))
+    if bias is not None and autocast_type(bias) != product_type:
+        raise TypeError(f"bias has type {type_name(bias)}; it must be {type_name(weight)}, like weight")
+    draw, seed_tensor = draw_for(input, _live_probability(p, training), seed, shared_axes, shard)
+    if draw.p == 0.0 and input.dtype == weight.dtype:
+        return F.linear(input, weight, bias)
+    return DROPOUT_LINEAR(LinearCall(draw, weight.dtype, product_type), (input, weight, bias, seed_tensor))[0]
+
+
+def keep_mask(
+    shape: int | Sequence[int],
+    p: float,
+    *,
+    seed: Seed | None,
+    shared_axes: Axes = (),
+    shard: Shard | None = None,
+    device: torch.device | str | int | None = None,
+) -> BitMask:
+    """The mask that `dropout` gives a tensor of `shape`, with the shared axes set to 1.
+
+    `device` defaults to that of a tensor `seed`, or else to the default device.
+    """
+    p = check_probability("p", p)
+    box = check_mask_box(check_shape("shape", shape), shared_axes, shard)
+    like = torch.empty(0, device=seed.device if device is None and isinstance(seed, Tensor) else device)
+    check_tensor("the mask", like)
+    seed_tensor, seed_number = resolve_seed(seed, like, p, shard)
+    return BitMask(KEEP_MASK(Draw(box, p, seed_number, seed is not None), (like, seed_tensor)), box.shape)
+
+
+def apply_mask(input: Tensor, keep: BitMask | Tensor | None, p: float) -> Tensor:
+    """Dropout with a mask that you give: scale what it keeps by `1 / (1 - p)`, and zero the rest.
+
+    `keep` is a `BitMask` or a bool tensor, with `input`'s rank and each axis of `input`'s size or 1.
+    With None, the result is `input` itself.
+    """
+    check_tensor("input", input)
+    check_float("input", type_name(input))
+    p = check_probability("p", p)
+    if keep is None:
+        return input
+    if isinstance(keep, BitMask):
+        check_keep(ArrayInfo(keep.shape, "bool"), tuple(input.shape))
+    elif isinstance(keep, Tensor):
+        check_tensor("keep", keep)
+        check_keep(info(keep), tuple(input.shape))
+        keep = BitMask.from_bool(without_broadcast(keep))
+    else:
+        raise TypeError(f"keep is a {type(keep).__name__}; it must be a BitMask, a bool tensor or None")
+    bits = keep.bits
+    if isinstance(bits, np.ndarray):
+        bits = torch.tensor(np.ascontiguousarray(bits), device=input.device)
+    check_beside("input", input, keep=bits)
+    return APPLY_MASK(Scaling(keep.shape, p), (input, bits))

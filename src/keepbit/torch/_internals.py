@@ -1,0 +1,88 @@
+"""Every private name of PyTorch that the operators use. A test for each fails when it moves."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet, _dispatch_keys, _dispatch_tls_local_include_set
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.nn import Parameter
+
+__all__ = [
+    "TRACER_TYPES",
+    "are_bare",
+    "below_autograd",
+    "forward_mode",
+    "forward_mode_is_enabled",
+    "is_bare_call",
+    "one_level_apply",
+    "one_transform_level",
+    "overrides_operators",
+]
+
+# What compile and export put in the place of a plain tensor.
+TRACER_TYPES = (FakeTensor, FunctionalTensor)
+
+forward_mode = forward_ad._set_fwd_grad_enabled
+forward_mode_is_enabled = torch._C._is_fwd_grad_enabled
+one_transform_level = enable_single_level_autograd_function
+
+
+def _all_keys_but(*names: str) -> int:
+    mask = -1
+    for name in names:
+        mask &= ~DispatchKeySet(getattr(DispatchKey, name)).raw_repr()
+    return mask
+
+
+_UNUSUAL_KEYS = _all_keys_but(
+    "CPU", "CUDA", "AutogradCPU", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView", "BackendSelect"
+)
+
+
+def is_bare_call() -> bool:
+    """Whether no tracer, dispatch mode, transform or forward mode needs to see this thread's operators."""
+    return not (
+        torch.compiler.is_dynamo_compiling()
+        or _dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_KEYS
+        or forward_ad._current_level >= 0
+    )
+
+
+def are_bare(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether each tensor's memory holds its values: it is no wrapper, negated view or zero tensor."""
+    for tensor in tensors:
+        if tensor is not None and (
+            (type(tensor) is not Tensor and type(tensor) is not Parameter)
+            or _dispatch_keys(tensor).raw_repr() & _UNUSUAL_KEYS
+        ):
+            return False
+    return True
+
+
+def overrides_operators(kind: type[Any]) -> bool:
+    """Whether a subclass of `Tensor` gives operators a meaning of its own."""
+    hook = getattr(kind.__torch_function__, "__func__", kind.__torch_function__)
+    inherited = (Tensor.__torch_function__.__func__, torch._C._disabled_torch_function_impl)  # type: ignore[attr-defined]
+    return hook not in inherited or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def one_level_apply(function: type[Any]) -> Callable[..., Any]:
+    """`function.apply` as a C++ operator's autograd step behaves: it records the current level alone."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+@contextmanager
+def below_autograd(grad_enabled: bool, forward_enabled: bool) -> Iterator[None]:
+    """Skip this level's autograd. Outer `torch.func` levels still need the caller's modes."""
+    with (
+        torch.set_grad_enabled(grad_enabled),
+        forward_mode(forward_enabled),
+        torch._C._AutoDispatchBelowAutograd(),
+    ):
+        yield

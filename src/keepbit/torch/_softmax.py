@@ -1,0 +1,97 @@
+"""Masked softmax and its log form."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from keepbit._contract.softmax import aligned_lengths_shape, check_softmax
+from keepbit.torch._operators.softmax import MASKED_SOFTMAX, SoftmaxForm
+from keepbit.torch._tensors import check_beside, check_tensor, info, optional_info
+
+Causal = bool | Literal["upper_left", "lower_right"]
+Window = tuple[int | None, int | None]
+Lengths = Tensor | int | Sequence[int]
+
+
+def lengths_beside(x: Tensor, lengths: Any) -> Any:
+    """Make a tensor of Python integers. Anything else is left for the checks."""
+    if not isinstance(lengths, (int, list, tuple)):
+        return lengths
+    return torch.tensor(lengths, device="cpu").to(x.device, non_blocking=True)
+
+
+def aligned(lengths: Tensor | None, rank: int, axis: int) -> Tensor | None:
+    return None if lengths is None else lengths.view(aligned_lengths_shape(tuple(lengths.shape), rank, axis))
+
+
+def _one_axis(axis: Any, dim: Any) -> Any:
+    if dim is not None and axis != -1 and axis != dim:
+        raise TypeError(f"axis is {axis!r} and dim is {dim!r}; they are one argument, so give only one")
+    return axis if dim is None else dim
+
+
+def _softmax(x: Tensor, where: Any, lengths: Any, bias: Any, *options: Any, log: bool) -> Tensor:
+    check_tensor("x", x)
+    lengths = lengths_beside(x, lengths)
+    check_beside("x", x, where=where, lengths=lengths, bias=bias)
+    checked = check_softmax(
+        info(x), optional_info(where), optional_info(lengths), optional_info(bias), *options
+    )
+    return MASKED_SOFTMAX(SoftmaxForm(checked, log), (x, where, aligned(lengths, x.ndim, checked.axis), bias))
+
+
+def masked_softmax(
+    x: Tensor,
+    where: Tensor | None = None,
+    *,
+    axis: int = -1,
+    dim: int | None = None,
+    lengths: Lengths | None = None,
+    causal: Causal = False,
+    window: Window | None = None,
+    bias: Tensor | None = None,
+    scale: float = 1.0,
+    temperature: float = 1.0,
+) -> Tensor:
+    """`softmax((x * scale + bias) / temperature)` over the visible elements.
+
+    A hidden element gives exactly 0 whatever it holds, and a row with nothing visible gives zeros and
+    zero gradients. A -inf in `x` or `bias` hides too.
+
+    Args:
+        x: A float tensor. The result has its type.
+        where: A bool or integer tensor in which false hides. It has `x`'s rank, or at most 1 axis.
+        axis: The axis to normalise along.
+        dim: PyTorch's name for `axis`.
+        lengths: Hides position `j` if `j >= length`. Its axes are `x`'s other axes, from the left.
+        causal: Hides later positions along the last axis. With unequal last two axes, say where the
+            diagonal lies: `"upper_left"` or `"lower_right"`.
+        window: `(left, right)`, how far from the diagonal is visible. None sets no limit on that side.
+        bias: A float tensor that broadcasts to `x`. It gets a gradient.
+        scale: Multiplies `x`. It is finite and above 0.
+        temperature: Divides the logits. It is finite and above 0.
+    """
+    return _softmax(
+        x, where, lengths, bias, _one_axis(axis, dim), causal, window, scale, temperature, log=False
+    )
+
+
+def masked_log_softmax(
+    x: Tensor,
+    where: Tensor | None = None,
+    *,
+    axis: int = -1,
+    dim: int | None = None,
+    lengths: Lengths | None = None,
+    causal: Causal = False,
+    window: Window | None = None,
+    bias: Tensor | None = None,
+    scale: float = 1.0,
+    temperature: float = 1.0,
+) -> Tensor:
+    """The logarithm of `masked_softmax`, with the same arguments. A hidden element gives -inf."""
+    return _softmax(
+        x, where, lengths, bias, _one_axis(axis, dim), causal, window, scale, temperature, log=True
+    )
