@@ -6,6 +6,7 @@ import os
 import pkgutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 SUITES = [
@@ -18,6 +19,8 @@ SUITES = [
 # memory back. Whole programs are timed as their users run them, without.
 STEADY_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
 WHOLE_PROGRAMS = {"startup", "models", "lora", "jax_models"}
+
+BUSY_CORES = 0.2  # More work than this beside a suite is owned up to under its tables.
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -49,9 +52,10 @@ def launch(suite: str, arguments: argparse.Namespace) -> int:
 def run_suite(suite: str, arguments: argparse.Namespace) -> None:
     # Imported here, so that the launching process does not load PyTorch.
     from .harness import Report, Skip
-    from .harness.page import PAGE, describe_machine, with_section
+    from .harness.page import PAGE, describe_machine, foreign_cpu_seconds, with_section
 
     report = Report(arguments.rows)
+    start, foreign_start = time.monotonic(), foreign_cpu_seconds()
     try:
         importlib.import_module(f"benchmarks.{suite}").run(report)
     except Skip as reason:
@@ -61,6 +65,9 @@ def run_suite(suite: str, arguments: argparse.Namespace) -> None:
         print(f"No row of {suite} was picked.")
         return
     body = f"{report}\n\nFrom `python -m benchmarks {suite}` on {describe_machine(report.devices)}."
+    foreign_load = (foreign_cpu_seconds() - foreign_start) / (time.monotonic() - start)
+    if foreign_load > BUSY_CORES:
+        body += f" **Other work took {foreign_load:.1f} cores meanwhile, so the times are rough.**"
     print(f"\n{body}\n")
     if not (arguments.no_write or arguments.rows):
         PAGE.write_text(with_section(PAGE.read_text("utf-8"), suite, body), "utf-8")

@@ -24,7 +24,7 @@ def run(report: Report) -> None:
         "A new process",
         ["first statement", "empty kernel cache", "filled kernel cache"],
         "`import keepbit` includes NumPy's import. A call's time starts once the framework and keepbit's "
-        f"front end are imported, and includes loading Numba. Medians of {RUNS} processes.",
+        f"front end are imported, and includes compiling or loading the kernel. Medians of {RUNS} processes.",
     )
     first_call = (under(4), under(1.5))
     rows = {

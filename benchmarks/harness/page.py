@@ -20,6 +20,16 @@ def describe_machine(devices: Sequence[str]) -> str:
     return f"{', '.join([*devices, cpu])}; Python {platform.python_version()}, {', '.join(versions)}"
 
 
+def foreign_cpu_seconds() -> float:
+    """A clock that runs while other processes, or the host of this virtual machine, use our cores."""
+    cores = {f"cpu{core}" for core in os.sched_getaffinity(0)}
+    lines = [line.split() for line in Path("/proc/stat").read_text().splitlines()]
+    user, nice, system, steal = 1, 2, 3, 8
+    ticks = sum(int(line[kind]) for line in lines if line[0] in cores for kind in (user, nice, system, steal))
+    own = os.times()
+    return ticks / os.sysconf("SC_CLK_TCK") - own.user - own.system - own.children_user - own.children_system
+
+
 def with_section(page: str, suite: str, body: str) -> str:
     """`page` with `body` between the suite's markers, which are added at the end if it has none."""
     begin, end = f"<!-- begin {suite} -->", f"<!-- end {suite} -->"
