@@ -1,0 +1,95 @@
+"""The NumPy and PyTorch front ends behind one face: NumPy arrays in, NumPy arrays out.
+
+Each operator returns its output and a function from `dy` to the gradients. NumPy gets those from its
+backward functions, and PyTorch from autograd.
+"""
+
+import numpy as np
+import torch
+
+import keepbit
+import keepbit.torch
+from tests.cases.tensors import to_array, to_tensor, to_tensors
+
+
+def _softmax_name(log):
+    return "masked_log_softmax" if log else "masked_softmax"
+
+
+class NumpyFrontEnd:
+    module = keepbit
+    own = staticmethod(lambda value: value)
+    array = staticmethod(np.asarray)
+
+    def call(self, name, **arguments):
+        return getattr(keepbit, name)(**arguments)
+
+    def dropout(self, **arguments):
+        """Also returns the `BitMask`."""
+        y, keep = keepbit.dropout(**arguments, return_mask=True)
+        return y, keep, lambda dy: keepbit.dropout_backward(dy, keep, arguments["p"])
+
+    def apply_mask(self, x, keep, p):
+        return keepbit.apply_mask(x, keep, p), lambda dy: keepbit.dropout_backward(dy, keep, p)
+
+    def softmax(self, log=False, **arguments):
+        """Backward gives `(dx, dbias)`; NumPy has no `dbias`."""
+        y = self.call(_softmax_name(log), **arguments)
+        options = {name: arguments[name] for name in arguments.keys() & {"axis", "scale", "temperature"}}
+        return y, lambda dy: (self.call(f"{_softmax_name(log)}_backward", dy=dy, y=y, **options), None)
+
+    def attention(self, **arguments):
+        """Backward gives `(dq, dk, dv)`, and `dbias` if there is a bias."""
+        return keepbit.attention(**arguments), lambda dy: keepbit.attention_backward(
+            dy, **arguments, return_dbias="bias" in arguments
+        )
+
+
+class TorchFrontEnd:
+    module = keepbit.torch
+    own = staticmethod(to_tensor)
+    array = staticmethod(to_array)
+
+    def call(self, name, **arguments):
+        arguments = to_tensors(arguments)
+        first = [arguments.pop("x")] if "x" in arguments else []
+        return getattr(keepbit.torch, name)(*first, **arguments)
+
+    def _differentiate(self, name, wanted, arguments):
+        arguments = to_tensors(arguments)
+        inputs = [arguments[name].requires_grad_() for name in wanted if name in arguments]
+        result = self.call(name, **arguments)
+        y, *rest = result if isinstance(result, tuple) else [result]
+
+        def backward(dy):
+            return tuple(map(to_array, torch.autograd.grad(y, inputs, to_tensor(dy), retain_graph=True)))
+
+        return to_array(y), *rest, backward
+
+    def dropout(self, **arguments):
+        y, keep, backward = self._differentiate("dropout", ["x"], {**arguments, "return_mask": True})
+        return y, keep, lambda dy: backward(dy)[0]
+
+    def apply_mask(self, **arguments):
+        y, backward = self._differentiate("apply_mask", ["x"], arguments)
+        return y, lambda dy: backward(dy)[0]
+
+    def softmax(self, log=False, **arguments):
+        y, backward = self._differentiate(_softmax_name(log), ["x", "bias"], arguments)
+        return y, lambda dy: (*backward(dy), None)[:2]
+
+    def attention(self, **arguments):
+        return self._differentiate("attention", ["q", "k", "v", "bias"], arguments)
+
+
+def saved_bytes(call):
+    """How many bytes of storage autograd keeps for the backward of `call()`."""
+    sizes = {}
+
+    def record(tensor):
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+        call()
+    return sum(sizes.values())

@@ -1,0 +1,83 @@
+"""The 8-unit error bound, on the rows where rounding errors add up rather than cancel.
+
+With one peak over a constant rest, every term of the sum carries the same error from `exp`, and a
+running float32 sum rounds the same way at every step.
+"""
+
+import numpy as np
+import pytest
+
+import keepbit
+from tests import cases
+
+both_forms = pytest.mark.parametrize("log", [False, True], ids=["plain", "log"])
+both_types = pytest.mark.parametrize("dtype", ["float32", "float64"])
+
+
+def check(x, log, **options):
+    y = (keepbit.masked_log_softmax if log else keepbit.masked_softmax)(x, **options)
+    cases.check_softmax(y, {"x": x, **options}, log)
+
+
+def peaked_rows(rng, rows, keys, dtype, rest=0.37, temperature=1.0):
+    """The peaks run from level with the rest to where the rest no longer counts."""
+    x = np.full((rows, keys), rest, dtype)
+    heights = rng.uniform(0, np.log(keys) + 4, rows)
+    x[np.arange(rows), rng.integers(0, keys, rows)] = rest + heights * temperature
+    return x
+
+
+@both_forms
+@both_types
+@pytest.mark.parametrize("keys", [1, 2, 3, 7, 8, 23, 24, 31, 32, 33, 100, 512, 2049, 50257])
+@pytest.mark.parametrize("axis", [-1, 0])
+def test_one_peak_of_any_height(rng, log, dtype, keys, axis):
+    x = peaked_rows(rng, min(4000, 400_000 // keys), keys, dtype)
+    check(x if axis == -1 else x.T.copy(), log, axis=axis)
+
+
+@both_forms
+@both_types
+@pytest.mark.parametrize("keys", [5, 700])
+@pytest.mark.parametrize(
+    ("rest", "temperature", "scale"),
+    [(0.37, 0.07, 1), (-3.3, 0.7, 0.9), (0.37, 3, 1), (0.37, 1.1e5, 1), (1e4, 1, 1), (-1e6, 1.3, 0.77)],
+)
+def test_one_peak_under_a_temperature_and_an_offset(rng, log, dtype, keys, rest, temperature, scale):
+    x = peaked_rows(rng, 300, keys, dtype, rest, temperature)
+    check(x, log, temperature=temperature, scale=scale)
+    check(x.T.copy(), log, temperature=temperature, scale=scale, axis=0)
+
+
+@both_forms
+@both_types
+@pytest.mark.parametrize("keys", [7, 1000])
+@pytest.mark.parametrize("spread", [0.01, 1, 10, 1000])
+def test_random_rows(rng, log, dtype, keys, spread):
+    check((spread * rng.standard_normal((200, keys))).astype(dtype), log)
+
+
+@both_forms
+@both_types
+def test_rising_rows_whose_maximum_keeps_moving(log, dtype):
+    x = np.linspace(0, [0.1, 30], 300_000, dtype=dtype)
+    check(x, log, axis=0)
+    check(x.T.copy(), log)
+
+
+@pytest.mark.parametrize(
+    ("keys", "height", "dtype", "log"),
+    [
+        (5_000_000, 0, "float32", False),
+        (5_000_000, 13.7, "float32", False),
+        (5_000_000, 15.1, "float32", True),
+        (5_000_000, 13.7, "float64", False),
+        (1_000_000, 0, "float64", True),
+        (1_000_000, 9.3, "bfloat16", False),
+        (1_000_000, 12.1, "float16", False),
+    ],
+)
+def test_rows_of_millions(keys, height, dtype, log):
+    x = np.full(keys, 0.37, dtype)
+    x[keys // 3] += height
+    check(x, log)
