@@ -1,0 +1,117 @@
+"""PyTorch's functions that drop: where each takes its options, and what stands in for it."""
+
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from keepbit.torch._channels import dropout1d, dropout2d, dropout3d
+from keepbit.torch._dropout import dropout
+from keepbit.torch._sdpa import scaled_dot_product_attention
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+class Option(NamedTuple):
+    """One argument, which a caller may give by position, by name or not at all."""
+
+    position: int
+    name: str
+    default: Any = None
+
+    def read(self, args: Args, kwargs: Kwargs) -> Any:
+        return args[self.position] if self.position < len(args) else kwargs.get(self.name, self.default)
+
+    def replace(self, args: Args, kwargs: Kwargs, value: Any) -> tuple[Args, Kwargs]:
+        if self.position < len(args):
+            return (*args[: self.position], value, *args[self.position + 1 :]), kwargs
+        return args, {**kwargs, self.name: value}
+
+
+class Dropper(NamedTuple):
+    function: Callable[..., Any]
+    stand_in: Callable[..., Any] | None
+    training: Option | None = Option(2, "training", True)
+    p: Option = Option(1, "p", 0.5)
+    data: Option = Option(0, "input")
+
+    def drops(self, args: Args, kwargs: Kwargs) -> bool:
+        training = self.training is None or self.training.read(args, kwargs)
+        return bool(training and self.p.read(args, kwargs) > 0)
+
+    def obstacle(self, args: Args, kwargs: Kwargs) -> str:
+        """Why this call stays PyTorch's; empty if it need not."""
+        data = self.data.read(args, kwargs)
+        if self.stand_in is None:
+            return "keepbit has no such operator"
+        if not isinstance(data, Tensor):
+            return f"the input is a {type(data).__name__}"
+        if self.function is F.scaled_dot_product_attention and data.device.type != "cpu":
+            return f"attention on {data.device.type} stays with PyTorch's fused kernels"
+        return ""
+
+
+def _native_dropout(input: Tensor, p: float, train: bool) -> Tensor:
+    return dropout(input, p, train)
+
+
+def _native_dropout_(input: Tensor, p: float, train: bool) -> Tensor:
+    return dropout(input, p, train, inplace=True)
+
+
+# PyTorch's own code, made to skip its opening hand-over to the mode, so that the mode sees the calls inside
+# it. torch.overrides.redispatch_function does the same, but only from PyTorch 2.13. The globals lose their
+# `__name__`, or the compiler would look them up in the real module.
+open_multi_head_attention = types.FunctionType(
+    F.multi_head_attention_forward.__code__,
+    {name: value for name, value in vars(F).items() if name != "__name__"}
+    | {"has_torch_function": lambda tensors: False},
+    argdefs=F.multi_head_attention_forward.__defaults__,
+)
+
+_TRAIN = Option(2, "train")
+_OFF_BY_DEFAULT = Option(2, "training", False)
+_QUERY = Option(0, "query")
+
+DROPOUT = Dropper(F.dropout, dropout)
+_DROPPERS = (
+    DROPOUT,
+    Dropper(F.dropout1d, dropout1d),
+    Dropper(F.dropout2d, dropout2d),
+    Dropper(F.dropout3d, dropout3d),
+    Dropper(torch.dropout, _native_dropout, _TRAIN),
+    Dropper(torch.dropout_, _native_dropout_, _TRAIN),
+    Dropper(
+        F.scaled_dot_product_attention,
+        scaled_dot_product_attention,
+        None,
+        Option(4, "dropout_p", 0.0),
+        _QUERY,
+    ),
+    Dropper(
+        F.multi_head_attention_forward,
+        open_multi_head_attention,
+        Option(13, "training", True),
+        Option(10, "dropout_p"),
+        _QUERY,
+    ),
+    Dropper(F.alpha_dropout, None, _OFF_BY_DEFAULT),
+    Dropper(F.feature_alpha_dropout, None, _OFF_BY_DEFAULT),
+    Dropper(torch.feature_dropout, None, _TRAIN),
+)
+# By name, since the compiler misses some functions in a dictionary that has functions as keys.
+_BY_NAME = {
+    name: tuple(dropper for dropper in _DROPPERS if dropper.function.__name__ == name)
+    for name in {dropper.function.__name__ for dropper in _DROPPERS}
+}
+
+
+def find(function: Callable[..., Any]) -> Dropper | None:
+    for dropper in _BY_NAME.get(getattr(function, "__name__", ""), ()):
+        if dropper.function is function:
+            return dropper
+    return None

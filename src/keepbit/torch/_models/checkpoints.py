@@ -1,0 +1,114 @@
+"""Make a checkpoint's second run of its function drop exactly as the first did.
+
+The second run happens in backward, after every `forward` has returned. A patched module inside the function
+routes its own calls again, but nothing would route a bare `F.dropout`: it would draw PyTorch's mask, and
+the gradient would belong to another mask than the output. So each call that keepbit is about to serve
+looks up the Python stack for checkpoints, and wraps the function that each will run again.
+
+Everything that keepbit knows of `torch.utils.checkpoint`'s insides is in this file.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, Protocol
+
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
+from torch.autograd import Function
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
+
+TRACED = tag_activation_checkpoint  # what the compiler calls in the place of `checkpoint`
+
+_APPLY = Function.apply.__code__
+_NON_REENTRANT = inspect.unwrap(checkpoint).__code__
+
+
+class Scope(Protocol):
+    """One module's way of routing calls."""
+
+    def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+    def has_ended(self) -> bool: ...
+
+
+class _Replay:
+    """Stands in for the function that a checkpoint runs again."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.around: Scope | None = None  # of the module that made the checkpoint
+        self.inside: list[Scope] = []  # of the modules that the function called
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if any(scope.has_ended() for scope in self.inside):
+            raise RuntimeError(
+                "a checkpoint cannot repeat its dropout, because mc_dropout ended or unpatch was called "
+                "after the forward pass; call backward first"
+            )
+        if self.around is None:
+            return self.function(*args, **kwargs)
+        return self.around.run(self.function, args, kwargs)
+
+
+class _Checkpoint(NamedTuple):
+    """Where a running checkpoint keeps the function that it will run again."""
+
+    holder: Any
+    attribute: str
+
+    def replay(self) -> _Replay:
+        function = getattr(self.holder, self.attribute)
+        if not isinstance(function, _Replay):
+            function = _Replay(function)
+            setattr(self.holder, self.attribute, function)
+        return function
+
+
+def callers() -> Iterator[FrameType]:
+    """The Python stack, from the inside out."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield frame
+
+
+def _running(scope_code: CodeType) -> tuple[list[_Checkpoint], list[_Checkpoint], str]:
+    """The checkpoints inside and outside the innermost scope, and any other autograd function inside it."""
+    inner: list[_Checkpoint] = []
+    outer: list[_Checkpoint] = []
+    found, stranger, callee = inner, "", None
+    for frame in callers():
+        code = frame.f_code
+        if code is scope_code:
+            found = outer
+        elif code is _NON_REENTRANT:
+            if generator := frame.f_locals.get("gen"):
+                found.append(_Checkpoint(generator.gi_frame.f_locals["new_frame"], "recompute_fn"))
+        elif code is _APPLY and callee is not None:
+            kind = frame.f_locals["cls"]
+            if kind is CheckpointFunction:
+                found.append(_Checkpoint(callee.f_locals["ctx"], "run_function"))
+            elif found is inner:
+                stranger = kind.__name__
+        callee = frame
+    return inner, outer, stranger
+
+
+def obstacle(scope_code: CodeType) -> str:
+    """Why the call in hand could not be routed again in backward; empty if it can."""
+    stranger = _running(scope_code)[2]
+    return stranger and f"it is inside the autograd function {stranger}, which may run it again in backward"
+
+
+def follow(scope: Scope, scope_code: CodeType) -> bool:
+    """Have every running checkpoint repeat the call in hand within `scope`, or return False.
+
+    Other libraries' checkpoints are autograd functions that keep their function where they please.
+    """
+    inner, outer, stranger = _running(scope_code)
+    if stranger:
+        return False
+    for running in inner:
+        running.replay().around = scope
+    for running in inner + outer:
+        running.replay().inside.append(scope)
+    return True

@@ -1,0 +1,208 @@
+"""`coverage`: watch one training forward, and say who served each dropout.
+
+The watchers report the calls that really ran. They take no part in routing, and add no hooks, since a hook
+would change what a LoRA layer does.
+"""
+
+import inspect
+import math
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from keepbit.torch._attention import attention
+from keepbit.torch._channels import drop_path, dropout1d, dropout2d, dropout3d
+from keepbit.torch._dropout import dropout, dropout_add, dropout_linear
+from keepbit.torch._models import calls, checkpoints, lora
+from keepbit.torch._models.calls import Args, Kwargs
+from keepbit.torch._models.forward import installed, own_forward
+from keepbit.torch._models.patching import check_model
+from keepbit.torch._models.routing import SCOPE_CODE
+from keepbit.torch._sdpa import scaled_dot_product_attention
+
+_OWN_OPERATORS = {
+    inspect.unwrap(operator).__code__
+    for operator in (
+        attention,
+        drop_path,
+        dropout,
+        dropout1d,
+        dropout2d,
+        dropout3d,
+        dropout_add,
+        dropout_linear,
+        scaled_dot_product_attention,
+    )
+}
+_HANDED_OVER = "no kernel of keepbit covers these arguments"
+
+
+class Site(NamedTuple):
+    """One dropout in a forward pass."""
+
+    module: str
+    """The calling module's name in `model.named_modules()`; empty for the model itself."""
+    op: str
+    """The function that dropped."""
+    p: float
+    """The chance to drop; NaN for a mask made by hand that does not show it."""
+    served_by: Literal["keepbit", "torch"]
+    reason: str
+    """Why PyTorch serves it, or why a LoRA layer is not fused; otherwise empty."""
+
+
+class Sites(list[Site]):
+    """A list that prints as a table."""
+
+    def __repr__(self) -> str:
+        rows = [("module", "op", "p", "served by", "reason")]
+        rows += [(site.module or "(model)", site.op, f"{site.p:g}", *site[3:]) for site in self]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        served = sum(site.served_by == "keepbit" for site in self)
+        return "\n".join([*lines, f"keepbit serves {served} of {len(self)} sites"])
+
+
+class _Watcher(TorchFunctionMode):
+    """Lies under the routers, so it sees the calls that they left to PyTorch, and keepbit's own insides."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.names = {id(module): name for name, module in model.named_modules()}
+        # A fused site goes by the name that it has when it is not fused.
+        for layer in filter(lora.is_layer, model.modules()):
+            self.names |= {id(linear): self.names[id(drop)] for drop, linear in lora.pairs(layer)}
+        self.sites = Sites()
+        self.own_call: FrameType | None = None  # the latest call to one of keepbit's operators
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        own_calls = [frame for frame in checkpoints.callers() if frame.f_code in _OWN_OPERATORS]
+        dropper = calls.find(function)
+        drops = dropper is not None and dropper.drops(args, kwargs)
+        if own_calls:
+            self._note_own_call(own_calls[-1])
+            if drops:
+                self.sites[-1] = self.sites[-1]._replace(served_by="torch", reason=_HANDED_OVER)
+        elif dropper is not None and drops:
+            reason = self._routing_obstacle() or dropper.obstacle(args, kwargs)
+            self.add(function.__name__, dropper.p.read(args, kwargs), "torch", reason)
+        else:
+            with _MaskWatcher(self, getattr(function, "__name__", "TorchScript")):
+                return function(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    def modules(self) -> list[nn.Module]:
+        """The model's modules that are running, from the inside out."""
+        selves = (frame.f_locals.get("self") for frame in checkpoints.callers())
+        return list({id(module): module for module in selves if id(module) in self.names}.values())
+
+    def add(self, op: str, p: Any, served_by: Literal["keepbit", "torch"], reason: str) -> None:
+        self.sites.append(Site(self.names[id(self.modules()[0])], op, float(p), served_by, reason))
+
+    def _note_own_call(self, frame: FrameType) -> None:
+        if frame is self.own_call:
+            return
+        self.own_call, arguments = frame, frame.f_locals
+        p = arguments.get("dropout_p", arguments.get("p"))
+        if arguments.get("training", True) and p > 0:
+            op = frame.f_code.co_name
+            self.add(op, p, "keepbit", "" if op == "dropout_linear" else self._fusion_obstacle())
+
+    def _routing_obstacle(self) -> str:
+        patched = [module for module in self.modules() if _is_patched(module)]
+        if not patched:
+            return "the model is not patched"
+        if not patched[0].training:
+            return "the module is in eval mode"
+        return checkpoints.obstacle(SCOPE_CODE)
+
+    def _fusion_obstacle(self) -> str:
+        layer = next(filter(lora.is_layer, self.modules()[:2]), None)
+        if layer is None:
+            return ""
+        if not _is_patched(layer):
+            return "not fused: the layer was added after patch"
+        return "not fused: " + (lora.obstacle(layer, own_forward) or "the layer was given further arguments")
+
+
+class _MaskWatcher(TorchDispatchMode):
+    """Finds masks that are drawn out of a function mode's sight: in an LSTM, in TorchScript or by hand."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, watcher: _Watcher, function_name: str) -> None:
+        super().__init__()
+        self.watcher = watcher
+        self.function_name = function_name
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        p = self._chance_to_drop(operator.name().removeprefix("aten::").partition(".")[0], args, kwargs)
+        if p is not None and p != 0:
+            self.watcher.add(self.function_name, p, "torch", "its mask is not drawn by a dropout function")
+        return operator(*args, **kwargs)
+
+    def _chance_to_drop(self, name: str, args: Args, kwargs: Kwargs) -> float | None:
+        if name in ("bernoulli", "bernoulli_"):
+            keep = calls.Option(1, "p", 0.5 if name == "bernoulli_" else math.nan).read(args, kwargs)
+            return round(1 - keep, 12) if isinstance(keep, float) else math.nan
+        if name == "native_dropout":
+            return args[1] if args[2] else None
+        if name in ("_cudnn_rnn", "miopen_rnn", "rand", "rand_like"):
+            module = self.watcher.modules()[0]
+            if isinstance(module, nn.RNNBase):
+                return module.dropout if module.num_layers > 1 else None
+            if "drop" in type(module).__name__.lower():
+                return getattr(module, "drop_prob", getattr(module, "p", math.nan))
+        return None
+
+
+def _is_patched(module: nn.Module) -> bool:
+    forward = installed(module)
+    return forward is not None and forward.patched
+
+
+@contextmanager
+def _training_on_trial(model: nn.Module) -> Iterator[None]:
+    """Put the model in training, on copies of its buffers, and then leave no trace."""
+    saved = [(module, module.training, dict(module._buffers)) for module in model.modules()]
+    copies = {id(buffer): buffer.clone() for buffer in model.buffers() if not nn.parameter.is_lazy(buffer)}
+    was_training, python_state, numpy_state = model.training, random.getstate(), np.random.get_state()
+    try:
+        for module, _, buffers in saved:
+            module._buffers.update({name: copies.get(id(buffer), buffer) for name, buffer in buffers.items()})
+        model.train()
+        with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+            yield
+    finally:
+        model.train(was_training)
+        for module, training, buffers in saved:
+            module.training = training
+            module._buffers.clear()
+            module._buffers.update(buffers)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def coverage(model: nn.Module, /, *args: Any, **kwargs: Any) -> list[Site]:
+    """Run `model(*args, **kwargs)` once in training, and list every dropout that ran, in order.
+
+    The list prints as a table. The model's mode, its buffers and the random state are left as they were.
+    """
+    check_model(model)
+    watcher = _Watcher(model)
+    with _training_on_trial(model), torch.compiler.set_stance("force_eager"), torch.enable_grad(), watcher:
+        model(*args, **kwargs)
+    return watcher.sites
