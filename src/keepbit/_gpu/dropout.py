@@ -1,0 +1,129 @@
+"""Dropout's launches."""
+
+import math
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from keepbit._contract.arrays import Shape
+from keepbit._contract.bitmask import packed_size
+from keepbit._contract.dropout import MaskBox, keep_scale
+from keepbit._gpu.dropout_kernels import Data, Operand, apply_mask_kernel, dropout_kernel, keep_mask_kernel
+from keepbit._gpu.floats import compute_type
+from keepbit._gpu.launch import index_type, launch
+from keepbit._gpu.philox import stream_threshold
+from keepbit._layout.gpu_plans import ElementPlan, Walk, is_wide, plan_elements, plan_runs
+
+# Triton's 4 warps are 128 threads, so each thread draws one word of 32 elements.
+BLOCK = 4096
+# For blocks in which each element needs an address of its own, which takes registers.
+GATHER_BLOCK = 1024
+
+
+def _plan(
+    x: Tensor, bias: Tensor | None, residual: Tensor | None, out: Tensor, mask_shape: Shape
+) -> tuple[ElementPlan, dict[str, Any]]:
+    """The plan, and the arguments that say where the data lies."""
+    tensors = {"out": out, "x": x, "bias": bias, "residual": residual}
+    given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    strides = tuple(tensor.expand(out.shape).stride() for tensor in given.values())
+    plan = plan_elements(tuple(out.shape), strides, tuple(mask_shape))
+    walks = dict(zip(given, plan.walks, strict=True))
+    return plan, {
+        "data": Data(**{name: Operand(tensor, walks.get(name)) for name, tensor in tensors.items()}),
+        "count": out.numel(),
+        "INDEX": index_type(plan.wide),
+        "COMPUTE": compute_type(out.dtype),
+    }
+
+
+def _stream(box: MaskBox, p: float, seed: int | Tensor) -> dict[str, Any]:
+    on_device = isinstance(seed, Tensor)
+    return {
+        "origin": box.first_index(),
+        "seed_pointer": seed if on_device else None,
+        "seed": 0 if on_device else seed,
+        "threshold": stream_threshold(p),
+    }
+
+
+def _runs(shape: Shape, box: MaskBox) -> Walk | None:
+    return plan_runs(tuple(shape), tuple(box.shape), tuple(box.whole), aligned=box.first_index() % 32 == 0)
+
+
+def keep_mask(bits: Tensor, box: MaskBox, p: float, seed: int | Tensor) -> None:
+    count = math.prod(box.shape)
+    if count == 0:
+        return
+    launch(
+        keep_mask_kernel,
+        triton.cdiv(count, BLOCK),
+        bits.device,
+        bits=bits,
+        count=count,
+        runs=_runs(box.shape, box),
+        **_stream(box, p, seed),
+        BLOCK=BLOCK,
+        INDEX=index_type(is_wide(count)),
+    )
+
+
+def _apply(plan: ElementPlan, placed: dict[str, Any], bits: Tensor, p: float) -> None:
+    block = BLOCK if not any((*plan.walks, plan.mask)) else GATHER_BLOCK
+    launch(
+        apply_mask_kernel,
+        triton.cdiv(placed["count"], block),
+        bits.device,
+        **placed,
+        bits=Operand(bits, plan.mask),
+        allowed=0xFF if p < 1.0 else 0,  # p=1 drops even what the mask keeps
+        scale=keep_scale(p),
+        BLOCK=block,
+    )
+
+
+def apply_mask(x: Tensor, out: Tensor, bits: Tensor, mask_shape: Shape, p: float) -> None:
+    if out.numel() > 0:
+        _apply(*_plan(x, None, None, out, mask_shape), bits, p)
+
+
+def dropout(
+    x: Tensor,
+    out: Tensor,
+    bits: Tensor | None,
+    box: MaskBox,
+    p: float,
+    seed: int | Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> None:
+    if out.numel() == 0:
+        if bits is not None:  # a mask that is shared along the empty axis still has bits
+            keep_mask(bits, box, p, seed)
+        return
+    plan, placed = _plan(x, bias, residual, out, box.shape)
+    if not plan.in_logical_order:
+        # Neighbours in memory lie in different words of the stream, so the words are drawn first, once each.
+        if bits is None:
+            bits = out.new_empty(packed_size(box.shape), dtype=torch.uint8)
+        keep_mask(bits, box, p, seed)
+        _apply(plan, placed, bits, p)
+        return
+    mask_count = math.prod(box.shape)
+    shared = mask_count < out.numel()
+    launch(
+        dropout_kernel,
+        triton.cdiv(out.numel(), BLOCK),
+        out.device,
+        **placed,
+        runs=_runs(out.shape, box),
+        bits=None if shared else bits,
+        shared_bits=bits if shared else None,
+        mask_count=mask_count,
+        mask_runs=_runs(box.shape, box) if shared else None,
+        **_stream(box, p, seed),
+        scale=keep_scale(p),
+        BLOCK=BLOCK,
+    )

@@ -1,0 +1,83 @@
+"""`exp((logit - peak) / temperature)` to about one unit in the last place.
+
+A row of one peak over a long constant rest repeats one rounding error in every term of its sum, and an
+error in the exponent grows with the exponent. So the exponent is carried in two parts, and float32 does
+not use the hardware's `exp2`, which may be 2 units off.
+"""
+
+import functools
+import math
+from fractions import Fraction
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
+_LN2_HIGH = tl.constexpr(355 / 512)  # few enough digits for exact products
+_LN2_LOW = tl.constexpr(math.log(2) - 355 / 512)
+_ROUNDER = tl.constexpr(1.5 * 2**23 + 127)  # a sum with this has a biased exponent in its lowest bits
+_TAYLOR = tl.constexpr(tuple(1 / math.factorial(power) for power in range(7, -1, -1)))
+
+
+class Rate(NamedTuple):
+    """`1 / temperature` as `high + low`. `high` has half of the compute type's digits."""
+
+    high: tl.tensor
+    low: tl.tensor
+
+
+@functools.lru_cache(maxsize=64)
+def split_rate(temperature: float, dtype: torch.dtype) -> tuple[float, float]:
+    """The parts of a `Rate`, which is held above 0 and finite so that no product with it is NaN."""
+    info = torch.finfo(torch.promote_types(dtype, torch.float32))
+    rate = min(max(1 / Fraction(temperature), Fraction(info.tiny * info.eps)), Fraction(info.max))
+    digits = 26 if dtype == torch.float64 else 12
+    mantissa, exponent = math.frexp(rate)
+    high = math.ldexp(math.floor(mantissa * 2**digits), exponent - digits)
+    return high, float(rate - Fraction(high))
+
+
+@triton.jit
+def _upper_half(values: tl.tensor) -> tl.tensor:
+    if values.dtype == tl.float64:
+        pattern = values.to(tl.int64, bitcast=True) & -(2**27)
+    else:
+        pattern = values.to(tl.int32, bitcast=True) & -(2**12)
+    return pattern.to(values.dtype, bitcast=True)
+
+
+@triton.jit
+def _exp_float32(head: tl.tensor, tail: tl.tensor) -> tl.tensor:
+    biased = tl.fma(head + tail, _LOG2_E, _ROUNDER)
+    power = biased - _ROUNDER
+    fraction = tl.fma(power, -_LN2_HIGH, head) + tl.fma(power, -_LN2_LOW, tail)
+    series = tl.full(head.shape, _TAYLOR[0], tl.float32)
+    for term in tl.static_range(1, 8):
+        series = tl.fma(series, fraction, _TAYLOR[term])
+    two_to_power = (biased.to(tl.uint32, bitcast=True) << 23).to(tl.float32, bitcast=True)
+    return tl.where(head < -87.0, 0.0, series * two_to_power)
+
+
+@triton.jit
+def _exp_float64(head: tl.tensor, tail: tl.tensor) -> tl.tensor:
+    exponent = head + tail
+    value = tl.exp(exponent)
+    return tl.where(head < -746.0, 0.0, tl.fma(value, (head - exponent) + tail, value))
+
+
+@triton.jit
+def exp_below(logits: tl.tensor, peak: tl.tensor, rate: Rate, STORED: tl.constexpr) -> tl.tensor:
+    """Exactly 1 at the peak, 0 for -inf, and NaN for NaN and +inf. `peak` is above -inf."""
+    gap = logits - peak
+    if STORED.primitive_bitwidth == 16:
+        weights = tl.exp(gap * (rate.high + rate.low))
+    else:
+        # What rounding took from the gap. Of two numbers whose sum is not above 0, the lower is the larger.
+        lost = tl.maximum(logits, -peak) - (gap - tl.minimum(logits, -peak))
+        gap_high = _upper_half(gap)
+        head = gap_high * rate.high  # exact
+        tail = tl.fma((gap - gap_high) + lost, rate.high + rate.low, gap_high * rate.low)
+        weights = _exp_float64(head, tail) if STORED == tl.float64 else _exp_float32(head, tail)
+    return weights

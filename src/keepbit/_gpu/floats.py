@@ -1,0 +1,34 @@
+"""Between the stored float types and the compute type."""
+
+import torch
+import triton
+import triton.language as tl
+
+from keepbit._gpu.launch import INTERPRETED
+
+
+def compute_type(dtype: torch.dtype) -> tl.dtype:
+    return tl.float64 if dtype == torch.float64 else tl.float32
+
+
+@triton.jit
+def widen(values: tl.tensor, COMPUTE: tl.constexpr) -> tl.tensor:
+    if INTERPRETED and values.dtype == tl.bfloat16:  # the interpreter's own conversion loses subnormals
+        values = (values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return values.to(COMPUTE)
+
+
+@triton.jit
+def load_float(pointers: tl.tensor, in_bounds: tl.tensor | None, COMPUTE: tl.constexpr) -> tl.tensor:
+    """Lanes out of bounds hold anything."""
+    return widen(tl.load(pointers, mask=in_bounds), COMPUTE)
+
+
+@triton.jit
+def store_float(pointers: tl.tensor, values: tl.tensor, in_bounds: tl.tensor | None) -> None:
+    """Round to nearest, with ties to even."""
+    if INTERPRETED and pointers.dtype.element_ty == tl.bfloat16:  # the interpreter's own conversion truncates
+        pattern = values.to(tl.float32).to(tl.uint32, bitcast=True)
+        rounded = (pattern + 0x7FFF + ((pattern >> 16) & 1)) >> 16
+        values = tl.where(values != values, 0x7FC0, rounded).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    tl.store(pointers, values.to(pointers.dtype.element_ty), mask=in_bounds)

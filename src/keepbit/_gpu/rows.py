@@ -1,0 +1,105 @@
+"""Tiles of rows, which softmax and its gradient share. A tile is `(ROWS, COLUMNS)`, and a row is summed."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from keepbit._gpu.floats import compute_type
+from keepbit._gpu.launch import index_type, launch, program_index
+from keepbit._gpu.walks import offset_of
+from keepbit._layout.gpu_plans import RowPlan, RowWalk, plan_rows
+
+
+class Rows(NamedTuple):
+    pointer: tl.tensor
+    walk: RowWalk
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+
+
+def _choose_tile(plan: RowPlan, capacity: int) -> Tile:
+    """Hold whole rows where the registers have the `capacity`, and otherwise step along them."""
+    rows, columns = triton.next_power_of_2(plan.rows), triton.next_power_of_2(plan.length)
+    # Where the rows lie side by side, it takes many to fill a cache line.
+    fewest_rows = min(rows, 32) if plan.across else 1
+    if fewest_rows * columns > capacity:
+        columns = 4096 // fewest_rows
+    rows = min(rows, max(fewest_rows, 2048 // columns))
+    return Tile(rows, columns, warps=min(max(rows * columns // 512, 1), 16))
+
+
+def launch_rows(
+    kernel: Any, tensors: dict[str, Tensor | None], axis: int, roomy: bool = False, **arguments: Any
+) -> None:
+    """Run `kernel` on the rows along `axis` of the first of `tensors`, to which the others broadcast."""
+    given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    data = next(iter(given.values()))
+    if data.numel() == 0:
+        return
+    strides = [tensor.expand(data.shape).stride() for tensor in given.values()]
+    plan = plan_rows(tuple(data.shape), tuple(strides), axis, banded=arguments.get("BANDED", False))
+    operands = {name: Rows(given[name], walk) for name, walk in zip(given, plan.walks, strict=True)}
+    capacity = 4096 if data.dtype == torch.float64 or plan.across else 32768 if roomy else 16384
+    tile = _choose_tile(plan, capacity)
+    launch(
+        kernel,
+        plan.sheets * triton.cdiv(plan.rows, tile.rows),
+        data.device,
+        **{**tensors, **operands},
+        **arguments,
+        row_count=plan.rows,
+        length=plan.length,
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        WHOLE=tile.columns >= plan.length,
+        INDEX=index_type(plan.wide),
+        COMPUTE=compute_type(data.dtype),
+        num_warps=tile.warps,
+    )
+
+
+@triton.jit
+def _count_up(COUNT: tl.constexpr, STORED: tl.constexpr) -> tl.tensor:
+    # Claiming no more than 16 bytes of data in a row gives a bool mask the data's layout among the threads.
+    # Otherwise the mask's layout wins, and each result crosses shared memory.
+    VECTOR: tl.constexpr = min(COUNT, 128 // STORED.primitive_bitwidth)
+    return tl.max_contiguous(tl.multiple_of(tl.arange(0, COUNT), VECTOR), VECTOR)
+
+
+@triton.jit
+def locate_tile(
+    first_program: tl.tensor,
+    row_count: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INDEX: tl.constexpr,
+    STORED: tl.constexpr,
+) -> tl.tuple:
+    """This program's sheet, its rows there as a `(ROWS, 1)` block, and the first `(1, COLUMNS)` columns."""
+    program = program_index(first_program, INDEX)
+    tiles = (row_count + ROWS - 1) // ROWS
+    row = program % tiles * ROWS + _count_up(ROWS, STORED)[:, None]
+    return program // tiles, row, _count_up(COLUMNS, STORED).to(INDEX)[None, :]
+
+
+@triton.jit
+def places(rows: Rows, sheet: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    walk = rows.walk
+    return rows.pointer + (
+        offset_of(sheet, walk.sheets) + row * walk.row_stride + column * walk.column_stride
+    )
+
+
+@triton.jit
+def sum_rows(values: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
+    """Each row's sum, in more digits than the `STORED` type has where there is such a type."""
+    if STORED.primitive_bitwidth > 16:
+        values = values.to(tl.float64)
+    return tl.sum(values, 1, keep_dims=True)

@@ -1,0 +1,216 @@
+"""Masked softmax and its log form. A hidden element's logit is -inf, whatever it held."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from keepbit._contract.softmax import SoftmaxOptions
+from keepbit._gpu.exp import Rate, exp_below, split_rate
+from keepbit._gpu.floats import load_float, store_float
+from keepbit._gpu.rows import Rows, launch_rows, locate_tile, places, sum_rows
+
+_HIDDEN = tl.constexpr(float("-inf"))
+_LOWEST_FLOAT32 = tl.constexpr(torch.finfo(torch.float32).min)
+_LOWEST_FLOAT64 = tl.constexpr(torch.finfo(torch.float64).min)
+
+
+class Span(NamedTuple):
+    """A tile's rows, and the columns from `start` up to `stop` that `lengths` and the band let each see."""
+
+    sheet: tl.tensor
+    row: tl.tensor
+    start: tl.tensor
+    stop: tl.tensor
+
+
+@triton.jit
+def _load_logits(
+    x: Rows,
+    where: Rows | None,
+    bias: Rows | None,
+    scale: tl.tensor,
+    span: Span,
+    column: tl.tensor,
+    length: tl.tensor,
+) -> tl.tensor:
+    # What the span hides is not read, in groups of 16 columns so that the loads stay vectors.
+    near = (column >= span.start // 16 * 16) & (column < (span.stop + 15) // 16 * 16)
+    in_bounds = near & (column < length)
+    values = load_float(places(x, span.sheet, span.row, column), in_bounds, scale.dtype)
+    visible = (column >= span.start) & (column < span.stop) & (values != _HIDDEN)
+    logits = values * scale
+    if where is not None:
+        visible &= tl.load(places(where, span.sheet, span.row, column), mask=in_bounds) != 0
+    if bias is not None:
+        addend = load_float(places(bias, span.sheet, span.row, column), in_bounds, scale.dtype)
+        visible &= addend != _HIDDEN
+        logits += addend
+    return tl.where(visible, logits, _HIDDEN)
+
+
+@triton.jit
+def _load_stop(lengths: Rows, span: Span, first_column: tl.tensor) -> tl.tensor:
+    given = tl.load(places(lengths, span.sheet, span.row, 0), mask=span.stop > 0, other=0)
+    if given.dtype == tl.uint64:
+        given = tl.minimum(given, 2**63 - 1)
+    left = tl.maximum(given.to(tl.int64), first_column) - first_column
+    return tl.minimum(left, span.stop).to(span.stop.dtype)
+
+
+@triton.jit
+def _sum_weights(weights: tl.tensor, STORED: tl.constexpr) -> tl.tuple:
+    """Each row's sum as two terms, whose errors lie far below the last place of `STORED`."""
+    if STORED == tl.float64:
+        # No type is wider. But multiples of 2**-26 add up exactly, and what they leave over is small.
+        coarse = (weights + 2.0**26) - 2.0**26
+        total, rest = sum_rows(coarse, STORED), sum_rows(weights - coarse, STORED)
+    else:
+        total = sum_rows(weights, STORED)
+        rest = tl.zeros_like(total)
+    return total, rest
+
+
+@triton.jit
+def _normalize(
+    logits: tl.tensor,
+    weights: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    rate: Rate,
+    LOG: tl.constexpr,
+) -> tl.tensor:
+    if LOG:
+        results = (logits - peak) * (rate.high + rate.low) - tl.log(total.to(logits.dtype))
+    else:
+        results = weights * (1.0 / total).to(logits.dtype)
+    return tl.where(logits == _HIDDEN, _HIDDEN if LOG else 0.0, results)
+
+
+@triton.jit(do_not_specialize=["first_program", "first_column", "low", "high"])
+def softmax_kernel(
+    first_program: tl.int64,
+    x: Rows,
+    out: Rows,
+    where: Rows | None,
+    lengths: Rows | None,
+    bias: Rows | None,
+    row_count: tl.tensor,
+    length: tl.tensor,
+    first_column: tl.int64,
+    low: tl.int64,
+    high: tl.int64,
+    scale: tl.float64,
+    rate_high: tl.float64,
+    rate_low: tl.float64,
+    LOG: tl.constexpr,
+    BANDED: tl.constexpr,
+    WHOLE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INDEX: tl.constexpr,
+    COMPUTE: tl.constexpr,
+) -> None:
+    STORED: tl.constexpr = out.pointer.dtype.element_ty
+    scale = tl.full((), scale, COMPUTE)
+    rate = Rate(tl.full((), rate_high, COMPUTE), tl.full((), rate_low, COMPUTE))
+    sheet, row, column = locate_tile(first_program, row_count, ROWS, COLUMNS, INDEX, STORED)
+
+    start = tl.zeros_like(row)
+    stop = tl.where(row < row_count, start + length, 0)
+    if BANDED:
+        start = tl.maximum(start, row + low.to(INDEX))
+        stop = tl.maximum(tl.minimum(stop, row + high.to(INDEX) + 1), 0)
+    if lengths is not None:
+        stop = _load_stop(lengths, Span(sheet, row, start, stop), first_column.to(tl.int64))
+    span = Span(sheet, row, start, stop)
+
+    # A peak above -inf leaves the weights of a row that sees nothing at 0.
+    peak = tl.full((ROWS, 1), _LOWEST_FLOAT64 if COMPUTE == tl.float64 else _LOWEST_FLOAT32, COMPUTE)
+    if WHOLE:
+        logits = _load_logits(x, where, bias, scale, span, column, length)
+        peak = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))
+        weights = exp_below(logits, peak, rate, STORED)
+        total, rest = _sum_weights(weights, STORED)
+        results = _normalize(logits, weights, peak, total + rest, rate, LOG)
+        store_float(places(out, sheet, row, column), results, (row < row_count) & (column < length))
+    else:
+        peak, total = _scan_rows(x, where, bias, scale, rate, span, column, length, peak, STORED)
+        first = tl.full((), 0, INDEX)
+        while first < length:
+            step = tl.multiple_of(first, COLUMNS) + column
+            logits = _load_logits(x, where, bias, scale, span, step, length)
+            results = _normalize(logits, exp_below(logits, peak, rate, STORED), peak, total, rate, LOG)
+            store_float(places(out, sheet, row, step), results, (row < row_count) & (step < length))
+            first += COLUMNS
+
+
+@triton.jit
+def _scan_rows(
+    x: Rows,
+    where: Rows | None,
+    bias: Rows | None,
+    scale: tl.tensor,
+    rate: Rate,
+    span: Span,
+    column: tl.tensor,
+    length: tl.tensor,
+    peak: tl.tensor,
+    STORED: tl.constexpr,
+) -> tl.tuple:
+    """The peak and the sum of weights of rows that are longer than the tile."""
+    COLUMNS: tl.constexpr = column.shape[1]
+    begin, end = tl.min(span.start) // COLUMNS * COLUMNS, tl.max(span.stop)
+    if STORED == tl.float64:
+        # Each rise of the peak rounds the sum, which only a narrower type can afford.
+        first = begin
+        while first < end:
+            logits = _load_logits(x, where, bias, scale, span, first + column, length)
+            peak = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))
+            first += COLUMNS
+    total, rest = tl.zeros(peak.shape, tl.float64), tl.zeros(peak.shape, tl.float64)
+    wide_rate = rate.high.to(tl.float64) + rate.low.to(tl.float64)
+    first = begin
+    while first < end:
+        logits = _load_logits(x, where, bias, scale, span, tl.multiple_of(first, COLUMNS) + column, length)
+        higher = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))
+        shrink = tl.exp((peak.to(tl.float64) - higher.to(tl.float64)) * wide_rate)
+        step_total, step_rest = _sum_weights(exp_below(logits, higher, rate, STORED), STORED)
+        peak, total, rest = higher, total * shrink + step_total, rest + step_rest
+        first += COLUMNS
+    return peak, total + rest
+
+
+def softmax(
+    x: Tensor,
+    out: Tensor,
+    where: Tensor | None,
+    lengths: Tensor | None,
+    bias: Tensor | None,
+    options: SoftmaxOptions,
+    log: bool,
+    first_column: int = 0,
+) -> None:
+    """`first_column` says that `x` begins that far into the rows that `lengths` measures."""
+    low, high = options.band
+    banded = low is not None or high is not None
+    queries, keys = x.shape[-2:] if banded else (0, 0)
+    rate_high, rate_low = split_rate(options.temperature, x.dtype)
+    launch_rows(
+        softmax_kernel,
+        {"x": x, "out": out, "where": where, "lengths": lengths, "bias": bias},
+        options.axis,
+        # One half-precision operand, loaded as vectors, leaves registers for twice the usual row.
+        roomy=x.element_size() == 2 and bias is None and x.shape[options.axis] % 16 == 0,
+        first_column=first_column,
+        # Beyond these limits a side hides all or nothing.
+        low=-queries if low is None else min(max(low, -queries), keys),
+        high=keys if high is None else min(max(high, -queries), keys),
+        scale=options.scale,
+        rate_high=rate_high,
+        rate_low=rate_low,
+        LOG=log,
+        BANDED=banded,
+    )

@@ -1,0 +1,91 @@
+"""The gradient of masked softmax and of its log form."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from keepbit._contract.softmax import SoftmaxOptions
+from keepbit._gpu.floats import load_float, store_float
+from keepbit._gpu.rows import Rows, launch_rows, locate_tile, places, sum_rows
+
+
+@triton.jit
+def _load_visible(
+    y: Rows,
+    dy: Rows,
+    sheet: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    in_bounds: tl.tensor,
+    LOG: tl.constexpr,
+    COMPUTE: tl.constexpr,
+) -> tl.tuple:
+    """Which elements are visible, `y` and `dy`, and the terms of the sum that each row shares."""
+    results = load_float(places(y, sheet, row, column), in_bounds, COMPUTE)
+    gradients = load_float(places(dy, sheet, row, column), in_bounds, COMPUTE)
+    visible = in_bounds & (results != (float("-inf") if LOG else 0.0))
+    return visible, results, gradients, tl.where(visible, gradients if LOG else gradients * results, 0.0)
+
+
+@triton.jit
+def _gradient(
+    visible: tl.tensor, y: tl.tensor, dy: tl.tensor, total: tl.tensor, factor: tl.tensor, LOG: tl.constexpr
+) -> tl.tensor:
+    total = total.to(y.dtype)
+    dlogits = tl.fma(tl.exp(y), -total, dy) if LOG else y * (dy - total)
+    return tl.where(visible, dlogits * factor, 0.0)
+
+
+@triton.jit(do_not_specialize=["first_program"])
+def softmax_backward_kernel(
+    first_program: tl.int64,
+    y: Rows,
+    dy: Rows,
+    out: Rows,
+    row_count: tl.tensor,
+    length: tl.tensor,
+    factor: tl.float64,
+    LOG: tl.constexpr,
+    WHOLE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INDEX: tl.constexpr,
+    COMPUTE: tl.constexpr,
+) -> None:
+    STORED: tl.constexpr = y.pointer.dtype.element_ty
+    factor = tl.full((), factor, COMPUTE)
+    sheet, row, column = locate_tile(first_program, row_count, ROWS, COLUMNS, INDEX, STORED)
+    if WHOLE:
+        in_bounds = (row < row_count) & (column < length)
+        visible, results, gradients, terms = _load_visible(y, dy, sheet, row, column, in_bounds, LOG, COMPUTE)
+        dx = _gradient(visible, results, gradients, sum_rows(terms, STORED), factor, LOG)
+        store_float(places(out, sheet, row, column), dx, in_bounds)
+    else:
+        total = tl.zeros((ROWS, 1), tl.float64)
+        for writing in tl.static_range(2):
+            first = tl.full((), 0, INDEX)
+            while first < length:
+                step = tl.multiple_of(first, COLUMNS) + column
+                in_bounds = (row < row_count) & (step < length)
+                visible, results, gradients, terms = _load_visible(
+                    y, dy, sheet, row, step, in_bounds, LOG, COMPUTE
+                )
+                if writing:
+                    dx = _gradient(visible, results, gradients, total, factor, LOG)
+                    store_float(places(out, sheet, row, step), dx, in_bounds)
+                else:
+                    total += sum_rows(terms, STORED)
+                first += COLUMNS
+
+
+def softmax_backward(dy: Tensor, y: Tensor, out: Tensor, options: SoftmaxOptions, log: bool) -> None:
+    # An infinite factor would turn a gradient of 0 into NaN.
+    largest = torch.finfo(torch.promote_types(y.dtype, torch.float32)).max
+    launch_rows(
+        softmax_backward_kernel,
+        {"y": y, "dy": dy, "out": out},
+        options.axis,
+        factor=min(options.scale / options.temperature, largest),
+        LOG=log,
+    )
