@@ -171,7 +171,7 @@ ATTENTION = [
     *(attention_case(19, 37, scale=scale, **DROP) for scale in (1e-3, 2.0)),
     *(attention_case(19, 37, dropout_p=p, seed=-1, quick=p == 1) for p in (0.1, 0.5, 0.9, 1.0)),
     attention_case(19, 37, training=False, **DROP),
-    *(attention_case(19, 37, shared_axes=axes, quick=axes == (0, 1), **DROP) for axes in [0, 1, (0, 1)]),
+    *(attention_case(19, 37, shared_axes=axes, quick=axes == (0, 1), **DROP) for axes in [0, 1, 2, (0, 1)]),
     *(attention_case(19, 37, shard=Shard(*box), quick=True, **DROP) for box in BOXES[:2]),
     attention_case(19, 37, shard=Shard(*BOXES[0]), shared_axes=1, causal="lower_right", quick=True, **DROP),
     attention_case(19, 37, shard=Shard(*BOXES[2]), causal=True, window=(9, 0), **DROP),

@@ -139,6 +139,20 @@ def test_at_a_huge_temperature_what_is_hidden_stays_hidden(front, log, dtype, te
     cases.check_softmax(front.softmax(log, **arguments)[0], arguments, log)
 
 
+@both_forms
+@pytest.mark.parametrize("dtype", reference.FLOATS)
+@pytest.mark.parametrize("temperature", [1e-39, 5e-324])
+def test_a_zero_gradient_stays_zero_at_a_tiny_temperature(front, log, dtype, temperature):
+    _, backward = front.softmax(log, x=np.array([1, 3, 2], dtype), temperature=temperature)
+    assert backward(np.array([0, 1, 0], dtype))[0].astype(float).tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("repeats", [1, 16])
+def test_minus_infinity_hides_under_a_scale_that_rounds_to_zero(front, repeats):
+    x = np.tile(np.float32([1, -np.inf, 2]), repeats)
+    assert front.softmax(x=x, scale=1e-60)[0].tolist() == [0.5 / repeats, 0, 0.5 / repeats] * repeats
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_logits_further_apart_than_the_type_can_say_give_no_nan(front, dtype):
     info = np.finfo(dtype)

@@ -59,6 +59,19 @@ def test_random_rows(rng, log, dtype, keys, spread):
 
 @both_forms
 @both_types
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("share", [0.9, 0.1, 1e-3])
+@pytest.mark.parametrize("extreme", ["hot", "cold"])
+def test_temperatures_at_the_ends_of_the_type(rng, log, dtype, axis, share, extreme):
+    # The inverse is subnormal at one end. At the other it is finite, but not once multiplied by log2(e).
+    largest = share * float(np.finfo(dtype).max)
+    temperature = largest if extreme == "hot" else 1 / largest
+    x = (rng.uniform(-0.5, 0.5, (5, 40)) * temperature).astype(dtype)
+    check(x, log, temperature=temperature, axis=axis)
+
+
+@both_forms
+@both_types
 def test_rising_rows_whose_maximum_keeps_moving(log, dtype):
     x = np.linspace(0, [0.1, 30], 300_000, dtype=dtype)
     check(x, log, axis=0)

@@ -56,7 +56,9 @@ def _softmax(x, where, log, *, axis=-1, bias=None, scale=1.0, temperature=1.0, *
     if bias is not None:
         shown &= bias != -np.inf
         logits = logits + bias.astype(compute)
-    return normalize(logits.astype(np.float64), shown, axis, temperature, log)
+    # float64's own sum can be 8 units off, which would leave nothing of the bound for a float64 kernel.
+    wide = np.longdouble if compute is np.float64 else np.float64
+    return normalize(logits.astype(wide), shown, axis, temperature, log).astype(np.float64)
 
 
 def masked_softmax(x, where=None, **options):
