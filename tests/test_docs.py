@@ -1,0 +1,87 @@
+"""The documentation is true: its code runs, its links lead somewhere, and its tables match the product."""
+
+import inspect
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import keepbit
+import keepbit.torch
+from tests import cases
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+ANY_BLOCK = re.compile(r"^```.*?^```$", re.DOTALL | re.MULTILINE)
+
+
+def read(page):
+    return (ROOT / "docs" / page).read_text(encoding="utf-8")
+
+
+def prose(page):
+    return ANY_BLOCK.sub("", read(page))
+
+
+def _mark_if_compiling(page):
+    compiles = any(re.search(r"(?<!re)\.compile\(", block) for block in PYTHON_BLOCK.findall(read(page)))
+    return pytest.param(page, id=page.name, marks=[pytest.mark.needs_compiler] * compiles)
+
+
+@pytest.mark.parametrize(
+    "page", [_mark_if_compiling(page) for page in PAGES if PYTHON_BLOCK.search(read(page))]
+)
+def test_python_blocks_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, namespace = read(page), {"__name__": "__main__"}
+    for block in PYTHON_BLOCK.finditer(text):
+        padding = "\n" * text.count("\n", 0, block.start(1))  # so that a traceback shows the page's own lines
+        exec(compile(padding + block[1], str(page), "exec"), namespace)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)$", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(
+        r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", re.sub("`.*?`", "", prose(page))
+    ):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+@pytest.mark.parametrize("module", [keepbit, keepbit.torch], ids=lambda module: module.__name__)
+def test_api_page_has_every_public_name_with_its_signature(module):
+    section = prose("api.md").split(f"## `{module.__name__}`")[1].split("\n## ")[0]
+    listed = dict(re.findall(r"(?:^\| |`, )`(\w+)\((.*?)\)`", section, re.MULTILINE))
+    re_exported = {name for name in keepbit.__all__ if getattr(module, name, None) is getattr(keepbit, name)}
+    assert listed.keys() == set(module.__all__) - (set() if module is keepbit else re_exported)
+    for name, written in listed.items():
+        if "..." not in written:
+            parameters = inspect.signature(getattr(module, name)).parameters.values()
+            bare = inspect.Signature(
+                [parameter.replace(annotation=parameter.empty) for parameter in parameters]
+            )
+            assert f"({written})" == str(bare).replace(" /,", ""), name
+
+
+def test_softmax_page_pictures_what_is_visible():
+    rows = re.findall(
+        r"^\| `(.*)` \| `([x.]+)` \| `([x.]+)` \| `([x.]+)` \|$", read("softmax.md"), re.MULTILINE
+    )
+    assert rows
+    for options, *pictures in rows:
+        y = keepbit.masked_log_softmax(np.zeros((3, 4)), **eval(f"dict({options})", {"np": np}))
+        assert ["".join(row) for row in np.where(y == -np.inf, ".", "x")] == pictures, options
+
+
+def test_stream_page_has_the_known_answers():
+    assert re.findall(r"`([0-9a-f ]{23})`", read("mask-stream.md")) == [
+        mask[-1] for mask in cases.KNOWN_MASKS
+    ]
