@@ -7,6 +7,12 @@ from keepbit._contract.bitmask import BitMask
 from keepbit._contract.shard import Shard
 from keepbit._cpu.threads.teams import get_num_threads, set_num_threads
 from keepbit._numpy.dropout import apply_mask, dropout, dropout_add, dropout_backward, keep_mask
+from keepbit._numpy.softmax import (
+    masked_log_softmax,
+    masked_log_softmax_backward,
+    masked_softmax,
+    masked_softmax_backward,
+)
 
 __all__ = [
     "BitMask",
@@ -17,5 +23,9 @@ __all__ = [
     "dropout_backward",
     "get_num_threads",
     "keep_mask",
+    "masked_log_softmax",
+    "masked_log_softmax_backward",
+    "masked_softmax",
+    "masked_softmax_backward",
     "set_num_threads",
 ]

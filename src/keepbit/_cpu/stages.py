@@ -5,20 +5,23 @@ from typing import Any
 from keepbit._cpu.simd.bridge import routine, traced
 from keepbit._cpu.simd.lanes import item_size, lanes, minimum
 from keepbit._cpu.simd.memory import load_stored, pointer, shifted, store
-from keepbit._cpu.simd.values import BF16, F16, F32, F64, Pointer
-from keepbit._layout.axes import TYPE_CODES
+from keepbit._cpu.simd.values import BF16, F16, F32, F64, FLAG, U16, U32, U64, Pointer, spread
+from keepbit._layout.axes import ITEM_SIZES, TYPE_CODES
 
 _FLOAT16, _BFLOAT16, _FLOAT32 = (TYPE_CODES[dtype] for dtype in ("float16", "bfloat16", "float32"))
-
-
-@traced
-def type_code_of(place: Pointer) -> int:
-    return TYPE_CODES[place.element.name]
+_ITEM_SIZES = tuple(ITEM_SIZES[dtype] for dtype in TYPE_CODES)
 
 
 @traced
 def _move(destination: Pointer, source: Pointer, count: int) -> None:
-    store(destination, load_stored(source, count))
+    stored = load_stored(source, count)
+    store(destination, stored != 0 if destination.element == FLAG != source.element else stored)
+
+
+@traced
+def _repeat(destination: Pointer, count: int) -> None:
+    """Repeat the element at `destination`."""
+    store(destination, spread(load_stored(destination, 1), destination.element, count))
 
 
 @routine
@@ -29,6 +32,12 @@ def copy_run(destination: Any, destination_stride: int, source: Any, source_stri
         while done < count:
             at = minimum(done, count - step)  # the last vector steps back, to end with the run
             _move(destination + at, source + at, step)
+            done += step
+    elif count >= step and destination_stride == item_size(destination) and source_stride == 0:
+        while done < count:
+            at = minimum(done, count - step)
+            _move(destination + at, source, 1)
+            _repeat(destination + at, step)
             done += step
     else:
         while done < count:
@@ -48,3 +57,23 @@ def gather_floats(destination: Any, source: int, type_code: int, stride: int, co
         copy_run(destination, size, pointer(F16, source), stride, count)
     else:
         copy_run(destination, size, pointer(F64, source), stride, count)
+
+
+@routine
+def gather_flags(destination: Any, source: int, type_code: int, stride: int, count: int) -> None:
+    """Fill contiguous `destination` with bytes that are 0 where the bools or integers are."""
+    size = _ITEM_SIZES[type_code]
+    if size == 1:
+        copy_run(destination, 1, pointer(FLAG, source), stride, count)
+    elif size == 2:
+        copy_run(destination, 1, pointer(U16, source), stride, count)
+    elif size == 4:
+        copy_run(destination, 1, pointer(U32, source), stride, count)
+    else:
+        copy_run(destination, 1, pointer(U64, source), stride, count)
+
+
+@routine
+def gather_alike(destination: Any, source: int, type_code: int, stride: int, count: int) -> None:
+    """As `gather_floats`, for a source of the destination's own type."""
+    copy_run(destination, item_size(destination), pointer(destination, source), stride, count)

@@ -9,8 +9,16 @@ from torch import Tensor
 
 from keepbit._contract.arrays import Shape
 from keepbit._contract.dropout import MaskBox
+from keepbit._contract.softmax import Band, SoftmaxOptions
 from keepbit._cpu.dropout.launch import DropoutCall, drop_rule, dropout_program
 from keepbit._cpu.program import PLAN_CACHE_SIZE, Program, run
+from keepbit._cpu.softmax.launch import (
+    SoftmaxBackwardCall,
+    SoftmaxCall,
+    band_limits,
+    softmax_backward_program,
+    softmax_program,
+)
 from keepbit._cpu.threads.teams import framework_team
 from keepbit._layout.axes import Strided
 
@@ -65,3 +73,24 @@ def dropout(
 def apply_mask(x: Tensor, out: Tensor, bits: Tensor, mask_shape: Shape, p: float) -> None:
     program = dropout_program(_layout(x), _layout(out), None, None, mask_shape, None, True)
     _run(program, DropoutCall(*drop_rule(p), x=x.data_ptr(), out=out.data_ptr(), bits=bits.data_ptr()))
+
+
+def softmax(
+    x: Tensor,
+    out: Tensor,
+    where: Tensor | None,
+    lengths: Tensor | None,
+    bias: Tensor | None,
+    options: SoftmaxOptions,
+    log: bool,
+) -> None:
+    tensors = x, out, bias, where, lengths
+    program = softmax_program(*map(_layout, tensors), options.axis, options.band != Band())
+    numbers = options.scale, options.temperature, log, *band_limits(options.band)
+    _run(program, SoftmaxCall(*numbers, *map(_address, tensors)))
+
+
+def softmax_backward(dy: Tensor, y: Tensor, out: Tensor, options: SoftmaxOptions, log: bool) -> None:
+    program = softmax_backward_program(_layout(y), _layout(out), _layout(dy), options.axis)
+    addresses = y.data_ptr(), out.data_ptr(), dy.data_ptr()
+    _run(program, SoftmaxBackwardCall(options.scale, options.temperature, log, False, *addresses))

@@ -80,7 +80,7 @@ def type_of(value: Any) -> Any:
     if isinstance(value, int):
         return types.IntegerLiteral(value)
     if isinstance(value, tuple):
-        return types.Tuple([types.unliteral(type_of(item)) for item in value])
+        return types.BaseTuple.from_types([types.unliteral(type_of(item)) for item in value], type(value))
     if isinstance(value, Pointer):
         return _Carried(Pointer, value.element)
     if isinstance(value, Record):

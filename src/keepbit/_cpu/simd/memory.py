@@ -133,6 +133,12 @@ def prefetch(place: Any, size: int = CACHE_LINE) -> None:
 
 
 @traced
+def prefetch_like(place: Pointer, model: Value) -> None:
+    """Ask for as many elements as `model` has lanes."""
+    prefetch(place, model.lanes * place.element.bits // 8)
+
+
+@traced
 def copy_bytes(destination: Any, source: Any, size: Any) -> None:
     operands = _raw(destination), _raw(source), as_value(size).registers[0], BOOL.llvm()(0)
     call_llvm("llvm.memcpy.p0.p0.i64", ir.VoidType(), *operands)

@@ -54,6 +54,7 @@ class Element:
 
 
 BOOL = Element("bool", 1)
+FLAG = Element("flag", 8)  # a byte that is true unless it is 0
 F16, BF16 = Element("float16", 16), Element("bfloat16", 16)
 F32, F64 = Element("float32", 32), Element("float64", 64)
 I8, I16, I32, I64 = (Element(f"int{bits}", bits) for bits in (8, 16, 32, 64))

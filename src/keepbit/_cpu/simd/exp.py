@@ -1,0 +1,101 @@
+"""The exponential of softmax, and the logarithm of its sum."""
+
+import math
+import struct
+from typing import Any
+
+import numpy as np
+
+from keepbit._cpu.simd.bridge import traced
+from keepbit._cpu.simd.lanes import absolute, clamp, fma, multiply_add, select
+from keepbit._cpu.simd.values import F32, F64, I32, I64, Element, Value, as_value
+
+_LOG2_E, _LOG2_E_LOW = 1.4426950408889634, 2.0355273740931033e-17
+# 2**f on [-1/2, 1/2], lowest power first. For float32, the minimax fit that gives exactly 1 at 0.
+_POWERS_OF_TWO = {
+    F32: (1.0, 0.693147004, 0.240222424, 0.0555073395, 0.00967153441, 0.0013264704),
+    F64: tuple(math.log(2) ** power / math.factorial(power) for power in range(14)),
+}
+
+
+def _limits(element: Element) -> Any:
+    return np.finfo(element.name)
+
+
+def _rounder(element: Element) -> float:
+    """Adding this leaves a small number's nearest integer in the low bits."""
+    return float(1.5 * 2 ** _limits(element).nmant)
+
+
+def _polynomial(value: Value, coefficients: tuple[float, ...]) -> Value:
+    result = coefficients[-1]
+    for coefficient in reversed(coefficients[:-1]):
+        result = multiply_add(value, result, coefficient)
+    return as_value(result)
+
+
+@traced
+def positive_in(number: Any, element: Element) -> Value:
+    """A positive float64 in the compute type, kept from rounding to 0 or to infinity."""
+    limits = _limits(element.compute)
+    return clamp(as_value(number), float(limits.smallest_subnormal), float(limits.max)).to(element.compute)
+
+
+@traced
+def exp_rate(temperature: Any, element: Element) -> tuple[Value, Value]:
+    """`log2(e) / temperature` as the sum of two numbers of the compute type."""
+    limits, temperature = _limits(element.compute), as_value(temperature)
+    exact = _LOG2_E / temperature
+    rate = clamp(exact, float(limits.smallest_normal), float(limits.max))
+    high = rate.to(element.compute)
+    low = (fma(-high.to(F64), temperature, _LOG2_E) + _LOG2_E_LOW) / temperature
+    return high, select(rate == exact, low, 0.0).to(element.compute)
+
+
+@traced
+def exp_origin(top: Value, rate: tuple[Value, Value]) -> tuple[Value, Value]:
+    """What `exp_from` needs for logits whose maximum is `top`.
+
+    `logit - top` is rounded, and in a long row that error alone passes 8 units. So a moderate maximum comes
+    off the exponent instead, as an integer. A large one is subtracted, which is exact for the logits near it.
+    """
+    rounder, top = _rounder(top.element), select(top == -math.inf, 0.0, top)
+    moderate = absolute(top * rate[0]) <= 512
+    exponent = (select(moderate, top * rate[0], 0.0) + rounder) - rounder
+    return select(moderate, 0.0, top), (rounder + _limits(top.element).maxexp - 1) - exponent
+
+
+@traced
+def exp_from(logits: Value, origin: tuple[Any, Any], rate: tuple[Any, Any]) -> Value:
+    """`exp((logits - top) / temperature)` times a factor near 1 that depends on `top` alone.
+
+    It gives exactly 0 for -inf and for what would be subnormal, and NaN for NaN.
+    """
+    element, (shift, bias), (high, low) = logits.element, origin, rate
+    shifted = logits - shift
+    rounded = fma(shifted, high, bias)
+    fraction = fma(shifted, high, bias - rounded)
+    if low is not None:
+        fraction = fma(shifted, low, fraction)
+    power = (rounded.view(I32 if element == F32 else I64) << _limits(element).nmant).view(element)
+    return select(
+        rounded < _rounder(element) + 2, 0.0, _polynomial(fraction, _POWERS_OF_TWO[element]) * power
+    )
+
+
+@traced
+def exp_below(logits: Value, top: Any) -> Value:
+    """`exp(logits - top)` the short way, for a `top` that is no smaller than the logits."""
+    bias = _rounder(logits.element) + _limits(logits.element).maxexp - 1
+    return exp_from(logits, (top, bias), (_LOG2_E, None))
+
+
+@traced
+def log(value: Value) -> Value:
+    """For positive, normal float64. It gives exactly 0 at 1."""
+    (root_half,) = struct.unpack("q", struct.pack("d", math.sqrt(0.5)))
+    exponent = (value.view(I64) - root_half) >> 52
+    mantissa = (value.view(I64) - (exponent << 52)).view(F64)
+    ratio = (mantissa - 1) / (mantissa + 1)
+    series = _polynomial(ratio * ratio, tuple(2 / odd for odd in range(1, 23, 2)))
+    return multiply_add(exponent.to(I32).to(F64), math.log(2), ratio * series)

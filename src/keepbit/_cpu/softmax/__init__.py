@@ -1,0 +1,1 @@
+"""Masked softmax and its log form, along any axis."""

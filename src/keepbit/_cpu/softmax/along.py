@@ -1,0 +1,97 @@
+"""Forward's three sweeps over a segment, with the lanes along each row."""
+
+from typing import Any
+
+from keepbit._cpu.logits import HIDDEN, form_logits
+from keepbit._cpu.simd.bridge import hot_routine, routine
+from keepbit._cpu.simd.lanes import clamp, lanes, max_lanes, maximum, minimum, splat
+from keepbit._cpu.simd.memory import load_like, prefetch, prefetch_like, store
+from keepbit._cpu.simd.sums import add_to_stored_sum, add_to_sum, empty_sum, sum_of_lanes
+from keepbit._cpu.softmax.rows import log_probabilities, probabilities, weights_of
+from keepbit._cpu.softmax.tiles import line_of
+
+
+@routine
+def _span(plan: Any, rows: Any, row: int, segment: Any) -> tuple[int, int, int]:
+    """The first vector to work on, and the visible start and end, all within the segment."""
+    offset, count = segment
+    if not plan.limited:
+        return 0, 0, count
+    start, end = clamp(rows.start[row] - offset, 0, count), clamp(rows.end[row] - offset, 0, count)
+    if start == end:
+        return 0, 0, 0
+    return maximum(minimum(start, count - lanes(rows.top)), 0) & -lanes(rows.top), start, end
+
+
+@hot_routine
+def form(plan: Any, rows: Any, count: int, segment: Any, sources: Any) -> None:
+    x, bias, where, scale = sources
+    readable = maximum(segment[1], lanes(rows.top))
+    for row in range(count):
+        first, start, end = _span(plan, rows, row, segment)
+        line = line_of(x, row), line_of(bias, row), line_of(where, row), scale
+        top = form_logits(rows.logits + row * plan.pitch, line, first, start, end, readable)
+        rows.top[row] = maximum(rows.top[row], max_lanes(top))
+
+
+@hot_routine
+def weigh(plan: Any, rows: Any, count: int, segment: Any, rate: Any, mode: Any, coming: Any) -> None:
+    """`coming` has the lines of the next tile's x and of this tile's output, to fetch meanwhile."""
+    keeps_logits, any_spoiled = mode
+    narrow, wide = splat(0.0, rows.top), splat(0.0, rows.top, 4)
+    for row in range(count):
+        at, _, end = _span(plan, rows, row, segment)
+        logits, origin = rows.logits + row * plan.pitch, (rows.shift[row], rows.bias[row])
+        next_x, out, total = line_of(coming[0], row), line_of(coming[1], row), empty_sum(narrow)
+        while at + lanes(wide) - lanes(narrow) < end:
+            prefetch_like(next_x + at, wide)
+            prefetch_like(out + at, wide)
+            step = weights_of(load_like(logits + at, wide), origin, rate, any_spoiled)
+            if not keeps_logits:
+                store(logits + at, step)
+            total = add_to_sum(total, step)
+            at += lanes(wide)
+        while at < end:
+            prefetch(next_x + at)
+            prefetch(out + at)
+            weights = weights_of(load_like(logits + at, narrow), origin, rate, any_spoiled)
+            if not keeps_logits:
+                store(logits + at, weights)
+            total = add_to_sum(total, weights)
+            at += lanes(narrow)
+        add_to_stored_sum(rows.total + row, rows.total_low + row, sum_of_lanes(total, narrow))
+
+
+@routine
+def _fill(out: Any, start: int, end: int, value: Any) -> None:
+    """The last vector steps back, over elements that are written afterwards."""
+    for at in range(start, end, lanes(value)):
+        store(out + minimum(at, end - lanes(value)), value)
+
+
+@routine
+def _result(source: Any, numbers: Any, is_log: bool, model: Any) -> Any:
+    factor, factor_low, top, coldness = numbers
+    if is_log:
+        return log_probabilities(load_like(source, model), top, factor, coldness)
+    return probabilities(load_like(source, model), factor, factor_low)
+
+
+@hot_routine
+def write(plan: Any, rows: Any, count: int, segment: Any, lines: Any, is_log: bool, coldness: float) -> None:
+    hidden, wide = splat(HIDDEN if is_log else 0.0, rows.top), splat(0.0, rows.top, 4)
+    writable = maximum(segment[1], lanes(hidden))
+    for row in range(count):
+        at, _, end = _span(plan, rows, row, segment)
+        source, out = rows.logits + row * plan.pitch, line_of(lines, row)
+        numbers = rows.factor[row], rows.factor_low[row], rows.top[row], coldness
+        end = minimum((end + lanes(hidden) - 1) & -lanes(hidden), writable)
+        _fill(out, 0, at, hidden)
+        _fill(out, end, writable, hidden)
+        while at + lanes(wide) <= end:
+            store(out + at, _result(source + at, numbers, is_log, wide))
+            at += lanes(wide)
+        while at < end:
+            inside = minimum(at, writable - lanes(hidden))
+            store(out + inside, _result(source + inside, numbers, is_log, hidden))
+            at += lanes(hidden)

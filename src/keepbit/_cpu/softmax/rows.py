@@ -1,0 +1,90 @@
+"""The numbers that forward keeps for each row of a tile, and the formulas that use them."""
+
+import math
+from typing import Any, NamedTuple
+
+from keepbit._cpu.logits import HIDDEN
+from keepbit._cpu.simd.bridge import routine, traced
+from keepbit._cpu.simd.exp import exp_from, exp_origin, log
+from keepbit._cpu.simd.lanes import any_lane, convert, fma, lanes, lanes_within, select, splat
+from keepbit._cpu.simd.memory import field, load, load_like, pointer, read, store
+from keepbit._cpu.simd.values import F64, I64, Element, Pointer, Record, Value
+
+
+class Rows(NamedTuple):
+    logits: Pointer  # the tile; without the log form, weights replace them
+    start: Pointer
+    end: Pointer
+    top: Pointer
+    shift: Pointer  # with `bias`, the origin of the exponential
+    bias: Pointer
+    factor: Pointer  # 1 / total as two numbers; the log form has log(total) in the first
+    factor_low: Pointer
+    total: Pointer
+    total_low: Pointer
+
+
+@traced
+def rows_in(buffers: Record, scratch: Value, element: Element) -> Rows:
+    elements = {"start": I64, "end": I64, "total": F64, "total_low": F64}
+    places = {name: scratch + read(field(buffers, name), 0) for name in Rows._fields}
+    return Rows(*(pointer(elements.get(name, element.compute), place) for name, place in places.items()))
+
+
+@routine
+def reset(rows: Any, count: int) -> None:
+    for at in range(0, count, lanes(rows.top)):
+        store(rows.top + at, splat(HIDDEN, rows.top))
+        store(rows.total + at, splat(0.0, rows.top))
+        store(rows.total_low + at, splat(0.0, rows.top))
+
+
+@routine
+def set_origins(rows: Any, count: int, rate: Any) -> None:
+    for at in range(0, count, lanes(rows.top)):
+        shift, bias = exp_origin(load(rows.top + at), rate)
+        store(rows.shift + at, shift)
+        store(rows.bias + at, bias)
+
+
+@routine
+def set_factors(rows: Any, count: int, rate: Any, is_log: bool) -> bool:
+    """Return whether a row is spoiled by NaN or +inf. Its origin is then NaN, and so are all its weights."""
+    any_spoiled = False
+    for at in range(0, count, lanes(rows.top)):
+        top = load(rows.top + at)
+        high, low = load_like(rows.total + at, top), load_like(rows.total_low + at, top)
+        total = high + low
+        spoiled, sound = total != total, total > 0
+        if is_log:
+            origin = load(rows.shift + at), load(rows.bias + at)
+            logarithm = log(total / convert(exp_from(top, origin, rate), F64))
+            store(rows.factor + at, select(sound, logarithm, total))
+        else:
+            # Two numbers make the quotient all but correctly rounded, so that a lone element gives 1.
+            total = select(sound, total, 1.0)
+            factor = convert(convert(1.0 / total, top), F64)
+            store(rows.factor + at, factor)
+            store(rows.factor_low + at, fma(-factor, total, 1.0) * factor)
+            store(rows.shift + at, select(spoiled, math.nan, load(rows.shift + at)))
+            any_spoiled |= any_lane(spoiled & lanes_within(top, 0, count - at))
+    return any_spoiled
+
+
+@routine
+def weights_of(logits: Any, origin: Any, rate: Any, any_spoiled: bool) -> Any:
+    weights = exp_from(logits, origin, rate)
+    if any_spoiled:
+        weights = select(logits == HIDDEN, 0.0, weights)
+    return weights
+
+
+@traced
+def probabilities(weights: Value, factor: Value, factor_low: Value) -> Value:
+    return fma(weights, factor, weights * factor_low)
+
+
+@traced
+def log_probabilities(logits: Value, top: Value, logarithm: Value, coldness: Value) -> Value:
+    """`coldness` is `1 / temperature`."""
+    return select(logits == HIDDEN, HIDDEN, (logits - top) * coldness - logarithm)

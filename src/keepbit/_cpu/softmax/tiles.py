@@ -1,0 +1,97 @@
+"""Finding a segment of a tile in each operand.
+
+A `tile` is (index over the outer axes, first row, rows), and a `segment` is (start, count) along the rows.
+Lines come as (pointer, bytes from one line to the next).
+"""
+
+from typing import Any
+
+from keepbit._cpu.simd.bridge import hot_routine, routine
+from keepbit._cpu.simd.lanes import divide, item_size, lanes, minimum
+from keepbit._cpu.simd.memory import pointer, shifted
+from keepbit._cpu.stages import copy_run
+from keepbit._cpu.walks import offset_of
+
+LINES_AHEAD = 4  # across rows, each line starts a new stream, which the processor cannot foresee
+
+
+@routine
+def for_each_tile(plan: Any, call: Any, chunk: int, scratch: int, element: Any, visit: Any) -> None:
+    first, tile_rows = chunk * plan.tiles_in_chunk, plan.tile_rows
+    outer, number = divide(first, divide(plan.rows + tile_rows - 1, tile_rows)[0])
+    row = number * tile_rows
+    for _ in range(minimum(plan.tiles_in_chunk, plan.tiles - first)):
+        visit(plan, call, scratch, element, (outer, row, minimum(tile_rows, plan.rows - row)))
+        row += tile_rows
+        if row >= plan.rows:
+            outer, row = outer + 1, 0
+
+
+@routine
+def segment_at(plan: Any, start: int) -> tuple[int, int]:
+    return start, minimum(plan.segment, plan.length - start)
+
+
+@routine
+def tile_offset(operand: Any, tile: Any) -> int:
+    return offset_of(operand.walk, tile[0]) + tile[1] * operand.row_stride
+
+
+@routine
+def extent(plan: Any, tile: Any, segment: Any) -> tuple[int, int]:
+    """The number of lines, and the length of each."""
+    return (segment[1], tile[2]) if plan.across else (tile[2], segment[1])
+
+
+@routine
+def _is_direct(plan: Any, operand: Any, count: int, element: Any) -> bool:
+    """Whether whole vectors stay inside a line. Along a row, the last vector can step back."""
+    return operand.direct and (count & (lanes(element) - 1) == 0 if plan.across else count >= lanes(element))
+
+
+@hot_routine
+def fetch(plan: Any, operand: Any, source: int, place: Any, stage: Any, gather: Any) -> Any:
+    """The lines of `place`, which is (tile, segment, element): where they lie, or gathered into `stage`."""
+    if source == 0:
+        return pointer(stage, 0), 0
+    tile, segment, element = place
+    lines, count = extent(plan, tile, segment)
+    source += tile_offset(operand, tile) + segment[0] * operand.element_stride
+    line_stride = operand.line_stride
+    if _is_direct(plan, operand, count, element):
+        return pointer(stage, source), line_stride
+    for line in range(lines if line_stride != 0 else 1):
+        gather(
+            stage + line * plan.pitch,
+            source + line * line_stride,
+            operand.type_code,
+            operand.lane_stride,
+            count,
+        )
+    return stage, plan.pitch * item_size(stage) if line_stride != 0 else 0
+
+
+@routine
+def destination(plan: Any, out: int, place: Any, scratch: int) -> Any:
+    """The lines to write to. `flush` must follow."""
+    tile, segment, element = place
+    if _is_direct(plan, plan.out, extent(plan, tile, segment)[1], element):
+        first = out + tile_offset(plan.out, tile) + segment[0] * plan.out.element_stride
+        return pointer(element, first), plan.out.line_stride
+    return pointer(element, scratch + plan.buffers.out), plan.pitch * item_size(element)
+
+
+@hot_routine
+def flush(plan: Any, out: int, place: Any, written: Any) -> None:
+    tile, segment, element = place
+    lines, count = extent(plan, tile, segment)
+    if not _is_direct(plan, plan.out, count, element):
+        first = pointer(element, out + tile_offset(plan.out, tile) + segment[0] * plan.out.element_stride)
+        for line in range(lines):
+            own = shifted(first, line * plan.out.line_stride)
+            copy_run(own, plan.out.lane_stride, line_of(written, line), item_size(element), count)
+
+
+@routine
+def line_of(lines: Any, number: int) -> Any:
+    return shifted(lines[0], number * lines[1])

@@ -1,0 +1,164 @@
+"""Masked softmax on NumPy arrays."""
+
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from keepbit._contract.arrays import check_accumulate
+from keepbit._contract.scalars import check_flag
+from keepbit._contract.softmax import Band, aligned_lengths_shape, check_softmax, check_softmax_backward
+from keepbit._cpu.program import run
+from keepbit._cpu.softmax.launch import (
+    SoftmaxBackwardCall,
+    SoftmaxCall,
+    band_limits,
+    softmax_backward_program,
+    softmax_program,
+)
+from keepbit._cpu.threads.teams import default_team
+from keepbit._numpy.arrays import (
+    Array,
+    Destination,
+    address,
+    as_input,
+    as_optional_input,
+    check_out,
+    info,
+    layout,
+    optional_info,
+    optional_layout,
+)
+
+Causal = bool | Literal["upper_left", "lower_right"]
+Window = tuple[int | None, int | None] | None
+
+
+def as_lengths(lengths: Any) -> Array | None:
+    array = as_optional_input("lengths", lengths)
+    if array is None or array.dtype.kind in "iu" or not isinstance(lengths, (int, list, tuple)):
+        return array
+    # Python's ints may fit no one NumPy type, and an empty list comes out as float.
+    numbers = np.asarray(lengths, object)
+    if any(type(number) is not int for number in numbers.flat):
+        return array
+    return np.asarray(np.clip(numbers, 0, 2**63 - 1), np.int64)
+
+
+def aligned(lengths: Array | None, rank: int, axis: int) -> Array | None:
+    return None if lengths is None else lengths.reshape(aligned_lengths_shape(lengths.shape, rank, axis))
+
+
+def _forward(log: bool, x: Any, where: Any, lengths: Any, bias: Any, out: Any, *settings: Any) -> Array:
+    x, where, bias = as_input("x", x), as_optional_input("where", where), as_optional_input("bias", bias)
+    lengths = as_lengths(lengths)
+    options = check_softmax(
+        info(x), optional_info(where), optional_info(lengths), optional_info(bias), *settings
+    )
+    check_out(out, info(x))
+    destination = Destination(out, x)
+    x, bias, where, lengths = map(
+        destination.safe_input, (x, bias, where, aligned(lengths, x.ndim, options.axis))
+    )
+    arrays = x, destination.array, bias, where, lengths
+    program = softmax_program(*map(optional_layout, arrays), options.axis, options.band != Band())
+    numbers = options.scale, options.temperature, log, *band_limits(options.band)
+    run(program, SoftmaxCall(*numbers, *map(address, arrays)), default_team())
+    return destination.result()
+
+
+def masked_softmax(
+    x: ArrayLike,
+    where: ArrayLike | None = None,
+    *,
+    axis: int = -1,
+    lengths: ArrayLike | None = None,
+    causal: Causal = False,
+    window: Window = None,
+    bias: ArrayLike | None = None,
+    scale: float = 1.0,
+    temperature: float = 1.0,
+    out: Array | None = None,
+) -> Array:
+    """`softmax((x * scale + bias) / temperature)` over the visible elements along `axis`.
+
+    A hidden element gives exactly 0, whatever it holds, and a row with nothing visible gives zeros.
+
+    Args:
+        x: float16, bfloat16, float32 or float64. A -inf is hidden.
+        where: Bool or integer; false or 0 hides. It broadcasts to `x`, and has `x`'s rank or at most 1.
+        axis: The axis that sums to 1.
+        lengths: Integers; position `j` is hidden if `j >= length`. Its axes are `x`'s other axes, from
+            the left.
+        causal: Hide the keys after each query, for the last two axes. Where they differ in size, say
+            where the diagonal lies: "upper_left" or "lower_right".
+        window: `(left, right)`, how far from the diagonal a query sees. None sets no limit on a side.
+        bias: Floats that broadcast to `x`. A -inf hides.
+        scale: Finite and above 0.
+        temperature: Finite and above 0.
+        out: Where to write the result. It may be `x`.
+    """
+    return _forward(False, x, where, lengths, bias, out, axis, causal, window, scale, temperature)
+
+
+def masked_log_softmax(
+    x: ArrayLike,
+    where: ArrayLike | None = None,
+    *,
+    axis: int = -1,
+    lengths: ArrayLike | None = None,
+    causal: Causal = False,
+    window: Window = None,
+    bias: ArrayLike | None = None,
+    scale: float = 1.0,
+    temperature: float = 1.0,
+    out: Array | None = None,
+) -> Array:
+    """The logarithm of `masked_softmax`, with the same arguments. A hidden element gives -inf."""
+    return _forward(True, x, where, lengths, bias, out, axis, causal, window, scale, temperature)
+
+
+def _backward(log: bool, dy: Any, y: Any, out: Any, accumulate: Any, *settings: Any) -> Array:
+    dy, y = as_input("dy", dy), as_input("y", y)
+    options = check_softmax_backward(info(dy), info(y), *settings)
+    accumulate = check_flag("accumulate", accumulate)
+    check_accumulate(accumulate, out is not None)
+    check_out(out, info(y))
+    destination = Destination(out, y)
+    arrays = destination.safe_input(y), destination.array, destination.safe_input(dy)
+    program = softmax_backward_program(*map(layout, arrays), options.axis)
+    call = SoftmaxBackwardCall(options.scale, options.temperature, log, accumulate, *map(address, arrays))
+    run(program, call, default_team())
+    return destination.result()
+
+
+def masked_softmax_backward(
+    dy: ArrayLike,
+    y: ArrayLike,
+    *,
+    axis: int = -1,
+    scale: float = 1.0,
+    temperature: float = 1.0,
+    out: Array | None = None,
+    accumulate: bool = False,
+) -> Array:
+    """The gradient of `masked_softmax`'s `x`, from its result `y` and that result's gradient `dy`.
+
+    Where `y` is 0, `dy` is ignored and the gradient is 0, so no mask is needed. `axis`, `scale` and
+    `temperature` are the forward call's. `out` may be `dy` or `y`, and `accumulate=True` adds to it.
+    """
+    return _backward(False, dy, y, out, accumulate, axis, scale, temperature)
+
+
+def masked_log_softmax_backward(
+    dy: ArrayLike,
+    y: ArrayLike,
+    *,
+    axis: int = -1,
+    scale: float = 1.0,
+    temperature: float = 1.0,
+    out: Array | None = None,
+    accumulate: bool = False,
+) -> Array:
+    """As `masked_softmax_backward`, for `masked_log_softmax`. Where `y` is -inf, the gradient is 0."""
+    return _backward(True, dy, y, out, accumulate, axis, scale, temperature)
