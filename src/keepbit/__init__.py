@@ -6,6 +6,7 @@
 from keepbit._contract.bitmask import BitMask
 from keepbit._contract.shard import Shard
 from keepbit._cpu.threads.teams import get_num_threads, set_num_threads
+from keepbit._numpy.attention import attention, attention_backward
 from keepbit._numpy.dropout import apply_mask, dropout, dropout_add, dropout_backward, keep_mask
 from keepbit._numpy.softmax import (
     masked_log_softmax,
@@ -18,6 +19,8 @@ __all__ = [
     "BitMask",
     "Shard",
     "apply_mask",
+    "attention",
+    "attention_backward",
     "dropout",
     "dropout_add",
     "dropout_backward",

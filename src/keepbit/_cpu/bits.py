@@ -4,9 +4,9 @@ from typing import Any
 
 from keepbit._cpu.philox import decide_words, list_words, stream_planes
 from keepbit._cpu.simd.bridge import hot_routine, routine, traced
-from keepbit._cpu.simd.lanes import divide, minimum, transpose_bits
-from keepbit._cpu.simd.memory import load_stored, on_stack, pointer, read, store
-from keepbit._cpu.simd.values import I64, U8, U32, U64, Pointer, Value
+from keepbit._cpu.simd.lanes import divide, from_bits, minimum, select, splat, transpose_bits
+from keepbit._cpu.simd.memory import address, load_stored, on_stack, pointer, read, store
+from keepbit._cpu.simd.values import I64, U8, U32, U64, Element, Pointer, Value
 from keepbit._cpu.walks import for_each_run, is_one_run, offset_of, run_stride
 
 _PIECE = 56  # the bits that one unaligned load is sure to hold
@@ -16,6 +16,20 @@ _PIECE = 56  # the bits that one unaligned load is sure to hold
 def bits_at(source: Pointer, position: Any) -> Value:
     """At least 56 bits from `position` on. The source has 8 bytes there."""
     return read(pointer(U64, pointer(U8, source) + (position >> 3)), 0) >> (position & 7)
+
+
+@traced
+def word_of(element: Element) -> Value:
+    """Zeros in up to four registers, and in no more lanes than a mask word has."""
+    return splat(0.0, element, min(4, 32 // element.lanes))
+
+
+@routine
+def kept(values: Any, words: Any, position: int) -> Any:
+    """`values`, with 0 where the bits from `position` on are 0. Null `words` keep all."""
+    if address(words) == 0:
+        return values
+    return select(from_bits(bits_at(words, position), values), values, 0.0)
 
 
 @routine
@@ -85,8 +99,8 @@ def draw_bits(plan: Any, call: Any, scratch: int, start: int, count: int, ahead:
     stream, box, first_index = scratch + plan.buffers.stream, plan.box, call.first_index
     indices, words = pointer(I64, stream + plan.stream.indices), pointer(U32, stream + plan.stream.words)
     listed = for_each_run(box, start, count, _list_run, (indices, first_index))
-    address, size = ahead
-    decide_words(words, listed, call, plan.stream, stream, (address, size // listed), stream_planes)
+    data, size = ahead
+    decide_words(words, listed, call, plan.stream, stream, (data, size // listed), stream_planes)
     if is_one_run(box) and first_index & 31 == 0:
         return pointer(U8, words)
     spliced = pointer(U8, scratch + plan.buffers.bits)

@@ -62,7 +62,7 @@ def form_logits(logits: Any, line: Any, first: int, start: int, end: int, readab
     """Fill `logits` from `first`, a multiple of the lanes, through the vector that holds `end`.
 
     Only `start` up to `end` can be visible. The line has `readable` elements, at least one vector.
-    Return the maximum of each lane.
+    Return the maximum of each lane, NaN aside.
     """
     top, wide = splat(HIDDEN, logits), splat(HIDDEN, logits, 4)
     at = first
@@ -70,7 +70,7 @@ def form_logits(logits: Any, line: Any, first: int, start: int, end: int, readab
         if at >= start and at + lanes(wide) <= end:
             step = logits_at(line, at, wide)
             store(logits + at, step)
-            top = maximum(top, max_registers(step))
+            wide = maximum(step, wide)
             at += lanes(wide)
         else:
             inside = minimum(at, readable - lanes(top))
@@ -80,6 +80,6 @@ def form_logits(logits: Any, line: Any, first: int, start: int, end: int, readab
             if inside < at:
                 store(logits + at, splat(HIDDEN, top))
             store(logits + inside, edge)
-            top = maximum(top, edge)
+            top = maximum(edge, top)
             at += lanes(top)
-    return top
+    return maximum(max_registers(wide), top)

@@ -5,7 +5,7 @@ from typing import Any
 from keepbit._cpu.simd.bridge import routine, traced
 from keepbit._cpu.simd.lanes import item_size, lanes, minimum
 from keepbit._cpu.simd.memory import load_stored, pointer, shifted, store
-from keepbit._cpu.simd.values import BF16, F16, F32, F64, FLAG, U16, U32, U64, Pointer, spread
+from keepbit._cpu.simd.values import BF16, F16, F32, F64, FLAG, U16, U32, U64, Pointer, Value, spread
 from keepbit._layout.axes import ITEM_SIZES, TYPE_CODES
 
 _FLOAT16, _BFLOAT16, _FLOAT32 = (TYPE_CODES[dtype] for dtype in ("float16", "bfloat16", "float32"))
@@ -77,3 +77,26 @@ def gather_flags(destination: Any, source: int, type_code: int, stride: int, cou
 def gather_alike(destination: Any, source: int, type_code: int, stride: int, count: int) -> None:
     """As `gather_floats`, for a source of the destination's own type."""
     copy_run(destination, item_size(destination), pointer(destination, source), stride, count)
+
+
+@routine
+def scatter_floats(destination: int, type_code: int, stride: int, source: Any, count: int) -> None:
+    size = item_size(source)
+    if type_code == _FLOAT32:
+        copy_run(pointer(F32, destination), stride, source, size, count)
+    elif type_code == _BFLOAT16:
+        copy_run(pointer(BF16, destination), stride, source, size, count)
+    elif type_code == _FLOAT16:
+        copy_run(pointer(F16, destination), stride, source, size, count)
+    else:
+        copy_run(pointer(F64, destination), stride, source, size, count)
+
+
+@traced
+def is_float_type(type_code: Value, model: Pointer) -> Any:
+    return type_code == TYPE_CODES[model.element.name]
+
+
+@routine
+def is_flag_type(type_code: int) -> bool:
+    return _ITEM_SIZES[type_code] == 1

@@ -20,3 +20,13 @@ def resolve_seed(seed: Seed, p: float, shard: Any) -> int:
     if type(seed) is not int and isinstance(seed, np.random.Generator):
         return int(seed.integers(2**64, dtype=np.uint64)) if p > 0.0 else 0
     return check_seed(seed, "an int, a numpy.random.Generator or None")
+
+
+def resolve_seed_again(seed: Seed, p: float, shard: Any) -> int:
+    """For a call that must make an earlier call's mask again, which no new draw would give."""
+    if p == 0.0:
+        return resolve_seed(seed, p, shard)
+    wanted = "the int that the forward call had, to make the same mask again"
+    if seed is None:
+        raise ValueError(f"seed is None; it must be {wanted}")
+    return check_seed(seed, wanted)

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from keepbit._contract.arrays import Shape
+from keepbit._contract.attention import AttentionOptions
 from keepbit._contract.dropout import MaskBox
 from keepbit._contract.softmax import Band, SoftmaxOptions
+from keepbit._cpu.attention.launch import attention_call, attention_program
 from keepbit._cpu.dropout.launch import DropoutCall, drop_rule, dropout_program
 from keepbit._cpu.program import PLAN_CACHE_SIZE, Program, run
 from keepbit._cpu.softmax.launch import (
@@ -19,7 +21,8 @@ from keepbit._cpu.softmax.launch import (
     softmax_backward_program,
     softmax_program,
 )
-from keepbit._cpu.threads.teams import framework_team
+from keepbit._cpu.threads.teams import framework_team, framework_threads
+from keepbit._layout.attention import Gradients, Inputs
 from keepbit._layout.axes import Strided
 
 # 0 where PyTorch was built without OpenMP, or hides it; keepbit's own pool serves then.
@@ -94,3 +97,50 @@ def softmax_backward(dy: Tensor, y: Tensor, out: Tensor, options: SoftmaxOptions
     program = softmax_backward_program(_layout(y), _layout(out), _layout(dy), options.axis)
     addresses = y.data_ptr(), out.data_ptr(), dy.data_ptr()
     _run(program, SoftmaxBackwardCall(options.scale, options.temperature, log, False, *addresses))
+
+
+def _attend(
+    inputs: tuple[Tensor | None, ...],
+    stats: Tensor,
+    gradients: tuple[Tensor | None, ...],
+    options: AttentionOptions,
+    seed: int | Tensor,
+) -> None:
+    program = attention_program(
+        Inputs._make((*map(_layout, inputs), options.scores, options.box.whole)),
+        Gradients._make(map(_layout, gradients)) if gradients else None,
+        framework_threads(torch.get_num_threads()),
+    )
+    _run(program, attention_call(options, _seed(seed), *map(_address, (*inputs, stats, *gradients))))
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    where: Tensor | None,
+    lengths: Tensor | None,
+    bias: Tensor | None,
+    options: AttentionOptions,
+    seed: int | Tensor,
+    out: Tensor,
+    stats: Tensor,
+) -> None:
+    _attend((q, k, v, bias, where, lengths, out), stats, (), options, seed)
+
+
+def attention_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    where: Tensor | None,
+    lengths: Tensor | None,
+    bias: Tensor | None,
+    options: AttentionOptions,
+    seed: int | Tensor,
+    out: Tensor,
+    stats: Tensor,
+    dy: Tensor,
+    gradients: tuple[Tensor, Tensor, Tensor, Tensor | None],
+) -> None:
+    _attend((q, k, v, bias, where, lengths, out), stats, (dy, *gradients), options, seed)

@@ -75,10 +75,10 @@ def select(mask: Any, when_true: Any, when_false: Any) -> Value:
 
 @traced
 def maximum(first: Any, second: Any) -> Value:
-    """If either is NaN, the result may be either."""
+    """A NaN in `first` is ignored."""
     first, second = unify(first, second)
     if first.element.is_float and not target.IS_X86:
-        return llvm_intrinsic("maximum", first, second)
+        return llvm_intrinsic("maxnum", first, second)
     return select(first > second, first, second)
 
 

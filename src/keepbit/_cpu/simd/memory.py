@@ -182,6 +182,12 @@ def field(record: Record, name: str) -> Pointer:
     return Pointer(element, record.raw).shifted(records.field_offset(record.layout, name))
 
 
+def pointers_in(names: Any, offsets: Record, base: Value, usual: Element, others: dict[str, Element]) -> Any:
+    """The named tuple `names`, pointing at the buffers of those names in `offsets`."""
+    places = {name: base + read(field(offsets, name), 0) for name in names._fields}
+    return names(*(pointer(others.get(name, usual), place) for name, place in places.items()))
+
+
 def _read_field(record: Record, name: str) -> Value | Pointer | Record:
     kind, value = records.field_types(record.layout)[name], read(field(record, name), 0)
     if kind is bool:

@@ -27,7 +27,7 @@ def form(plan: Any, rows: Any, count: int, segment: Any, sources: Any) -> None:
                 start, end = load_like(rows.start + at, model), load_like(rows.end + at, model)
                 logits = select((start <= position) & (end > position), logits, HIDDEN)
             store(formed + at, logits)
-            store(rows.top + at, maximum(load(rows.top + at), logits))
+            store(rows.top + at, maximum(logits, load(rows.top + at)))
 
 
 @hot_routine

@@ -7,7 +7,7 @@ from keepbit._cpu.logits import HIDDEN
 from keepbit._cpu.simd.bridge import routine, traced
 from keepbit._cpu.simd.exp import exp_from, exp_origin, log
 from keepbit._cpu.simd.lanes import any_lane, convert, fma, lanes, lanes_within, select, splat
-from keepbit._cpu.simd.memory import field, load, load_like, pointer, read, store
+from keepbit._cpu.simd.memory import load, load_like, pointers_in, store
 from keepbit._cpu.simd.values import F64, I64, Element, Pointer, Record, Value
 
 
@@ -25,10 +25,9 @@ class Rows(NamedTuple):
 
 
 @traced
-def rows_in(buffers: Record, scratch: Value, element: Element) -> Rows:
-    elements = {"start": I64, "end": I64, "total": F64, "total_low": F64}
-    places = {name: scratch + read(field(buffers, name), 0) for name in Rows._fields}
-    return Rows(*(pointer(elements.get(name, element.compute), place) for name, place in places.items()))
+def rows_in(buffers: Record, scratch: Value, element: Element) -> Any:
+    others = {"start": I64, "end": I64, "total": F64, "total_low": F64}
+    return pointers_in(Rows, buffers, scratch, element.compute, others)
 
 
 @routine

@@ -112,11 +112,15 @@ def default_team() -> int:
     return _DEFAULT_TEAM
 
 
-def framework_team(threads: int, openmp: int) -> bytes:
-    """A team of the framework's own `threads`, unless `set_num_threads` was called.
+def framework_threads(threads: int) -> int:
+    """The framework's own `threads`, unless `set_num_threads` was called."""
+    return _chosen or min(threads, MAX_THREADS)
 
-    `openmp` is the address of its GOMP_parallel, or 0. Two pools would fight over the cores.
+
+def framework_team(threads: int, openmp: int) -> bytes:
+    """Share the framework's threads where their number is right, since two pools fight over the cores.
+
+    `openmp` is the address of its GOMP_parallel, or 0.
     """
-    if _chosen is None or _chosen == threads:
-        return _team(min(threads, MAX_THREADS), openmp)
-    return _team(_chosen, 0)
+    wanted = framework_threads(threads)
+    return _team(wanted, openmp if wanted == threads else 0)

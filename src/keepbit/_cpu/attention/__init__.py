@@ -1,0 +1,1 @@
+"""Attention with dropout, in tiles, with an online softmax."""
