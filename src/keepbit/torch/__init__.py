@@ -4,6 +4,7 @@ from keepbit import BitMask, Shard, get_num_threads, set_num_threads
 from keepbit.torch._attention import attention
 from keepbit.torch._channels import drop_path, dropout1d, dropout2d, dropout3d
 from keepbit.torch._dropout import apply_mask, dropout, dropout_add, dropout_linear, keep_mask
+from keepbit.torch._models import Site, coverage, mc_dropout, patch, unpatch
 from keepbit.torch._modules import Dropout, Dropout1d, Dropout2d, Dropout3d, DropPath
 from keepbit.torch._sdpa import scaled_dot_product_attention
 from keepbit.torch._seeds import draw_seed
@@ -17,8 +18,10 @@ __all__ = [
     "Dropout2d",
     "Dropout3d",
     "Shard",
+    "Site",
     "apply_mask",
     "attention",
+    "coverage",
     "draw_seed",
     "drop_path",
     "dropout",
@@ -31,6 +34,9 @@ __all__ = [
     "keep_mask",
     "masked_log_softmax",
     "masked_softmax",
+    "mc_dropout",
+    "patch",
     "scaled_dot_product_attention",
     "set_num_threads",
+    "unpatch",
 ]
