@@ -185,14 +185,14 @@ def bytes_beyond_output(rows: int, ours: bool) -> int:
     x, mask = torch.randn(rows, 512), scattered(rows, 512)
     softmax = kb.masked_softmax if ours else torch_softmax
     softmax(x[:1024], mask[:1024])  # Loads the kernel and starts the threads.
-    return peak_growth(partial(softmax, x, mask)) - x.nbytes
+    return max(0, peak_growth(partial(softmax, x, mask)) - x.nbytes)
 
 
 def memory(report: Report) -> None:
     table = report.table(
         "Softmax memory",
         ["input", "output", "keepbit, beyond the output", "PyTorch, beyond the output"],
-        "How far one call raises a new process's peak resident memory.",
+        "How far one call raises a new process's peak resident memory, which Linux counts to about 0.3 MB.",
     )
     for rows in (20_000, 200_000):
         if table.wants(label := f"({rows}, 512)"):
