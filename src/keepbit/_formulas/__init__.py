@@ -5,7 +5,7 @@ checked, and `lengths` is in its aligned shape. A hidden or dropped value is sel
 nonlinear step and never multiplied by 0, so a NaN in it reaches neither a result nor a derivative.
 """
 
-from keepbit._formulas.attention import attention
+from keepbit._formulas.attention import attention, attention_backward
 from keepbit._formulas.dropout import apply_mask, dropout_add
 from keepbit._formulas.namespace import Namespace
 from keepbit._formulas.softmax import softmax, softmax_backward, softmax_tangent
@@ -14,6 +14,7 @@ __all__ = [
     "Namespace",
     "apply_mask",
     "attention",
+    "attention_backward",
     "dropout_add",
     "softmax",
     "softmax_backward",

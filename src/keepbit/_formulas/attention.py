@@ -4,7 +4,7 @@ from keepbit._contract.attention import AttentionOptions
 from keepbit._contract.softmax import SoftmaxOptions
 from keepbit._formulas.dropout import apply_mask
 from keepbit._formulas.namespace import Array, Namespace
-from keepbit._formulas.softmax import normalize
+from keepbit._formulas.softmax import normalize, softmax_backward
 from keepbit._formulas.visibility import restrict
 
 
@@ -30,8 +30,8 @@ def _weights_and_visible(
     key_axis = q.ndim - 1
     bias = None if bias is None else xp.cast(bias, compute)
     # At p=1 everything is hidden, so that even NaN inputs give zero gradients.
-    anything = (xp.positions(k.shape[-2], q) >= 0) if options.p < 1.0 else (xp.positions(k.shape[-2], q) < 0)
-    visible = xp.broadcast_to(anything, options.scores)
+    unrestricted = xp.full_like(xp.positions(k.shape[-2], q), options.p < 1.0, dtype=xp.bool)
+    visible = xp.broadcast_to(unrestricted, options.scores)
     visible = restrict(xp, visible, where, lengths, bias, key_axis, options.band, options.query_start)
     queries = xp.where(xp.any(visible, axis=-1)[..., None], xp.cast(q, compute), 0.0)
     keys = _seen(xp, k, q, visible)
@@ -60,3 +60,50 @@ def attention(
     weights, visible = _weights_and_visible(xp, q, k, where, lengths, bias, options)
     out = xp.matmul(apply_mask(xp, weights, keep, options.p), _seen(xp, v, q, visible))
     return xp.cast(xp.where(xp.any(visible, axis=-1)[..., None], out, 0.0), q.dtype)
+
+
+def _summed_to(xp: Namespace, gradient: Array, like: Array) -> Array:
+    """Sum over the axes along which `like`, of the same rank, was broadcast."""
+    for axis, size in enumerate(like.shape):
+        if size != gradient.shape[axis]:
+            gradient = xp.sum(gradient, axis=axis, keepdims=True)
+    return xp.cast(gradient, like.dtype)
+
+
+def _for_each_group(xp: Namespace, gradient: Array, grouped: Array, visible: Array) -> Array:
+    """The transpose of `_seen`."""
+    gradient = xp.where(xp.any(visible, axis=-2)[..., None], gradient, 0.0)
+    if grouped.ndim > 2 and grouped.shape[-3] != gradient.shape[-3]:
+        *batch, heads, keys, width = gradient.shape
+        groups = grouped.shape[-3]
+        gradient = xp.sum(gradient.reshape((*batch, groups, heads // groups, keys, width)), axis=-3)
+    return _summed_to(xp, gradient, grouped)
+
+
+def attention_backward(
+    xp: Namespace,
+    dy: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    where: Array | None,
+    lengths: Array | None,
+    bias: Array | None,
+    keep: Array | None,
+    options: AttentionOptions,
+) -> tuple[Array, Array, Array, Array | None]:
+    """`(dq, dk, dv, dbias)`, for where autograd cannot be started. `bias` has the rank of the scores."""
+    weights, visible = _weights_and_visible(xp, q, k, where, lengths, bias, options)
+    sees = xp.any(visible, axis=-1)[..., None]
+    queries, dy = (xp.where(sees, xp.cast(rows, weights.dtype), 0.0) for rows in (q, dy))
+    dweights = apply_mask(xp, xp.matmul(dy, xp.swapaxes(_seen(xp, v, q, visible), -1, -2)), keep, options.p)
+    dlogits = softmax_backward(xp, dweights, weights, SoftmaxOptions(q.ndim - 1, 1.0, 1.0), False)
+    dq = xp.where(sees, xp.matmul(dlogits, _seen(xp, k, q, visible)), 0.0) * options.scale
+    dk = xp.matmul(xp.swapaxes(dlogits, -1, -2), queries) * options.scale
+    dv = xp.matmul(xp.swapaxes(apply_mask(xp, weights, keep, options.p), -1, -2), dy)
+    return (
+        _summed_to(xp, dq, q),
+        _for_each_group(xp, dk, k, visible),
+        _for_each_group(xp, dv, v, visible),
+        None if bias is None else _summed_to(xp, dlogits, bias),
+    )

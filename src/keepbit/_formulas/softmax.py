@@ -12,8 +12,8 @@ def _times(xp: Namespace, x: Array, factor: float) -> Array:
     if factor == 1.0:
         return x
     limits = xp.finfo(x.dtype)
-    if factor < float(limits.tiny):
-        return xp.where(xp.isinf(x), x, x * factor)
+    if factor < (tiny := float(limits.tiny)):  # in two steps, since a host may flush a subnormal factor
+        return xp.where(xp.isinf(x), x, xp.fence(x * tiny) * (factor / tiny))
     return x * min(factor, float(limits.max))
 
 

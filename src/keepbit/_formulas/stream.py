@@ -1,0 +1,95 @@
+"""The mask stream, version 1, in uint32 operators. PyTorch has too few of those, so this is for JAX."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+
+from keepbit._contract.arrays import Shape
+from keepbit._contract.dropout import threshold
+from keepbit._formulas import wide
+from keepbit._formulas.namespace import Array, Namespace
+from keepbit._formulas.wide import Wide
+
+
+class Repeat(Protocol):
+    def __call__(
+        self, count: int, step: Callable[[Array, Any], Any], state: Any, straight: bool = False
+    ) -> Any:
+        """`state = step(number, state)`, `count` times. `straight` says that unrolling it would pay."""
+
+
+_ROUNDS = 10
+_MULTIPLIERS = (np.uint32(0xD2511F53), np.uint32(0xCD9E8D57))
+_KEY_STEPS = (np.uint32(0x9E3779B9), np.uint32(0xBB67AE85))
+_STREAM_TAG = np.uint32(int.from_bytes(b"keep", "big"))
+_PLANES_PER_CALL = 4
+
+
+def _philox(xp: Namespace, repeat: Repeat, counter: tuple[Array, ...], key: Wide) -> tuple[Array, ...]:
+    """Philox4x32-10."""
+
+    def one_round(number: Array, words: tuple[Array, ...]) -> tuple[Array, ...]:
+        number = xp.asarray(number, np.uint32)
+        first, second = wide.product(words[0], _MULTIPLIERS[0]), wide.product(words[2], _MULTIPLIERS[1])
+        keys = key.low + number * _KEY_STEPS[0], key.high + number * _KEY_STEPS[1]
+        return second.high ^ words[1] ^ keys[0], second.low, first.high ^ words[3] ^ keys[1], first.low
+
+    # A loop's state keeps one type, so each word starts with the type that mixing them all gives.
+    zeros = xp.zeros_like(counter[0] ^ key.low)
+    return repeat(_ROUNDS, one_round, tuple(word ^ zeros for word in counter), straight=True)
+
+
+def _keep_words(xp: Namespace, repeat: Repeat, word: Wide, p: float, seed: Wide) -> Array:
+    """The mask's 32 bits for each number in `word`."""
+    # Planes below the threshold's lowest set bit cannot change `u >= threshold`.
+    digits = f"{threshold(p):064b}".rstrip("0")
+    calls = math.ceil(len(digits) / _PLANES_PER_CALL)
+    is_set = xp.asarray([digit == "1" for digit in digits.ljust(64, "0")]).reshape(-1, _PLANES_PER_CALL)
+
+    def compare(step: Array, keep: Array) -> Array:
+        # From the lowest plane up, so that a higher plane overrules and no lane needs an "undecided" bit.
+        call = xp.asarray(calls - 1 - step, np.uint32)
+        planes = _philox(xp, repeat, (word.low, word.high, call, _STREAM_TAG), seed)
+        for place in reversed(range(_PLANES_PER_CALL)):
+            keep = xp.where(is_set[call, place], planes[place] & keep, planes[place] | keep)
+        return keep
+
+    return repeat(calls, compare, ~xp.zeros_like(word.low ^ seed.low))
+
+
+def _split_into_runs(shape: Shape, whole: Shape) -> int:
+    """The first axis of the tail along which the box is one run of the stream."""
+    axis = max(len(shape) - 1, 0)
+    while axis > 0 and shape[axis] == whole[axis]:
+        axis -= 1
+    return axis
+
+
+def _run_starts(xp: Namespace, runs: Shape, whole: Shape, first_index: Wide) -> Wide:
+    start = first_index
+    for axis, size in enumerate(runs):
+        position = xp.arange(size, dtype=np.uint32).reshape(size, *(1,) * (len(runs) - 1 - axis))
+        stride = wide.constant(math.prod(whole[axis + 1 :]))
+        start = wide.add(start, wide.multiply(Wide(xp.zeros_like(position), position), stride))
+    return start
+
+
+def keep_mask(
+    xp: Namespace, repeat: Repeat, shape: Shape, whole: Shape, first_index: Wide, p: float, seed: Wide
+) -> Array:
+    """The bool box of `shape`, in a mask of shape `whole`, whose first element has `first_index`."""
+    if p == 1.0 or 0 in shape:
+        return xp.zeros(shape, bool)
+    axis = _split_into_runs(shape, whole)
+    runs, length = shape[:axis], math.prod(shape[axis:])
+    high, low = (half[..., None] for half in _run_starts(xp, runs, whole, first_index))
+    # A run may start inside a word, so it takes one word more, and is then shifted down.
+    steps = xp.arange(math.ceil(length / 32) + 1, dtype=np.uint32)
+    first_word = Wide(high >> 5, (high << 27) | (low >> 5))
+    words = _keep_words(xp, repeat, wide.add(first_word, Wide(xp.zeros_like(steps), steps)), p, seed)
+    shift = low & 31
+    aligned = (words[..., :-1] >> shift) | (words[..., 1:] << 1 << (31 - shift))
+    bits = (aligned[..., None] >> xp.arange(32, dtype=np.uint32)) & 1
+    return (bits != 0).reshape(*runs, -1)[..., :length].reshape(shape)
