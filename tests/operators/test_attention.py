@@ -155,6 +155,36 @@ def test_a_nan_query_gives_nan_in_its_own_row(front, keys):
     assert_same_bits(front.attention(**arguments)[0], expected)
 
 
+def test_a_nan_query_gives_zeros_if_all_its_weights_are_dropped(front):
+    arguments = attention_case(50, 2, heads=(), dropout_p=0.7, seed=1).arguments()
+    arguments["q"][...] = np.nan
+    any_kept = reference.keep_mask((50, 2), 0.7, seed=1).any(-1, keepdims=True)
+    expected = np.where(any_kept, arguments["q"], np.float32(0))
+    np.testing.assert_array_equal(front.attention(**arguments)[0], expected)
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v"])
+def test_what_takes_no_part_stays_zero_beside_a_visible_nan(front, name):
+    where = np.ones((20, 40), bool)
+    where[5] = where[:, ::3] = False
+    arguments = {**attention_case(20, 40, heads=(), **DROP).arguments(), "where": where}
+    arguments[name][1] = np.nan
+    out, dq, dk, dv = results(front, arguments)
+    assert np.isnan(out).any()
+    assert not any(part.any() for part in (out[5], dq[5], dk[::3], dv[::3]))
+
+
+def test_a_hidden_bias_may_be_nan(front):
+    arguments, where = attention_case(20, 50, **DROP).arguments(), np.arange(50) % 3 != 0
+    check(front, {**arguments, "where": where, "bias": np.where(where, 0.5, np.nan)})
+
+
+@pytest.mark.parametrize("slope", [-0.2, 0.2])
+def test_a_bias_that_moves_the_maximum_in_every_tile(front, slope):
+    arguments = attention_case(20, 1500, heads=(), **DROP).arguments()
+    check(front, {**arguments, "bias": np.arange(1500, dtype=np.float32) * np.float32(slope)})
+
+
 @with_and_without_dropout
 @pytest.mark.parametrize("name", ["k", "v"])
 def test_a_visible_nan_key_spoils_its_own_group_alone(front, drop, name):
