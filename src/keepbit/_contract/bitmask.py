@@ -1,6 +1,8 @@
 """The packed mask, on any front end's array type."""
 
+import functools
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -80,7 +82,8 @@ class BitMask:
         else:  # PyTorch has no packbits
             padded = array.new_zeros(8 * packed_size(array.shape)).byte()
             padded[: array.numel()] = array.flatten()
-            bits = (padded.view(-1, 8) * _place_values(padded)).sum(1, dtype=padded.dtype)
+            places = (padded.view(-1, 8) * _place_values(padded)).unbind(1)
+            bits = functools.reduce(operator.or_, places)  # ONNX has no sum of bytes
         return cls(bits, array.shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -90,7 +93,13 @@ class BitMask:
         return f"BitMask(shape={self._shape}, nbytes={self.nbytes})"
 
 
+def rebuild_bitmask(bits: Any, shape: Shape) -> BitMask:
+    """For pytrees, whose leaves may be batches of bytes, or no arrays at all: nothing is checked."""
+    mask = object.__new__(BitMask)
+    mask._bits, mask._shape = bits, shape
+    return mask
+
+
 def _place_values(like: Any) -> Any:
     # Made on the tensor's device: a copy from the host would break the capture of a CUDA graph.
-    ones = like.new_ones(8)
-    return ones << (ones.cumsum(0, dtype=ones.dtype) - 1)
+    return (2 ** (like.new_ones(8).long().cumsum(0) - 1)).byte()

@@ -25,7 +25,8 @@ def check_flag(name: str, value: Any) -> bool:
 
 
 def check_integer(name: str, value: Any, wanted: str = "an int") -> int:
-    if type(value) is int:
+    # `operator.index` would fix one of PyTorch's symbolic sizes at the value that it is traced with.
+    if type(value) is int or type(value).__name__ == "SymInt":
         return value
     if not isinstance(value, bool):
         try:

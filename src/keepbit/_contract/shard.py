@@ -7,9 +7,13 @@ from keepbit._contract.arrays import INTEGERS, Shape
 from keepbit._contract.scalars import as_tuple, check_integer, check_shape
 
 
+def _is_traced(position: Any) -> bool:
+    return not isinstance(position, int) and hasattr(position, "aval")
+
+
 def _check_position(position: Any) -> Any:
     # A traced JAX integer has no value yet, so it stays as it is.
-    if hasattr(position, "aval") and position.ndim == 0 and position.dtype.name in INTEGERS:
+    if _is_traced(position) and position.ndim == 0 and position.dtype.name in INTEGERS:
         try:
             return check_integer("a position in Shard.start", position)
         except TypeError:
@@ -46,7 +50,7 @@ def check_shard(shard: Any, shape: Shape, shared_axes: tuple[int, ...]) -> None:
             f"shard.shape is {shard.shape}; it must have {len(shape)} axes, like the box {tuple(shape)}"
         )
     for axis, (size, whole, position) in enumerate(zip(shape, shard.shape, shard.start, strict=True)):
-        start = 0 if axis in shared_axes or hasattr(position, "aval") else position
+        start = 0 if axis in shared_axes or _is_traced(position) else position
         if start < 0 or start + size > whole:
             raise ValueError(
                 f"shard puts a box of shape {tuple(shape)} at {shard.start}, which leaves the whole "

@@ -3,7 +3,8 @@
 from keepbit import BitMask, Shard, get_num_threads, set_num_threads
 from keepbit.torch._attention import attention
 from keepbit.torch._channels import drop_path, dropout1d, dropout2d, dropout3d
-from keepbit.torch._dropout import apply_mask, dropout, dropout_add, dropout_linear, keep_mask
+from keepbit.torch._dropout import dropout, dropout_add, dropout_linear
+from keepbit.torch._masks import apply_mask, keep_mask
 from keepbit.torch._models import Site, coverage, mc_dropout, patch, unpatch
 from keepbit.torch._modules import Dropout, Dropout1d, Dropout2d, Dropout3d, DropPath
 from keepbit.torch._sdpa import scaled_dot_product_attention

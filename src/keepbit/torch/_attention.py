@@ -1,5 +1,6 @@
 """Fused attention with dropout."""
 
+import torch
 from torch import Tensor
 
 from keepbit._contract.attention import check_attention
@@ -13,6 +14,8 @@ from keepbit.torch._tensors import (
     check_beside,
     check_tensor,
     info,
+    is_dtensor,
+    on_dtensors,
     optional_info,
     with_rank,
 )
@@ -57,6 +60,10 @@ def attention(
     seed_tensor, seed_number = resolve_seed(seed, q, options.p, shard)
     if seed is not None and seed_tensor is not None:
         seed_tensor = seed_tensor.clone()  # backward needs it, and the caller may step it before then
+    if seed is None and seed_tensor is None and options.p > 0.0:
+        # A checkpoint's two passes must save alike, even if a dispatch mode in one of them hides the number.
+        seed_tensor, seed_number = torch.full((), seed_number, device=q.device), 0
     bias = None if bias is None else with_rank(bias, q.ndim)
     call = AttentionCall(options, seed_number, seed is not None)
-    return ATTENTION(call, (q, k, v, bias, where, aligned(lengths, q.ndim, q.ndim - 1), seed_tensor))[0]
+    operands = (q, k, v, bias, where, aligned(lengths, q.ndim, q.ndim - 1), seed_tensor)
+    return on_dtensors().attention(call, *operands) if is_dtensor(q) else ATTENTION(call, operands)[0]

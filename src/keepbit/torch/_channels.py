@@ -11,9 +11,18 @@ from torch import Tensor
 from keepbit._contract.arrays import check_float
 from keepbit._contract.scalars import check_flag
 from keepbit._contract.shard import Shard
-from keepbit.torch._dropout import apply_mask, dropout, keep_mask, namesake_probability
+from keepbit.torch._dropout import draw_for, drop_and_add, dropout, namesake_probability
+from keepbit.torch._operators.masks import APPLY_MASK, KEEP_MASK, Draw, Scaling, device_of
 from keepbit.torch._seeds import Seed
-from keepbit.torch._tensors import OperandError, check_tensor, refuse_keywords, type_name, uncovered
+from keepbit.torch._tensors import (
+    OperandError,
+    check_tensor,
+    is_dtensor,
+    on_dtensors,
+    refuse_keywords,
+    type_name,
+    uncovered,
+)
 
 
 def _warn_of_rank(name: str, rank: int, meaning: str) -> None:
@@ -125,6 +134,14 @@ def drop_path(
         return dropout(input, p, training, seed=seed, shard=shard)
     check_tensor("input", input)
     check_float("input", type_name(input))
-    axes = tuple(range(1, input.ndim))
-    keep = keep_mask(tuple(input.shape), p, seed=seed, shared_axes=axes, shard=shard, device=input.device)
-    return apply_mask(input, keep, p if scale_by_keep else 0.0)
+    draw, seed_tensor = draw_for(input, p, seed, tuple(range(1, input.ndim)), shard)
+    drop = drop_and_add if scale_by_keep else _drop_unscaled
+    return (
+        on_dtensors().dropout(drop, draw, seed_tensor, input)
+        if is_dtensor(input)
+        else drop(draw, seed_tensor, input)
+    )
+
+
+def _drop_unscaled(draw: Draw, seed: Tensor | None, input: Tensor) -> Tensor:
+    return APPLY_MASK(Scaling(draw.box.shape, 0.0), (input, KEEP_MASK(draw, (device_of(input), seed))))

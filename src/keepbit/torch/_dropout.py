@@ -1,34 +1,35 @@
-"""Dropout, its fused forms, and masks on their own."""
+"""Dropout and its fused forms."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal, overload
 
-import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from keepbit._contract.arrays import ArrayInfo, check_float, check_writable
+from keepbit._contract.arrays import check_float, check_writable
 from keepbit._contract.bitmask import BitMask
-from keepbit._contract.dropout import check_addends, check_keep, check_linear, check_mask_box
-from keepbit._contract.scalars import check_flag, check_probability, check_shape
+from keepbit._contract.dropout import check_addends, check_linear, check_mask_box
+from keepbit._contract.scalars import as_tuple, check_flag, check_probability
 from keepbit._contract.shard import Shard
 from keepbit._layout.overlap import overlaps_itself
 from keepbit.torch._internals import is_bare_call
 from keepbit.torch._operators.dropout import DROPOUT, DROPOUT_WITH_BITS, dropout_in_place
 from keepbit.torch._operators.linear import DROPOUT_LINEAR, LinearCall
-from keepbit.torch._operators.masks import APPLY_MASK, KEEP_MASK, Draw, Scaling
+from keepbit.torch._operators.masks import KEEP_MASK, Draw, device_of
 from keepbit.torch._seeds import Seed, resolve_seed
+from keepbit.torch._shortcut import try_dropout
 from keepbit.torch._tensors import (
     autocast_type,
     check_beside,
     check_tensor,
     info,
+    is_dtensor,
+    on_dtensors,
     optional_info,
     refuse_keywords,
     type_name,
     uncovered,
-    without_broadcast,
 )
 
 Axes = int | Sequence[int]
@@ -54,7 +55,9 @@ def draw_for(x: Tensor, p: float, seed: Any, shared_axes: Any, shard: Any) -> tu
 
 
 def _check_in_place(x: Tensor) -> None:
-    if is_bare_call() and not x.is_contiguous():
+    if is_dtensor(x):
+        on_dtensors().check_in_place(x)
+    elif is_bare_call() and not x.is_contiguous():
         strides = tuple(stride * x.itemsize for stride in x.stride())
         overlaps = overlaps_itself(tuple(x.shape), strides, x.itemsize)
         check_writable("input", read_only=False, overlaps_itself=overlaps)
@@ -110,6 +113,11 @@ def dropout(
         shard: Where `input` lies in a larger whole, whose mask it then gets. It needs a `seed`.
         return_mask: Return `(output, keep)`, where `keep` is a `BitMask`, or None in eval.
     """
+    whole_mask = shard is None and type(shared_axes) is tuple and not shared_axes
+    if whole_mask and training is True and inplace is False and return_mask is False:
+        y = try_dropout(input, p, seed)
+        if y is not None:
+            return y
     p = namesake_probability("p", p)
     training, return_mask = check_flag("training", training), check_flag("return_mask", return_mask)
     kind = uncovered("input", input)
@@ -122,7 +130,7 @@ def dropout(
             f"input is {kind}",
             TypeError,
             seed=seed is not None,
-            shared_axes=shared_axes not in ((), []),
+            shared_axes=len(as_tuple(shared_axes)) > 0,
             shard=shard is not None,
             return_mask=return_mask,
         )
@@ -131,15 +139,32 @@ def dropout(
     if inplace:
         _check_in_place(input)
     draw, seed_tensor = draw_for(input, p, seed, shared_axes, shard)
-    if p == 0.0:
-        y, bits = input, KEEP_MASK(draw, (input.new_empty(0), None))
+    if not is_dtensor(input):
+        return _drop(draw, seed_tensor, input, inplace, return_mask)
+    result = on_dtensors().dropout(
+        partial(_drop, inplace=False, return_mask=return_mask), draw, seed_tensor, input
+    )
+    if not inplace:
+        return result
+    return (input.copy_(result[0]), result[1]) if return_mask else input.copy_(result)
+
+
+def _drop(draw: Draw, seed: Tensor | None, input: Tensor, inplace: bool, return_mask: bool) -> Any:
+    if draw.p == 0.0:
+        y, bits = input, KEEP_MASK(draw, (device_of(input), None))
     elif inplace:
-        y, bits = input, dropout_in_place(draw, input, seed_tensor, return_mask)
+        y, bits = input, dropout_in_place(draw, input, seed, return_mask)
     elif return_mask:
-        y, bits = DROPOUT_WITH_BITS(draw, (input, seed_tensor, None, None))
+        y, bits = DROPOUT_WITH_BITS(draw, (input, seed, None, None))
     else:
-        return DROPOUT(draw, (input, seed_tensor, None, None))
+        return DROPOUT(draw, (input, seed, None, None))
     return (y, BitMask(bits, draw.box.shape)) if return_mask else y
+
+
+def drop_and_add(
+    draw: Draw, seed: Tensor | None, input: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
+) -> Tensor:
+    return DROPOUT(draw, (input, seed, bias, residual))
 
 
 def dropout_add(
@@ -163,7 +188,9 @@ def dropout_add(
     check_beside("input", input, residual=residual, bias=bias)
     check_addends("input", info(input), info(residual), optional_info(bias))
     draw, seed_tensor = draw_for(input, _live_probability(p, training), seed, shared_axes, shard)
-    return DROPOUT(draw, (input, seed_tensor, bias, residual))
+    if is_dtensor(input):
+        return on_dtensors().dropout(drop_and_add, draw, seed_tensor, input, bias=bias, residual=residual)
+    return drop_and_add(draw, seed_tensor, input, bias, residual)
 
 
 def dropout_linear(
@@ -190,53 +217,9 @@ def dropout_linear(
     if bias is not None and autocast_type(bias) != product_type:
         raise TypeError(f"bias has type {type_name(bias)}; it must be {type_name(weight)}, like weight")
     draw, seed_tensor = draw_for(input, _live_probability(p, training), seed, shared_axes, shard)
+    call, operands = LinearCall(draw, weight.dtype, product_type), (input, weight, bias, seed_tensor)
+    if is_dtensor(input):
+        return on_dtensors().dropout_linear(call, *operands)
     if draw.p == 0.0 and input.dtype == weight.dtype:
         return F.linear(input, weight, bias)
-    return DROPOUT_LINEAR(LinearCall(draw, weight.dtype, product_type), (input, weight, bias, seed_tensor))[0]
-
-
-def keep_mask(
-    shape: int | Sequence[int],
-    p: float,
-    *,
-    seed: Seed | None,
-    shared_axes: Axes = (),
-    shard: Shard | None = None,
-    device: torch.device | str | int | None = None,
-) -> BitMask:
-    """The mask that `dropout` gives a tensor of `shape`, with the shared axes set to 1.
-
-    `device` defaults to that of a tensor `seed`, or else to the default device.
-    """
-    p = check_probability("p", p)
-    box = check_mask_box(check_shape("shape", shape), shared_axes, shard)
-    like = torch.empty(0, device=seed.device if device is None and isinstance(seed, Tensor) else device)
-    check_tensor("the mask", like)
-    seed_tensor, seed_number = resolve_seed(seed, like, p, shard)
-    return BitMask(KEEP_MASK(Draw(box, p, seed_number, seed is not None), (like, seed_tensor)), box.shape)
-
-
-def apply_mask(input: Tensor, keep: BitMask | Tensor | None, p: float) -> Tensor:
-    """Dropout with a mask that you give: scale what it keeps by `1 / (1 - p)`, and zero the rest.
-
-    `keep` is a `BitMask` or a bool tensor, with `input`'s rank and each axis of `input`'s size or 1.
-    With None, the result is `input` itself.
-    """
-    check_tensor("input", input)
-    check_float("input", type_name(input))
-    p = check_probability("p", p)
-    if keep is None:
-        return input
-    if isinstance(keep, BitMask):
-        check_keep(ArrayInfo(keep.shape, "bool"), tuple(input.shape))
-    elif isinstance(keep, Tensor):
-        check_tensor("keep", keep)
-        check_keep(info(keep), tuple(input.shape))
-        keep = BitMask.from_bool(without_broadcast(keep))
-    else:
-        raise TypeError(f"keep is a {type(keep).__name__}; it must be a BitMask, a bool tensor or None")
-    bits = keep.bits
-    if isinstance(bits, np.ndarray):
-        bits = torch.tensor(np.ascontiguousarray(bits), device=input.device)
-    check_beside("input", input, keep=bits)
-    return APPLY_MASK(Scaling(keep.shape, p), (input, bits))
+    return DROPOUT_LINEAR(call, operands)[0]

@@ -12,17 +12,22 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.nn import Parameter
+from torch.utils import _pytree
 
 __all__ = [
     "TRACER_TYPES",
     "are_bare",
     "below_autograd",
+    "broadcast_from_first",
     "forward_mode",
     "forward_mode_is_enabled",
     "is_bare_call",
+    "is_bare_cpu_call",
+    "may_recompute_anything",
     "one_level_apply",
     "one_transform_level",
     "overrides_operators",
+    "register_tree",
 ]
 
 # What compile and export put in the place of a plain tensor.
@@ -40,9 +45,8 @@ def _all_keys_but(*names: str) -> int:
     return mask
 
 
-_UNUSUAL_KEYS = _all_keys_but(
-    "CPU", "CUDA", "AutogradCPU", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView", "BackendSelect"
-)
+_UNUSUAL_ON_CPU = _all_keys_but("CPU", "AutogradCPU", "AutocastCPU", "ADInplaceOrView", "BackendSelect")
+_UNUSUAL_KEYS = _UNUSUAL_ON_CPU & _all_keys_but("CUDA", "AutocastCUDA")
 
 
 def is_bare_call() -> bool:
@@ -65,11 +69,45 @@ def are_bare(tensors: Sequence[Tensor | None]) -> bool:
     return True
 
 
+def is_bare_cpu_call(x: Any) -> bool:
+    """`is_bare_call`, and `are_bare` for one CPU tensor."""
+    return type(x) is Tensor and is_bare_call() and not _dispatch_keys(x).raw_repr() & _UNUSUAL_ON_CPU
+
+
 def overrides_operators(kind: type[Any]) -> bool:
     """Whether a subclass of `Tensor` gives operators a meaning of its own."""
     hook = getattr(kind.__torch_function__, "__func__", kind.__torch_function__)
     inherited = (Tensor.__torch_function__.__func__, torch._C._disabled_torch_function_impl)  # type: ignore[attr-defined]
     return hook not in inherited or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def may_recompute_anything() -> bool:
+    """Whether the graph being traced has a memory budget, its own or the global one."""
+    config = torch._functorch.config
+    annotations = torch.fx.traceback.get_current_meta().get("custom", {})
+    budget = annotations.get("_region_activation_memory_budget", config.activation_memory_budget)
+    return budget < 1 or config.aggressive_recomputation
+
+
+def register_tree(kind: type, field: str, static_field: str, rebuild: Callable[[Any, Any], Any]) -> None:
+    """Let `vmap` and export look inside objects that have one tensor, and one tuple to describe it."""
+    _pytree.register_pytree_node(
+        kind,
+        lambda node: ([getattr(node, field)], getattr(node, static_field)),
+        lambda leaves, static: rebuild(next(iter(leaves)), tuple(static)),
+        serialized_type_name=f"{kind.__module__}.{kind.__name__}",
+        flatten_with_keys_fn=lambda node: (
+            [(_pytree.GetAttrKey(field), getattr(node, field))],
+            getattr(node, static_field),
+        ),
+    )
+
+
+def broadcast_from_first(tensor: Tensor, mesh: Any, mesh_axis: int) -> Tensor:
+    """A broadcast along one axis of a device mesh, in a form that the compiler can trace."""
+    import torch.distributed._functional_collectives as collectives
+
+    return collectives.wait_tensor(collectives.broadcast(tensor, 0, (mesh, mesh_axis)))
 
 
 def one_level_apply(function: type[Any]) -> Callable[..., Any]:

@@ -4,6 +4,8 @@ A seed is drawn outside the operator and from the default generator. So a compil
 calls into one mask, and checkpointing rewinds the draw.
 """
 
+import functools
+import threading
 from typing import Any
 
 import torch
@@ -12,12 +14,24 @@ from torch import Tensor
 from keepbit._contract.scalars import check_seed
 from keepbit._contract.shard import check_shard_has_seed
 from keepbit.torch._internals import is_bare_call
-from keepbit.torch._tensors import check_tensor
+from keepbit.torch._tensors import check_tensor, is_dtensor
 
 Seed = int | Tensor
 
 _WANTED = "an int, a 0-d int64 tensor or None"
 _HALF = 2**31
+
+
+class _HostBuffer(threading.local):
+    """Each thread draws into a tensor of its own, since making one costs as much as the draw."""
+
+    @functools.cached_property
+    def halves(self) -> Tensor:
+        with torch.inference_mode(False):
+            return torch.empty(2, dtype=torch.int64, device="cpu")
+
+
+_HOST = _HostBuffer()
 
 
 def draw_seed(
@@ -30,28 +44,36 @@ def draw_seed(
             seed that an operator with `seed=None` would have drawn.
         device: The result's device. It defaults to the generator's, or else to the default device.
     """
+    if generator is None and torch.compiler.is_dynamo_compiling():
+        from keepbit.torch import _budget
+
+        if _budget.is_set() and torch.is_grad_enabled():
+            return _budget.draw_replayably(device)
     if generator is None:
-        return _draw_joined(device=device)
+        return _draw(device=device)
     if not isinstance(generator, torch.Generator):
         raise TypeError(f"generator is a {type(generator).__name__}; it must be a torch.Generator or None")
-    seed = _draw_joined(generator=generator, device=generator.device)
+    seed = _draw(generator=generator, device=generator.device)
     return seed if device is None else seed.to(device)
 
 
-def _draw_joined(**source: Any) -> Tensor:
+def _draw(**source: Any) -> Tensor:
+    traced = torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()
+    if not traced and torch.empty(0, device=source["device"]).is_cuda:
+        return torch.randint(-(2**63), 2**63 - 1, (), **source)  # one launch
     # One of Inductor's random integers holds about 32 bits, whatever its range.
     high = torch.randint(-_HALF, _HALF, (), **source)
     low = torch.randint(-_HALF, _HALF, (), **source)
     return high * 2**32 + (low + _HALF)
 
 
-def _draw_on_host() -> int:
+def draw_on_host() -> int:
     """What `draw_seed` gives on the CPU, in one call."""
-    high, low = torch.randint(-_HALF, _HALF, (2,), device="cpu").tolist()
+    high, low = _HOST.halves.random_(-_HALF, _HALF).tolist()
     return high * 2**32 + low + _HALF
 
 
-def check_given_seed(seed: Any, like: Tensor) -> tuple[Tensor | None, int | None]:
+def _check_given_seed(seed: Any, like: Tensor) -> tuple[Tensor | None, int | None]:
     """Return the seed as operators take it: a tensor beside `like`, or else a signed 64-bit number."""
     if seed is None:
         return None, None
@@ -67,6 +89,8 @@ def check_given_seed(seed: Any, like: Tensor) -> tuple[Tensor | None, int | None
         raise TypeError(f"seed is a tensor of type {seed.dtype}; it must be {_WANTED}")
     if seed.ndim != 0:
         raise ValueError(f"seed is a tensor of shape {tuple(seed.shape)}; it must be {_WANTED}")
+    if is_dtensor(seed):
+        seed = seed.full_tensor()  # type: ignore[attr-defined]
     if seed.device == like.device:
         return seed, 0
     if not seed.is_cpu:
@@ -79,12 +103,17 @@ def check_given_seed(seed: Any, like: Tensor) -> tuple[Tensor | None, int | None
 
 def resolve_seed(seed: Any, like: Tensor, p: float, shard: Any) -> tuple[Tensor | None, int]:
     """Check `seed`, and draw one if none is given and `p` calls for it. This follows all other checks."""
-    tensor, number = check_given_seed(seed, like)
+    tensor, number = _check_given_seed(seed, like)
+    distributed = is_dtensor(like)
+    if distributed and shard is not None:
+        raise ValueError("shard is given, but a DTensor supplies its own; leave shard= out")
     if p == 0.0:
         return None, 0
     if number is not None:
         return tensor, number
     check_shard_has_seed(shard, seed)
+    if distributed:
+        return None, 0  # its ranks draw together, once the placements too have been checked
     if like.is_cpu and is_bare_call():
-        return None, _draw_on_host()
+        return None, draw_on_host()
     return draw_seed(device=like.device), 0

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from keepbit._contract.softmax import aligned_lengths_shape, check_softmax
 from keepbit.torch._operators.softmax import MASKED_SOFTMAX, SoftmaxForm
-from keepbit.torch._tensors import check_beside, check_tensor, info, optional_info
+from keepbit.torch._tensors import check_beside, check_tensor, info, is_dtensor, on_dtensors, optional_info
 
 Causal = bool | Literal["upper_left", "lower_right"]
 Window = tuple[int | None, int | None]
@@ -39,7 +39,8 @@ def _softmax(x: Tensor, where: Any, lengths: Any, bias: Any, *options: Any, log:
     checked = check_softmax(
         info(x), optional_info(where), optional_info(lengths), optional_info(bias), *options
     )
-    return MASKED_SOFTMAX(SoftmaxForm(checked, log), (x, where, aligned(lengths, x.ndim, checked.axis), bias))
+    form, operands = SoftmaxForm(checked, log), (x, where, aligned(lengths, x.ndim, checked.axis), bias)
+    return on_dtensors().masked_softmax(form, *operands) if is_dtensor(x) else MASKED_SOFTMAX(form, operands)
 
 
 def masked_softmax(

@@ -43,6 +43,13 @@ def is_dtensor(value: Any) -> bool:
     )
 
 
+def on_dtensors() -> Any:
+    """The module that serves `DTensor`s, imported when the first one arrives."""
+    from keepbit.torch._dtensor import operators
+
+    return operators
+
+
 def _stands_for_plain(value: Tensor) -> bool:
     return (
         isinstance(value, TRACER_TYPES)
@@ -102,6 +109,11 @@ def check_beside(model_name: str, model: Tensor, **others: Any) -> None:
     for name, other in others.items():
         if other is not None:
             check_tensor(name, other)
+            if is_dtensor(other) and not is_dtensor(model):
+                raise TypeError(
+                    f"{name} is a DTensor, but {model_name} is a plain tensor; make {model_name} a DTensor "
+                    "on the same mesh"
+                )
             if other.device != model.device:
                 raise ValueError(
                     f"{name} is on {other.device}, but {model_name} is on {model.device}; "
@@ -115,6 +127,16 @@ def autocast_type(tensor: Tensor) -> torch.dtype:
     if torch.is_autocast_enabled(device) and tensor.is_floating_point() and tensor.dtype != torch.float64:
         return torch.get_autocast_dtype(device)
     return tensor.dtype
+
+
+def memory_order(tensor: Tensor) -> list[int]:
+    """The axes from outermost to innermost in memory. Those that have no place there stay put."""
+    strides = tensor.stride()
+    placed = [axis for axis in range(tensor.ndim) if tensor.shape[axis] != 1 and strides[axis] != 0]
+    by_stride: list[int] = []
+    for axis in placed:  # Dynamo cannot sort by symbolic strides
+        by_stride.insert(len([other for other in by_stride if strides[other] >= strides[axis]]), axis)
+    return [by_stride[placed.index(axis)] if axis in placed else axis for axis in range(tensor.ndim)]
 
 
 def without_broadcast(tensor: Tensor) -> Tensor:

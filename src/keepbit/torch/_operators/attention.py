@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from keepbit import _formulas
-from keepbit._contract.arrays import Shape
 from keepbit._contract.attention import AttentionOptions
 from keepbit.torch._backend import Backend
 from keepbit.torch._operators.base import Operator, Run, Tensors
 from keepbit.torch._operators.batching import shared_along_batch
 from keepbit.torch._operators.masks import Draw, bool_mask
 from keepbit.torch._operators.plain import XP, pull_back, without_autocast
+from keepbit.torch._tensors import memory_order
 
 _INPUTS = (
     *("Tensor q", "Tensor k", "Tensor v", "Tensor? bias"),
@@ -39,22 +39,6 @@ class BackwardCall(NamedTuple):
     with_dbias: bool
 
 
-def _empty_in_order_of(q: Tensor, shape: Shape) -> Tensor:
-    """A dense tensor whose axes lie in memory as `q`'s do. Those that have no place there stay put."""
-    strides = q.stride()
-    placed = [axis for axis in range(q.ndim) if q.shape[axis] != 1 and strides[axis] != 0]
-    by_stride = iter(sorted(placed, key=lambda axis: -strides[axis]))
-    order = [next(by_stride) if axis in placed else axis for axis in range(q.ndim)]
-    return torch.empty_permuted(shape, order, dtype=q.dtype, device=q.device)
-
-
-def _plain_attention(call: AttentionCall, inputs: Tensors) -> Tensor:
-    q, k, v, bias, where, lengths, seed = inputs
-    keep = bool_mask(call.draw(), q, seed)
-    with without_autocast(q):
-        return _formulas.attention(XP, q, k, v, where, lengths, bias, keep, call.attention)
-
-
 def _empty_stats(call: AttentionCall, q: Tensor) -> Tensor:
     return q.new_empty((*call.attention.scores[:-1], 2), dtype=XP.compute_type(q))
 
@@ -71,7 +55,9 @@ class Attention(Operator):
 
     def allocate(self, options: AttentionCall, tensors: Tensors) -> Any:
         q, _, v = tensors[:3]
-        return _empty_in_order_of(q, (*options.attention.scores[:-1], v.shape[-1])), _empty_stats(options, q)
+        shape = (*options.attention.scores[:-1], v.shape[-1])
+        out = torch.empty_permuted(shape, memory_order(q), dtype=q.dtype, device=q.device)
+        return out, _empty_stats(options, q)
 
     def run_kernel(self, backend: Backend, options: AttentionCall, tensors: Tensors) -> Any:
         results = self.allocate(options, tensors)
@@ -82,7 +68,11 @@ class Attention(Operator):
         return results
 
     def formula(self, options: AttentionCall, tensors: Tensors) -> Any:
-        return _plain_attention(options, tensors), _empty_stats(options, tensors[0])
+        q, k, v, bias, where, lengths, seed = tensors
+        keep = bool_mask(options.draw(), q, seed)
+        with without_autocast(q):
+            out = _formulas.attention(XP, q, k, v, where, lengths, bias, keep, options.attention)
+        return out, _empty_stats(options, q)
 
     def batched(self, options: AttentionCall, size: int) -> AttentionCall:
         return options.batched(size)
@@ -128,12 +118,13 @@ class AttentionBackward(Operator):
         return results
 
     def formula(self, options: BackwardCall, tensors: Tensors) -> Any:
-        *inputs, _, _, dy = tensors
-        needs = (True, True, True, options.with_dbias)
-        dq, dk, dv, dbias, *_ = pull_back(
-            lambda x: [_plain_attention(options.forward, x)], inputs, needs, [dy]
-        )
-        return dq, dk, dv, _no_gradient(inputs[0]) if dbias is None else dbias
+        q, k, v, bias, where, lengths, seed, _, _, dy = tensors
+        keep = bool_mask(options.forward.draw(), q, seed)
+        with without_autocast(q):
+            dq, dk, dv, dbias = _formulas.attention_backward(
+                XP, dy, q, k, v, where, lengths, bias, keep, options.forward.attention
+            )
+        return dq, dk, dv, dbias if options.with_dbias else _no_gradient(q)
 
     def batched(self, options: BackwardCall, size: int) -> BackwardCall:
         return BackwardCall(options.forward.batched(size), options.with_dbias)

@@ -42,7 +42,7 @@ class Operator(ABC):
     name: str
     operands: tuple[str, ...]  # as a schema declares them; the first is the data
     results = 1
-    constant_results: tuple[int, ...] = ()  # float results that have no derivative
+    constant_results: tuple[int, ...] = ()  # those that have no derivative
     options_type: type
     # Under `vmap`: operands that the kernel cannot take with a batch axis, and results that get none.
     unbatchable: tuple[str, ...] = ()
@@ -88,7 +88,9 @@ class Operator(ABC):
     def jvp(self, options: Any, tensors: Tensors, results: Tensors, tangents: Tensors) -> Tensors:
         """A tangent or None for each result. `tensors` are still dual."""
         duals = _as_tuple(self.formula(options, tensors))
-        return [unpack_dual(dual, level=0).tangent if dual.is_floating_point() else None for dual in duals]
+        return [
+            None if index in self.constant_results else _tangent(dual) for index, dual in enumerate(duals)
+        ]
 
     def __call__(self, options: Any, tensors: Tensors) -> Any:
         if not (is_bare_call() and are_bare(tensors)):
@@ -135,6 +137,11 @@ class Operator(ABC):
 
 def _as_tuple(results: Any) -> tuple[Tensor, ...]:
     return results if isinstance(results, tuple) else (results,)
+
+
+def _tangent(dual: Tensor) -> Tensor:
+    tangent = unpack_dual(dual, level=0).tangent
+    return torch.zeros_like(dual) if tangent is None else tangent
 
 
 class _Recorded(torch.autograd.Function):

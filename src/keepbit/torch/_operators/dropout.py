@@ -69,7 +69,7 @@ class Dropout(Operator):
 class DropoutWithBits(Dropout):
     name = "dropout_with_bits"
     results = 2
-    unbatched_results = (1,)
+    unbatched_results = constant_results = (1,)
 
     def allocate(self, options: Draw, tensors: Tensors) -> Any:
         return _empty_result(tensors), empty_bits(tensors[0], options.box.shape)

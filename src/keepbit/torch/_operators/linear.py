@@ -3,6 +3,7 @@
 It is one operator, and not two calls, so that a compiler cannot choose to keep that copy either.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +31,10 @@ def _product(call: LinearCall, dropped: Tensor, weight: Tensor, bias: Tensor | N
         return F.linear(dropped.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
 
 
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
 def _mask_shape(call: LinearCall) -> tuple[int, ...]:
     return call.draw.box.shape if call.with_bits else (0,)
 
@@ -42,7 +47,7 @@ class DropoutLinear(Operator):
     results = 2
     options_type = LinearCall
     unbatchable = ("weight", "bias", "seed")
-    unbatched_results = (1,)
+    unbatched_results = constant_results = (1,)
 
     def allocate(self, options: LinearCall, tensors: Tensors) -> Any:
         x, weight = tensors[:2]
@@ -89,13 +94,13 @@ class DropoutLinear(Operator):
             scaling = Scaling(options.draw.box.shape, options.draw.p)
             return values if bits is None else APPLY_MASK(scaling, (values, bits))
 
-        rows = torch.atleast_2d(dy).flatten(0, -2)
+        rows = _as_rows(dy)
         dx = dweight = None
         with without_autocast(dy):
             if needs[0]:
                 dx = masked(dy @ weight.to(dy.dtype))
             if needs[1]:
-                dweight = rows.mT @ torch.atleast_2d(masked(x).to(dy.dtype)).flatten(0, -2)
+                dweight = rows.mT @ _as_rows(masked(x).to(dy.dtype))
         return dx, dweight, rows.sum(0) if needs[2] else None, None
 
 

@@ -40,12 +40,17 @@ def empty_bits(like: Tensor, shape: Shape) -> Tensor:
     return like.new_empty(packed_size(shape), dtype=torch.uint8)
 
 
+def device_of(tensor: Tensor) -> Tensor:
+    """`KEEP_MASK`'s first operand. Unlike `new_empty`'s result it has no batch axis under `vmap`."""
+    return torch.empty(0, device=tensor.device)
+
+
 def bool_mask(draw: Draw, like: Tensor, seed: Tensor | None) -> Tensor | None:
     """The mask as the formulas take it: None if nothing is dropped."""
     if draw.p == 0.0:
         return None
     if not torch.onnx.is_in_onnx_export():
-        return BitMask(KEEP_MASK(draw, (like.new_empty(0), seed)), draw.box.shape).to_bool()
+        return BitMask(KEEP_MASK(draw, (device_of(like), seed)), draw.box.shape).to_bool()
     if draw.seed_is_given:
         raise NotImplementedError(
             "a live dropout with seed= or shard= cannot be exported to ONNX, whose Dropout makes another "

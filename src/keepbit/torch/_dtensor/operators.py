@@ -1,0 +1,121 @@
+"""The frame of each operator, and its call on one rank's pieces."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Shard
+
+from keepbit._contract.softmax import Band
+from keepbit.torch._dtensor.split import Operand, Split
+from keepbit.torch._operators.attention import ATTENTION, AttentionCall
+from keepbit.torch._operators.linear import DROPOUT_LINEAR, LinearCall
+from keepbit.torch._operators.masks import Draw
+from keepbit.torch._operators.softmax import MASKED_SOFTMAX, SoftmaxForm
+
+
+def _trailing(rank: int, **tensors: Any) -> list[Operand]:
+    """Operands that broadcast to the frame's first `rank` axes."""
+    return [
+        Operand(name, tensor, () if tensor is None else tuple(range(rank - tensor.ndim, rank)))
+        for name, tensor in tensors.items()
+    ]
+
+
+def _local_draw(split: Split, draw: Draw, seed: Tensor | None, like: Tensor) -> tuple[Draw, Tensor | None]:
+    if draw.p > 0.0 and not draw.seed_is_given:
+        seed = split.common_seed(like.device)
+    return draw._replace(box=split.local_box(draw.box)), seed
+
+
+def dropout(drop: Callable[..., Any], draw: Draw, seed: Tensor | None, input: Tensor, **addends: Any) -> Any:
+    """`drop` takes these same arguments for a piece, and gives its result, or that and its `BitMask`."""
+    operands = _trailing(input.ndim, input=input, **addends)
+    split = Split(tuple(input.shape), operands, {})
+    pieces = {operand.name: split.local(operand) for operand in operands}
+    result = drop(*_local_draw(split, draw, seed, input), **pieces)
+    if isinstance(result, tuple):
+        return split.join(result[0], operands[0].axes, input), result[1]
+    return split.join(result, operands[0].axes, input)
+
+
+def check_in_place(input: Any) -> None:
+    if any(placement.is_partial() for placement in input.placements):
+        raise ValueError(
+            f"input has the placements {input.placements}, and a Partial must be reduced before dropout, "
+            "which cannot be done in place; pass inplace=False"
+        )
+
+
+def apply_mask(apply: Callable[..., Tensor], input: Tensor, keep: Any, p: float) -> Tensor:
+    """A bool `keep` is the whole's mask, and a `BitMask` is the piece's own."""
+    data, mask = _trailing(input.ndim, input=input, keep=keep if isinstance(keep, Tensor) else None)
+    split = Split(tuple(input.shape), [data, mask], {})
+    keep = keep if mask.tensor is None else split.local(mask)
+    return split.join(apply(split.local(data), keep, p), data.axes, input)
+
+
+def dropout_linear(
+    call: LinearCall, input: Tensor, weight: Tensor, bias: Tensor | None, seed: Tensor | None
+) -> Tensor:
+    inner, outer = input.ndim - 1, input.ndim
+    operands = [
+        *_trailing(input.ndim, input=input),
+        Operand("weight", weight, (outer, inner)),
+        *_trailing(outer + 1, bias=bias),
+    ]
+    split = Split((*input.shape, weight.shape[0]), operands, {})
+    x, local_weight, local_bias = [split.local(operand) for operand in operands]
+    if local_bias is not None and inner in split.cuts:
+        # The result is a sum over the ranks that share a row, and just one of them adds the bias.
+        local_bias = local_bias * (split.start[inner] == 0)
+    draw, seed = _local_draw(split, call.draw, seed, input)
+    y = DROPOUT_LINEAR(call._replace(draw=draw), (x, local_weight, local_bias, seed))[0]
+    return split.join(y, (*range(inner), outer), None)
+
+
+def masked_softmax(form: SoftmaxForm, x: Tensor, where: Any, lengths: Any, bias: Any) -> Tensor:
+    options = form.softmax
+    operands = _trailing(x.ndim, x=x, where=where, lengths=lengths, bias=bias)
+    split = Split(tuple(x.shape), operands, {options.axis: f"the softmax's own axis, {options.axis}"})
+    band = Band(*[None if side is None else side + split.start[-2] for side in options.band])
+    pieces = [split.local(operand) for operand in operands]
+    y = MASKED_SOFTMAX(SoftmaxForm(options._replace(band=band), form.log), pieces)
+    return split.join(y, operands[0].axes, x)
+
+
+def _grouped_like_heads(split: Split, operand: Operand, axis: int) -> Operand:
+    """`k` or `v`, with a head for each of `q`'s if a cut would run through a group."""
+    tensor, heads = operand.tensor, split.frame[axis]
+    groups = tensor.shape[axis]
+    if groups in (1, heads) or split.cuts_between_groups(axis, groups):
+        return operand
+    if isinstance(tensor, DTensor) and Shard(axis) in tensor.placements:
+        raise ValueError(
+            f"{operand.name} has its {groups} heads split by {tensor.placements}, so that a rank lacks "
+            f"some that its part of q's {heads} needs; replicate k and v, or split them evenly"
+        )
+    repeated = tensor.unsqueeze(axis + 1).expand(*tensor.shape[:-2], heads // groups, *tensor.shape[-2:])
+    return operand._replace(tensor=repeated.flatten(axis, axis + 1))
+
+
+def attention(
+    call: AttentionCall, q: Tensor, k: Tensor, v: Tensor, bias: Any, where: Any, lengths: Any, seed: Any
+) -> Tensor:
+    options, rank = call.attention, q.ndim
+    leading, (queries, keys, width, value_width) = tuple(range(rank - 2)), range(rank - 2, rank + 2)
+    operands = [
+        Operand("q", q, (*leading, queries, width)),
+        Operand("k", k, (*leading, keys, width)),
+        Operand("v", v, (*leading, keys, value_width)),
+        *_trailing(rank, bias=bias, where=where, lengths=lengths),
+    ]
+    whole = {keys: "the keys", width: "the last axis", value_width: "the last axis"}
+    split = Split((*options.scores, q.shape[-1], v.shape[-1]), operands, whole)
+    if leading:
+        operands[1:3] = [_grouped_like_heads(split, operand, leading[-1]) for operand in operands[1:3]]
+    pieces = [split.local(operand) for operand in operands]
+    draw, seed = _local_draw(split, call.draw(), seed, q)
+    options = options._replace(scores=split.shape[:rank], query_start=split.start[queries], box=draw.box)
+    out = ATTENTION(call._replace(attention=options), (*pieces, seed))[0]
+    return split.join(out, (*leading, queries, value_width), q)

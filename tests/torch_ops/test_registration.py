@@ -1,0 +1,44 @@
+"""The operators in `torch.ops.keepbit`: schemas, shape inference and tracing."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.torch_ops.calls import CALLS, each
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "keepbit":
+            self.calls[op] = args
+        return op(*args, **(kwargs or {}))
+
+
+def _operator_calls(call):
+    with _Recorder() as recorder:
+        call.bound(torch.tensor(3))(*call.inputs(requires_grad=False))
+        call.bound(2**63)(*call.inputs()).sum().backward()
+    return recorder.calls
+
+
+CHECKED = ("shared_axes", "keep_mask", "dropout_add", "dropout_linear", "masked_softmax", "attention")
+
+
+@each(*CHECKED)
+def test_opcheck(call):
+    for op, arguments in _operator_calls(call).items():
+        leaves = [
+            value.detach().clone().requires_grad_(value.is_floating_point())
+            if isinstance(value, torch.Tensor)
+            else value
+            for value in arguments
+        ]
+        torch.library.opcheck(op, leaves)
+
+
+def test_opcheck_reaches_every_operator():
+    reached = {op.name() for call in CALLS if call.name in CHECKED for op in _operator_calls(call)}
+    assert reached == {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("keepbit::")}
