@@ -25,7 +25,7 @@ import keepbit.torch as kb
 
 P = 0.1  # The chance to drop, everywhere.
 CONTEXT, WIDTH, HEADS, LAYERS = 128, 64, 4, 2
-BATCH, LEARNING_RATE, STEPS = 16, 0.01, 600
+BATCH, LEARNING_RATE, STEPS = 16, 0.01, 500
 ALPHABET = 128  # ASCII
 PADDING = 0
 
