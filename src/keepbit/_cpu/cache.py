@@ -39,6 +39,11 @@ def _fingerprint() -> str:
     return digest.hexdigest()[:24]
 
 
+def identity(name: str, dtype: str | None) -> str:
+    """A name for a function's machine code that is the same in every process."""
+    return f"{name}-{dtype or 'any'}-{_fingerprint()}"
+
+
 def _read(path: Path) -> bytes | None:
     try:
         stored = path.read_bytes()
@@ -74,7 +79,7 @@ def _compile(module: str, name: str, parameters: Sequence[type], dtype: str | No
 def _load(module: str, name: str, parameters: tuple[type, ...], dtype: str | None) -> int:
     from keepbit._cpu.simd import target
 
-    path = cache_folder() / f"{name}-{dtype or 'any'}-{_fingerprint()}.bin"
+    path = cache_folder() / f"{identity(name, dtype)}.bin"
     object_code = _read(path)
     if object_code is None:
         object_code = _compile(module, name, parameters, dtype)

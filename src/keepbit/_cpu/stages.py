@@ -6,10 +6,9 @@ from keepbit._cpu.simd.bridge import routine, traced
 from keepbit._cpu.simd.lanes import item_size, lanes, minimum
 from keepbit._cpu.simd.memory import load_stored, pointer, shifted, store
 from keepbit._cpu.simd.values import BF16, F16, F32, F64, FLAG, U16, U32, U64, Pointer, Value, spread
-from keepbit._layout.axes import ITEM_SIZES, TYPE_CODES
+from keepbit._layout.axes import TYPE_CODES
 
 _FLOAT16, _BFLOAT16, _FLOAT32 = (TYPE_CODES[dtype] for dtype in ("float16", "bfloat16", "float32"))
-_ITEM_SIZES = tuple(ITEM_SIZES[dtype] for dtype in TYPE_CODES)
 
 
 @traced
@@ -62,7 +61,7 @@ def gather_floats(destination: Any, source: int, type_code: int, stride: int, co
 @routine
 def gather_flags(destination: Any, source: int, type_code: int, stride: int, count: int) -> None:
     """Fill contiguous `destination` with bytes that are 0 where the bools or integers are."""
-    size = _ITEM_SIZES[type_code]
+    size = type_code >> 4
     if size == 1:
         copy_run(destination, 1, pointer(FLAG, source), stride, count)
     elif size == 2:
@@ -99,4 +98,4 @@ def is_float_type(type_code: Value, model: Pointer) -> Any:
 
 @routine
 def is_flag_type(type_code: int) -> bool:
-    return _ITEM_SIZES[type_code] == 1
+    return type_code >> 4 == 1

@@ -21,8 +21,9 @@ ITEM_SIZES = {
     "float32": 4,
     "float64": 8,
 }
-# A kernel learns the type of a secondary operand at run time, as one of these numbers.
-TYPE_CODES = {dtype: code for code, dtype in enumerate(ITEM_SIZES)}
+# A kernel learns the type of a secondary operand at run time, as one of these numbers. Shifted right by
+# 4, each is the size of an item.
+TYPE_CODES = {dtype: size << 4 | number for number, (dtype, size) in enumerate(ITEM_SIZES.items())}
 
 
 class Strided(NamedTuple):

@@ -73,6 +73,18 @@ def dropout(
     _run(program, DropoutCall(*drop_rule(p), _seed(seed), box.first_index(), *addresses))
 
 
+@functools.lru_cache(PLAN_CACHE_SIZE)
+def _contiguous_program(dtype: torch.dtype, count: int, has_bits: bool) -> Program:
+    flat = _strided(dtype, torch.Size([count]), (1,))
+    return dropout_program(flat, flat, None, None, flat.shape, flat.shape, has_bits)
+
+
+def contiguous_dropout(x: Tensor, out: Tensor, bits: Tensor | None, p: float, seed: int) -> None:
+    """`dropout` for the commonest call, where Python's own time counts: contiguous, unshared and whole."""
+    call = DropoutCall(*drop_rule(p), seed, 0, x.data_ptr(), out.data_ptr(), _address(bits))
+    _run(_contiguous_program(x.dtype, x.numel(), bits is not None), call)
+
+
 def apply_mask(x: Tensor, out: Tensor, bits: Tensor, mask_shape: Shape, p: float) -> None:
     program = dropout_program(_layout(x), _layout(out), None, None, mask_shape, None, True)
     _run(program, DropoutCall(*drop_rule(p), x=x.data_ptr(), out=out.data_ptr(), bits=bits.data_ptr()))

@@ -26,6 +26,7 @@ class DropoutCall(NamedTuple):
     accumulate: bool = False  # `residual` is `out`, and the dropped value is rounded before it is added
 
 
+@functools.lru_cache(64)
 def drop_rule(p: float) -> tuple[int, float]:
     """A call's `threshold` and `keep_scale`. At `p=1` both are 0."""
     return threshold(p) % 2**64, keep_scale(p)

@@ -6,17 +6,19 @@ from typing import Any
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from keepbit._cpu.simd import target
+from keepbit._cpu.simd import operators, target
 from keepbit._cpu.simd.bridge import Unit, call_routine, compiler_lock
 from keepbit._cpu.simd.memory import record_at
 from keepbit._cpu.simd.values import I64, Value, as_value, building
+
+operators.install()
 
 
 def _link(module: Any, root: Unit) -> None:
     units = [root]
     for unit in units:  # the list grows as callees are met
         module.link_in(llvm.parse_assembly(unit.get_llvm_str()))
-        units += [callee for callee in dict.fromkeys(getattr(unit, "callees", ())) if callee not in units]
+        units += [callee for callee in dict.fromkeys(unit.callees) if callee not in units]
 
 
 def optimised_module(routine: Callable[..., Any], name: str, parameters: Sequence[type], *fixed: Any) -> Any:

@@ -10,7 +10,8 @@ from keepbit._cpu.simd.bridge import traced
 from keepbit._cpu.simd.lanes import absolute, clamp, fma, multiply_add, select
 from keepbit._cpu.simd.values import F32, F64, I32, I64, Element, Value, as_value
 
-_LOG2_E, _LOG2_E_LOW = 1.4426950408889634, 2.0355273740931033e-17
+# Exponents count in powers of 4, so that the rate is finite whenever 1 / temperature is.
+_LOG4_E, _LOG4_E_LOW = 1.4426950408889634 / 2, 2.0355273740931033e-17 / 2
 # 2**f on [-1/2, 1/2], lowest power first. For float32, the minimax fit that gives exactly 1 at 0.
 _POWERS_OF_TWO = {
     F32: (1.0, 0.693147004, 0.240222424, 0.0555073395, 0.00967153441, 0.0013264704),
@@ -23,8 +24,13 @@ def _limits(element: Element) -> Any:
 
 
 def _rounder(element: Element) -> float:
-    """Adding this leaves a small number's nearest integer in the low bits."""
-    return float(1.5 * 2 ** _limits(element).nmant)
+    """Adding this rounds a small number to halves, and leaves their count in the low bits."""
+    return float(0.75 * 2 ** _limits(element).nmant)
+
+
+def _unit_bias(element: Element) -> float:
+    """With this, the low bits are the exponent field of the power of 2."""
+    return float(_rounder(element) + (_limits(element).maxexp - 1) / 2)
 
 
 def _polynomial(value: Value, coefficients: tuple[float, ...]) -> Value:
@@ -43,13 +49,15 @@ def positive_in(number: Any, element: Element) -> Value:
 
 @traced
 def exp_rate(temperature: Any, element: Element) -> tuple[Value, Value]:
-    """`log2(e) / temperature` as the sum of two numbers of the compute type."""
+    """`log4(e) / temperature` as the sum of two numbers of the compute type."""
     limits, temperature = _limits(element.compute), as_value(temperature)
-    exact = _LOG2_E / temperature
-    rate = clamp(exact, float(limits.smallest_normal), float(limits.max))
-    high = rate.to(element.compute)
-    low = (fma(-high.to(F64), temperature, _LOG2_E) + _LOG2_E_LOW) / temperature
-    return high, select(rate == exact, low, 0.0).to(element.compute)
+    exact = _LOG4_E / temperature
+    high = positive_in(exact, element)
+    high = select(high == 0, float(limits.smallest_normal), high)  # where subnormals are flushed
+    low = (fma(-high.to(F64), temperature, _LOG4_E) + _LOG4_E_LOW) / temperature
+    return high, select((exact >= float(limits.smallest_normal)) & (exact <= float(limits.max)), low, 0.0).to(
+        element.compute
+    )
 
 
 @traced
@@ -60,9 +68,9 @@ def exp_origin(top: Value, rate: tuple[Value, Value]) -> tuple[Value, Value]:
     off the exponent instead, as an integer. A large one is subtracted, which is exact for the logits near it.
     """
     rounder, top = _rounder(top.element), select(top == -math.inf, 0.0, top)
-    moderate = absolute(top * rate[0]) <= 512
+    moderate = absolute(top * rate[0]) <= 256
     exponent = (select(moderate, top * rate[0], 0.0) + rounder) - rounder
-    return select(moderate, 0.0, top), (rounder + _limits(top.element).maxexp - 1) - exponent
+    return select(moderate, 0.0, top), _unit_bias(top.element) - exponent
 
 
 @traced
@@ -78,16 +86,14 @@ def exp_from(logits: Value, origin: tuple[Any, Any], rate: tuple[Any, Any]) -> V
     if low is not None:
         fraction = fma(shifted, low, fraction)
     power = (rounded.view(I32 if element == F32 else I64) << _limits(element).nmant).view(element)
-    return select(
-        rounded < _rounder(element) + 2, 0.0, _polynomial(fraction, _POWERS_OF_TWO[element]) * power
-    )
+    powers_of_four = tuple(term * 2**degree for degree, term in enumerate(_POWERS_OF_TWO[element]))
+    return select(rounded < _rounder(element) + 1, 0.0, _polynomial(fraction, powers_of_four) * power)
 
 
 @traced
 def exp_below(logits: Value, top: Any) -> Value:
     """`exp(logits - top)` the short way, for a `top` that is no smaller than the logits."""
-    bias = _rounder(logits.element) + _limits(logits.element).maxexp - 1
-    return exp_from(logits, (top, bias), (_LOG2_E, None))
+    return exp_from(logits, (top, _unit_bias(logits.element)), (_LOG4_E, None))
 
 
 @traced

@@ -1,6 +1,5 @@
 """Pointers, loads, stores and records."""
 
-import operator
 import typing
 from typing import Any
 
@@ -8,7 +7,7 @@ from llvmlite import ir
 
 from keepbit._cpu import records
 from keepbit._cpu.simd import half, target
-from keepbit._cpu.simd.bridge import traced, traced_fields, traced_operator
+from keepbit._cpu.simd.bridge import traced
 from keepbit._cpu.simd.values import (
     BOOL,
     BYTE_POINTER,
@@ -188,7 +187,7 @@ def pointers_in(names: Any, offsets: Record, base: Value, usual: Element, others
     return names(*(pointer(others.get(name, usual), place) for name, place in places.items()))
 
 
-def _read_field(record: Record, name: str) -> Value | Pointer | Record:
+def read_field(record: Record, name: str) -> Value | Pointer | Record:
     kind, value = records.field_types(record.layout)[name], read(field(record, name), 0)
     if kind is bool:
         return value != 0
@@ -199,10 +198,5 @@ def _read_field(record: Record, name: str) -> Value | Pointer | Record:
     return value
 
 
-def _write_field(record: Record, name: str, value: Any) -> None:
+def write_field(record: Record, name: str, value: Any) -> None:
     store(field(record, name), value)
-
-
-traced_fields(_read_field, _write_field)
-traced_operator(operator.getitem, read, 2)
-traced_operator(operator.setitem, write, 3)

@@ -1,6 +1,7 @@
 """What traced functions compute with: numbers, vectors, pointers and records, each of which emits LLVM IR."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -48,6 +49,7 @@ class Element:
     def lanes(self) -> int:
         return target.VECTOR_BITS // self.compute.bits
 
+    @functools.cache  # noqa: B019 (the few elements live for ever)
     def llvm(self, width: int = 1) -> Any:
         scalar = {F32: ir.FloatType(), F64: ir.DoubleType()}.get(self, ir.IntType(self.bits))
         return scalar if width == 1 else ir.VectorType(scalar, width)
