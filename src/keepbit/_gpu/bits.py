@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from keepbit._gpu.philox import Stream, stream_words
+from keepbit._gpu.philox import ALL_LANES, Stream, stream_words
 from keepbit._gpu.walks import offset_of
 from keepbit._layout.gpu_plans import Walk
 
@@ -24,7 +24,7 @@ def _gather_words(position: tl.tensor, end: tl.tensor, runs: Walk, stream: Strea
         index = stream.origin + offset_of(position.to(tl.int64), runs).to(tl.uint64)
         lane = (index & 31).to(tl.int32)
         piece = stream_words(stream, index) >> lane.to(tl.uint32)
-        piece = tl.where(repeats, (piece & 1) * 0xFFFFFFFF, piece)
+        piece = tl.where(repeats, tl.where((piece & 1) != 0, ALL_LANES, 0), piece)
         length = tl.minimum(end - position, run - position % run)
         length = tl.where(repeats, length, tl.minimum(length, 32 - lane))
         words |= (piece & _low_bits(length)) << (position & 31).to(tl.uint32)

@@ -79,5 +79,5 @@ def exp_below(logits: tl.tensor, peak: tl.tensor, rate: Rate, STORED: tl.constex
         gap_high = _upper_half(gap)
         head = gap_high * rate.high  # exact
         tail = tl.fma((gap - gap_high) + lost, rate.high + rate.low, gap_high * rate.low)
-        weights = _exp_float64(head, tail) if STORED == tl.float64 else _exp_float32(head, tail)
+        weights = _exp_float64(head, tail) if STORED.is_fp64() else _exp_float32(head, tail)
     return weights

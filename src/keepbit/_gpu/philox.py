@@ -8,6 +8,7 @@ import triton.language as tl
 from keepbit._contract.dropout import threshold
 
 STREAM_TAG = tl.constexpr(int.from_bytes(b"keep", "big"))
+ALL_LANES = tl.constexpr(2**32 - 1)
 
 # Stands for p=1. No other `p` has this threshold, since a float64 has only 53 bits.
 KEEP_NOTHING = tl.constexpr(2**64 - 1)
@@ -39,14 +40,14 @@ def stream_words(stream: Stream, index: tl.tensor) -> tl.tensor:
     word, threshold = index >> 5, stream.threshold
     low, high = word.to(tl.uint32), (word >> 32).to(tl.uint32)
     keep = tl.full(word.shape, 0, tl.uint32)
-    undecided = tl.where(threshold == KEEP_NOTHING, keep, keep ^ 0xFFFFFFFF)
+    undecided = tl.where(threshold == KEEP_NOTHING, keep, ALL_LANES)
     call = tl.full((), 0, tl.uint32)
     going = threshold != 0
     while going:
         planes = tl.philox(stream.seed, low, high, call, STREAM_TAG)
         for plane in tl.static_range(4):
-            # All ones where the threshold's top bit is 0.
-            flipped = (threshold >> 63).to(tl.uint32) + 0xFFFFFFFF
+            # A lane stays undecided while its bits are the threshold's, and is kept at a 1 above a 0.
+            flipped = tl.where((threshold >> 63) == 0, ALL_LANES, 0)
             keep |= undecided & planes[plane] & flipped
             undecided &= planes[plane] ^ flipped
             threshold <<= 1

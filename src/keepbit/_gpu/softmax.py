@@ -63,7 +63,7 @@ def _load_stop(lengths: Rows, span: Span, first_column: tl.tensor) -> tl.tensor:
 @triton.jit
 def _sum_weights(weights: tl.tensor, STORED: tl.constexpr) -> tl.tuple:
     """Each row's sum as two terms, whose errors lie far below the last place of `STORED`."""
-    if STORED == tl.float64:
+    if STORED.is_fp64():
         # No type is wider. But multiples of 2**-26 add up exactly, and what they leave over is small.
         coarse = (weights + 2.0**26) - 2.0**26
         total, rest = sum_rows(coarse, STORED), sum_rows(weights - coarse, STORED)
@@ -128,7 +128,7 @@ def softmax_kernel(
     span = Span(sheet, row, start, stop)
 
     # A peak above -inf leaves the weights of a row that sees nothing at 0.
-    peak = tl.full((ROWS, 1), _LOWEST_FLOAT64 if COMPUTE == tl.float64 else _LOWEST_FLOAT32, COMPUTE)
+    peak = tl.full((ROWS, 1), _LOWEST_FLOAT64 if COMPUTE.is_fp64() else _LOWEST_FLOAT32, COMPUTE)
     if WHOLE:
         logits = _load_logits(x, where, bias, scale, span, column, length)
         peak = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))
@@ -140,7 +140,7 @@ def softmax_kernel(
         peak, total = _scan_rows(x, where, bias, scale, rate, span, column, length, peak, STORED)
         first = tl.full((), 0, INDEX)
         while first < length:
-            step = tl.multiple_of(first, COLUMNS) + column
+            step = first + column
             logits = _load_logits(x, where, bias, scale, span, step, length)
             results = _normalize(logits, exp_below(logits, peak, rate, STORED), peak, total, rate, LOG)
             store_float(places(out, sheet, row, step), results, (row < row_count) & (step < length))
@@ -163,7 +163,7 @@ def _scan_rows(
     """The peak and the sum of weights of rows that are longer than the tile."""
     COLUMNS: tl.constexpr = column.shape[1]
     begin, end = tl.min(span.start) // COLUMNS * COLUMNS, tl.max(span.stop)
-    if STORED == tl.float64:
+    if STORED.is_fp64():
         # Each rise of the peak rounds the sum, which only a narrower type can afford.
         first = begin
         while first < end:
@@ -174,7 +174,7 @@ def _scan_rows(
     wide_rate = rate.high.to(tl.float64) + rate.low.to(tl.float64)
     first = begin
     while first < end:
-        logits = _load_logits(x, where, bias, scale, span, tl.multiple_of(first, COLUMNS) + column, length)
+        logits = _load_logits(x, where, bias, scale, span, first + column, length)
         higher = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))
         shrink = tl.exp((peak.to(tl.float64) - higher.to(tl.float64)) * wide_rate)
         step_total, step_rest = _sum_weights(exp_below(logits, higher, rate, STORED), STORED)

@@ -66,7 +66,7 @@ def softmax_backward_kernel(
         for writing in tl.static_range(2):
             first = tl.full((), 0, INDEX)
             while first < length:
-                step = tl.multiple_of(first, COLUMNS) + column
+                step = first + column
                 in_bounds = (row < row_count) & (step < length)
                 visible, results, gradients, terms = _load_visible(
                     y, dy, sheet, row, step, in_bounds, LOG, COMPUTE

@@ -1,0 +1,51 @@
+"""Every kernel compiles ahead of time, with no GPU."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from benchmarks._gpu_compile import TARGETS, instructions_run
+from benchmarks.gpu_kernels import MOST_INSTRUCTIONS, TARGETED
+from benchmarks.harness import in_fresh_process
+from keepbit import _gpu
+from tests.gpu import variants
+
+SOURCE = "".join(path.read_text() for path in Path(_gpu.__file__).parent.glob("*.py"))
+KERNELS = set(re.findall(r"^def (\w+_kernel)\(", SOURCE, re.MULTILINE))
+FUSED = r"\b(fma|mad)\.\S*f(32|64)|\bv_(pk_)?(fma|mac|mad)\w*_f(32|64)"
+
+
+@pytest.fixture(autouse=True)
+def compiler_in_new_processes(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_kernel_compiles_and_dropout_fuses_nothing(target):
+    compiled = in_fresh_process(variants.compile_all, target)
+    assert {name for name, _, size in compiled if size > 0} == KERNELS
+    fusing = {name for name, assembly, _ in compiled if re.search(FUSED, assembly)}
+    assert fusing == {"softmax_kernel", "softmax_backward_kernel"}
+
+
+def test_the_main_kernels_spill_nothing_and_dropout_is_short():
+    costs = in_fresh_process(variants.main_costs)
+    assert [label for label, cost in costs.items() if cost.spilled_bytes] == []
+    assert costs["keep_mask"].instructions < costs[TARGETED].instructions <= MOST_INSTRUCTIONS
+
+
+def test_counting_instructions_follows_loops_and_jumps():
+    listing = [
+        "A",
+        "@P0 BRA 0x60",
+        "B",
+        "@P1 BRA P0, 0x20",
+        "C",
+        "BRA 0x70",
+        "ELSE",
+        "@P2 EXIT",
+        "EXIT",
+        "NOP",
+    ]
+    assert instructions_run(listing, trips=3) == 2 + 3 * 2 + 2 + 2

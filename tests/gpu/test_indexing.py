@@ -1,0 +1,48 @@
+"""Offsets past 2**31, and more programs than one launch holds."""
+
+import pytest
+import torch
+
+import keepbit.torch as kb
+from keepbit._gpu import launch
+from tests.gpu.device import DEVICE
+
+FAR = 2**31 + 5
+
+
+def operators(x):
+    return [
+        kb.dropout(x, 0.3, seed=1),
+        kb.dropout_add(x, x, 0.3, bias=x, seed=1, shared_axes=0),
+        kb.apply_mask(x, x > 0, 0.3),
+        kb.masked_softmax(x, bias=x, causal="lower_right"),
+        kb.masked_log_softmax(x, axis=0),
+    ]
+
+
+@pytest.fixture(scope="module")
+def storage():
+    """4 GB, of which the CPU only ever maps a few pages."""
+    yield torch.empty(FAR + 64, dtype=torch.float16, device=DEVICE)
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("strides", [(FAR, 1), (1, FAR // 19 + 1)], ids=["far rows", "far columns"])
+def test_offsets_past_2_to_the_31(rng, storage, strides):
+    values = torch.from_numpy(rng.standard_normal((2, 20))).to(storage)
+    spread = storage.as_strided(values.shape, strides).copy_(values)
+    torch.testing.assert_close(operators(spread), operators(values))
+
+
+def test_a_grid_beyond_the_limit_takes_several_launches(rng, monkeypatch, launches):
+    x = torch.from_numpy(rng.standard_normal((3, 3000))).to(DEVICE, torch.float32).requires_grad_()
+
+    def results():
+        y = kb.dropout(kb.masked_softmax(x), seed=1)
+        return y, *torch.autograd.grad(y, x, x), kb.keep_mask(x.shape, 0.5, seed=1, device=DEVICE).bits
+
+    expected = results()
+    assert len(launches) == 5
+    monkeypatch.setattr(launch, "MAX_PROGRAMS", 2)
+    torch.testing.assert_close(results(), expected, rtol=0, atol=0)
+    assert len(launches) == 5 + 10

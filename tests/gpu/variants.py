@@ -1,0 +1,54 @@
+"""Calls that between them take every compile-time branch of every kernel."""
+
+from functools import partial
+
+import torch
+
+from benchmarks import gpu_kernels
+from benchmarks._gpu_compile import compile_launches
+from benchmarks.gpu_kernels import meta
+from keepbit import Shard, _gpu
+from keepbit._contract.dropout import check_mask_box
+from keepbit._contract.softmax import Band, SoftmaxOptions
+
+
+def _dropout(x, seed, shared_axes=(), shard=None, **addends):
+    box = check_mask_box(tuple(x.shape), shared_axes, shard)
+    return partial(_gpu.dropout, x, torch.empty_like(x), meta((9,), torch.uint8), box, 0.1, seed, **addends)
+
+
+def _softmax(x, axis, log, band=(None, None), where=None, lengths=None, bias=None):
+    options = SoftmaxOptions(axis, 0.3, 0.7, Band(*band))
+
+    def both_ways():
+        _gpu.softmax(x, x, where, lengths, bias, options, log)
+        _gpu.softmax_backward(x, x, x, options, log)
+
+    return both_ways
+
+
+def calls():
+    seed, bits = meta((), torch.int64), meta((9,), torch.uint8)
+    yield _dropout(meta((64, 4096), torch.bfloat16), seed)
+    x = meta((7, 5, 33), torch.float32)
+    yield _dropout(x, 1, 1, Shard((2**40, 5, 99), (3, 0, 1)), bias=meta((33,), torch.float16), residual=x)
+    yield _dropout(meta((2**17, 2**17 + 1), torch.float64).T, 2**64 - 1)
+    yield partial(_gpu.apply_mask, meta((99,), torch.float16), meta((99,), torch.float16), bits, (99,), 0.1)
+
+    yield _softmax(meta((1,), torch.float16), 0, log=True)
+    masks = {"where": meta((2, 1, 197), torch.bool), "lengths": meta((2, 1, 1), torch.uint64)}
+    yield _softmax(
+        meta((2, 9, 197), torch.float32), 2, False, (-5, 0), **masks, bias=meta((197,), torch.bfloat16)
+    )
+    yield _softmax(meta((2**16, 2**16), torch.float64), 0, log=True, where=meta((2**16,), torch.int32))
+
+
+def compile_all(target):
+    """The name, assembly and binary size of each launch's kernel."""
+    launches = [launch for call in calls() for launch in compile_launches(call, target)]
+    assembly, binary = ("amdgcn", "hsaco") if target.startswith("gfx") else ("ptx", "cubin")
+    return [(kernel.name, kernel.asm[assembly], len(kernel.asm[binary])) for kernel, _ in launches]
+
+
+def main_costs():
+    return {label: gpu_kernels.cost_of(call) for label, call in gpu_kernels.main_calls()}
