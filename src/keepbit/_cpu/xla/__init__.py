@@ -1,0 +1,1 @@
+"""The one handler through which XLA runs any program, with no Python in between."""
