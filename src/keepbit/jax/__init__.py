@@ -1,0 +1,21 @@
+"""keepbit's operators on JAX arrays. They work under `jit`, `grad`, `jvp`, `vmap` and sharding."""
+
+from keepbit._contract.bitmask import BitMask
+from keepbit._contract.shard import Shard
+from keepbit.jax._attention import attention
+from keepbit.jax._dot_product_attention import dot_product_attention
+from keepbit.jax._dropout import apply_mask, dropout, dropout_add, keep_mask
+from keepbit.jax._softmax import masked_log_softmax, masked_softmax
+
+__all__ = [
+    "BitMask",
+    "Shard",
+    "apply_mask",
+    "attention",
+    "dot_product_attention",
+    "dropout",
+    "dropout_add",
+    "keep_mask",
+    "masked_log_softmax",
+    "masked_softmax",
+]

@@ -1,0 +1,127 @@
+"""Dropout on JAX arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from keepbit import _formulas
+from keepbit._contract.arrays import ArrayInfo, Shape, check_float
+from keepbit._contract.bitmask import BitMask, check_bits, rebuild_bitmask
+from keepbit._contract.dropout import check_addends, check_keep, check_mask_box
+from keepbit._contract.scalars import check_flag, check_probability, check_shape
+from keepbit._contract.shard import Shard
+from keepbit.jax._arguments import given, info, optional, optional_info, static, with_rank
+from keepbit.jax._dropout_tasks import ApplyBits, Dropout, KeepBits
+from keepbit.jax._mask import Mask, Seed, seed_words, stream_operands
+from keepbit.jax._namespace import XP
+from keepbit.jax._primitive import run
+from keepbit.jax._task import Operands
+
+jax.tree_util.register_pytree_with_keys(
+    BitMask,
+    lambda mask: ([(jax.tree_util.GetAttrKey("bits"), mask.bits)], mask.shape),
+    lambda shape, leaves: rebuild_bitmask(next(iter(leaves)), shape),
+)
+
+
+def _check_mask(
+    shape: Shape, p: Any, seed: Any, shared_axes: Any, training: Any, shard: Any
+) -> tuple[Mask, Shape, Operands]:
+    p = check_probability("p", static("p", p))
+    if not check_flag("training", static("training", training)):
+        p = 0.0
+    box = check_mask_box(shape, static("shared_axes", shared_axes), shard)
+    return Mask(p, box.whole), box.shape, stream_operands(box, seed_words("seed", seed, p))
+
+
+def dropout(
+    x: ArrayLike,
+    p: float = 0.5,
+    *,
+    seed: Seed | None = None,
+    shared_axes: int | Sequence[int] = (),
+    training: bool = True,
+    shard: Shard | None = None,
+) -> jax.Array:
+    """Set each element to 0 with chance `p`, and multiply the others by `1 / (1 - p)`.
+
+    Backward keeps only the seed, and makes the mask again.
+
+    Args:
+        x: A float16, bfloat16, float32 or float64 array.
+        p: The chance to drop, from 0 to 1. It is static.
+        seed: A key, typed or legacy, or an int; it may be traced. Needed whenever a mask is.
+        shared_axes: The axes along which the mask is the same.
+        training: If false, nothing is dropped.
+        shard: Says that `x` is a box of a larger array, and gives that box of the larger result.
+            Its `start` may be traced. An array that `jit` itself splits needs no `shard`.
+    """
+    x = given("x", x)
+    check_float("x", info(x).dtype)
+    mask, _, stream = _check_mask(x.shape, p, seed, shared_axes, training, shard)
+    if mask.p == 0.0:
+        return jnp.asarray(x)
+    return run(Dropout(mask, info(x).dtype), {"x": jnp.asarray(x)} | stream)[0]
+
+
+def dropout_add(
+    x: ArrayLike,
+    residual: ArrayLike,
+    p: float,
+    *,
+    bias: ArrayLike | None = None,
+    seed: Seed | None = None,
+    shared_axes: int | Sequence[int] = (),
+    training: bool = True,
+    shard: Shard | None = None,
+) -> jax.Array:
+    """`residual + dropout(x + bias)` in one pass, in the promoted type of the three.
+
+    `residual` and `bias` broadcast to `x`. The other arguments are `dropout`'s.
+    """
+    x, residual, addend = given("x", x), given("residual", residual), optional("bias", bias)
+    dtype = check_addends("x", info(x), info(residual), optional_info(addend))
+    mask, _, stream = _check_mask(x.shape, p, seed, shared_axes, training, shard)
+    operands = {"x": jnp.asarray(x), "residual": with_rank(residual, x.ndim)}
+    if addend is not None:
+        operands["bias"] = with_rank(addend, x.ndim)
+    return run(Dropout(mask, dtype), operands | stream)[0]
+
+
+def keep_mask(
+    shape: int | Sequence[int],
+    p: float,
+    *,
+    seed: Seed | None,
+    shared_axes: int | Sequence[int] = (),
+    shard: Shard | None = None,
+) -> BitMask:
+    """The mask that `dropout` applies to an array of `shape`, at one bit an element."""
+    shape = check_shape("shape", static("shape", shape))
+    mask, mask_shape, stream = _check_mask(shape, p, seed, shared_axes, True, shard)
+    return BitMask(run(KeepBits(mask, mask_shape), stream)[0], mask_shape)
+
+
+def apply_mask(x: ArrayLike, keep: BitMask | ArrayLike | None, p: float) -> jax.Array:
+    """Dropout with a mask that you give.
+
+    `keep` is a `BitMask` or a bool array of `x`'s rank, each axis of `x`'s size or 1. With None,
+    nothing is dropped or scaled.
+    """
+    x = given("x", x)
+    check_float("x", info(x).dtype)
+    p = check_probability("p", static("p", p))
+    if keep is None:
+        return jnp.asarray(x)
+    if isinstance(keep, BitMask):
+        check_bits(keep.bits, keep.shape)
+        check_keep(ArrayInfo(keep.shape, "bool"), x.shape)
+        bits = jnp.asarray(given("keep.bits", keep.bits))
+        return run(ApplyBits(keep.shape, p), {"x": jnp.asarray(x), "bits": bits})[0]
+    keep = given("keep", keep)
+    check_keep(info(keep), x.shape)
+    # XLA makes one pass of this by itself.
+    return _formulas.apply_mask(XP, jnp.asarray(x), jnp.asarray(keep), p)

@@ -1,0 +1,89 @@
+"""Chooses, when a program is lowered, between a task's kernel and its formula."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax._src.dispatch import prim_requires_devices_during_lowering
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from keepbit.jax._partitioning import partitioned
+from keepbit.jax._task import PER_EXAMPLE, Operands, Results, Task
+
+
+def by_formula(task: Task, operands: Operands) -> Results:
+    return task.formula(operands)
+
+
+def by_kernel(task: Task, operands: Operands) -> Results:
+    """Call the kernel, once for each example to which `vmap` gave a mask of its own."""
+    if any(array.size == 0 for array in operands.values()):
+        return task.formula(operands)
+    own_axes = [
+        axis
+        for name in PER_EXAMPLE & operands.keys()
+        for axis, size in enumerate(operands[name].shape[:-1])
+        if size > 1
+    ]
+    if not own_axes:
+        return task.kernel(operands)
+    axis = min(own_axes)
+
+    def one_example(index: jax.Array) -> Results:
+        example = {
+            name: array if array.shape[axis] == 1 else jax.lax.dynamic_index_in_dim(array, index, axis)
+            for name, array in operands.items()
+        }
+        return [result.squeeze(axis) for result in by_kernel(task, example)]
+
+    count = max(array.shape[axis] for array in operands.values())
+    return [jnp.moveaxis(stacked, 0, axis) for stacked in jax.lax.map(one_example, jnp.arange(count))]
+
+
+def with_auto_axes(function: Callable[..., Results], result_types: Results) -> Callable[..., Results]:
+    """On a mesh with explicit axes, state the results' shardings and leave the steps between to XLA."""
+    mesh = result_types[0].sharding.mesh
+    if not mesh.explicit_axes:
+        return function
+
+    def call(*arguments: Any) -> Results:
+        with jax.sharding.use_abstract_mesh(mesh):
+            specs = [aval.sharding.spec for aval in result_types]
+            return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)(*arguments)
+
+    return call
+
+
+def _choose(context: mlir.ModuleContext, task: Task, rank: int, locally: Callable) -> Callable[..., Results]:
+    # An exported program must run where keepbit is not installed.
+    if context.lowering_parameters.for_export:
+        return by_formula
+    axes = context.axis_context
+    if isinstance(axes, mlir.SPMDAxisContext):  # inside shard_map
+        left_to_xla = any(size > 1 for name, size in axes.mesh.shape.items() if name not in axes.manual_axes)
+        return by_formula if left_to_xla else locally
+    if axes.num_devices == 1:
+        return locally
+    if axes.abstract_mesh is None or axes.device_assignment is None or task.split_axes(rank) is None:
+        return by_formula
+    return functools.partial(partitioned, locally)
+
+
+def _lower(
+    locally: Callable, context: mlir.LoweringRuleContext, *values: Any, task: Task, names: tuple[str, ...]
+) -> Any:
+    def body(*arrays: jax.Array) -> Results:
+        evaluate = _choose(context.module_context, task, arrays[0].ndim, locally)
+        return list(evaluate(task, dict(zip(names, arrays, strict=True))))
+
+    return mlir.lower_fun(with_auto_axes(body, context.avals_out))(context, *values)
+
+
+def register(primitive: Primitive) -> None:
+    mlir.register_lowering(primitive, functools.partial(_lower, by_formula))
+    mlir.register_lowering(primitive, functools.partial(_lower, by_kernel), platform="cpu")
+    # custom_partitioning needs the devices, and JAX cannot see that a lowering rule will call it.
+    prim_requires_devices_during_lowering.add(primitive)

@@ -1,0 +1,40 @@
+"""`jax.numpy` as the formulas' namespace."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from keepbit._formulas import Namespace
+
+
+class _JaxNamespace(Namespace):
+    def cast(self, array: jax.Array, dtype: Any) -> jax.Array:
+        return array.astype(dtype)
+
+    def detach(self, array: jax.Array) -> jax.Array:
+        return jax.lax.stop_gradient(array)
+
+    def positions(self, count: int, like: jax.Array) -> jax.Array:
+        return jnp.arange(count)
+
+    def fence(self, array: jax.Array) -> jax.Array:
+        # XLA would fold `(x * a) * s` into one constant, which changes bits.
+        return jax.lax.optimization_barrier(array)
+
+    def matmul(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        # By default, accelerators multiply float32 in a narrower type.
+        return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+
+
+XP = _JaxNamespace(jnp)
+
+
+def repeat(count: int, step: Callable[[jax.Array, Any], Any], state: Any, straight: bool = False) -> Any:
+    loop = functools.partial(jax.lax.fori_loop, 0, count, step)
+    if not straight:
+        return loop(state)
+    # An accelerator would launch a kernel for each step; the CPU compiles the loop several times faster.
+    return jax.lax.platform_dependent(state, cpu=loop, default=functools.partial(loop, unroll=True))

@@ -1,0 +1,96 @@
+"""Runs a task on each device's own part. Left alone, XLA would gather a kernel's operands."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from keepbit._contract.arrays import Shape
+from keepbit.jax._task import PER_EXAMPLE, Operands, Results, Task
+
+Splits = dict[int, tuple[str, ...]]  # the mesh axes that split each axis of the data
+
+
+def _data_shape(name: str, shape: Shape) -> Shape:
+    """The leading axes that line up with the first operand's."""
+    return shape[:-1] if name in PER_EXAMPLE else shape
+
+
+def _sharding_rule(axes: Sequence[int], operands: Operands, results: Results) -> SdyShardingRule:
+    """Tells XLA which axes go together, so that shardings pass through the call."""
+
+    def factors(name: str, shape: Shape) -> ArrayMapping:
+        lined_up = len(_data_shape(name, shape))
+        return ArrayMapping(
+            *(
+                f"axis{axis}_of_{size}" if axis in axes and axis < lined_up and size > 1 else f"{name}_{axis}"
+                for axis, size in enumerate(shape)
+            )
+        )
+
+    return SdyShardingRule(
+        tuple(factors(name, array.shape) for name, array in operands.items()),
+        tuple(factors(f"result{number}", result.shape) for number, result in enumerate(results)),
+    )
+
+
+def _usable_splits(mesh: Mesh, spec: PartitionSpec, axes: Sequence[int], shapes: list[Shape]) -> Splits:
+    """The first operand's splits, less those that some operand cannot follow."""
+    splits = {}
+    for axis, entry in enumerate(spec):
+        if entry is None or axis not in axes:
+            continue
+        mesh_axes = entry if isinstance(entry, tuple) else (entry,)
+        parts = math.prod(mesh.shape[name] for name in mesh_axes)
+        sizes = [shape[axis] for shape in shapes if axis < len(shape)]
+        if sizes[0] > 1 and all(size == 1 or size % parts == 0 for size in sizes):
+            splits[axis] = mesh_axes
+    return splits
+
+
+def _sharding(mesh: Mesh, splits: Splits, shape: Shape) -> NamedSharding:
+    return NamedSharding(
+        mesh, PartitionSpec(*(splits.get(axis) if size > 1 else None for axis, size in enumerate(shape)))
+    )
+
+
+def _on_a_part(locally: Callable, task: Task, splits: Splits, wholes: Results, operands: Operands) -> Results:
+    part = next(iter(operands.values())).shape
+    steps = [(jax.lax.axis_index(names), part[axis], axis - len(part)) for axis, names in splits.items()]
+    results = []
+    for result, whole in zip(locally(task, task.moved(operands, steps)), wholes, strict=True):
+        # The gradient of an operand that broadcasts along a split axis is a sum over the devices.
+        summed = tuple(name for axis, names in splits.items() if whole.shape[axis] == 1 for name in names)
+        results.append(jax.lax.psum(result, summed) if summed else result)
+    return results
+
+
+def partitioned(locally: Callable[[Task, Operands], Results], task: Task, operands: Operands) -> Results:
+    names = tuple(operands)
+    shapes = [_data_shape(name, array.shape) for name, array in operands.items()]
+    axes = task.split_axes(len(shapes[0])) or ()
+    results = task.result_types({name: jax.typeof(array) for name, array in operands.items()})
+
+    def named(arrays: Results) -> Operands:
+        return dict(zip(names, arrays, strict=True))
+
+    def partition(mesh: Mesh, arguments: Results, wholes: Results) -> tuple[Any, ...]:
+        splits = _usable_splits(mesh, arguments[0].sharding.spec, axes, shapes)
+        return (
+            mesh,
+            lambda *arrays: _on_a_part(locally, task, splits, wholes, named(arrays)),
+            [_sharding(mesh, splits, whole.shape) for whole in wholes],
+            tuple(_sharding(mesh, splits, shape) for shape in shapes),
+        )
+
+    # custom_partitioning refuses a function with constants, and jit keeps a formula's out of its sight.
+    call = custom_partitioning(jax.jit(lambda *arrays: list(locally(task, named(arrays)))))
+    call.def_partition(
+        partition,
+        infer_sharding_from_operands=lambda *arguments: partition(*arguments)[2],
+        sharding_rule=_sharding_rule(axes, operands, results),
+    )
+    return call(*operands.values())

@@ -1,0 +1,111 @@
+"""The JAX primitive that runs a `Task`, and its rules for `grad`, `jvp` and `vmap`."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching
+
+from keepbit.jax import _lowering
+from keepbit.jax._task import Operands, Results, Task
+
+Names = tuple[str, ...]
+
+_primitive = Primitive("keepbit")
+_primitive.multiple_results = True
+
+
+def run(task: Task, operands: Operands) -> Results:
+    arrays = list(operands.values())
+    # Under shard_map, a result varies over every mesh axis that some operand varies over.
+    varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
+    if everywhere := frozenset().union(*varying):
+        arrays = [
+            jax.lax.pcast(array, tuple(everywhere - own), to="varying")
+            for array, own in zip(arrays, varying, strict=True)
+        ]
+    return _primitive.bind(*arrays, task=task, names=tuple(operands))
+
+
+def spread(array: jax.Array, like: jax.Array) -> jax.Array:
+    """Broadcast to the shape of `like`, and to its sharding where the mesh has explicit axes."""
+    sharding = jax.typeof(like).sharding
+    return jnp.broadcast_to(array, like.shape, out_sharding=sharding if sharding.mesh.explicit_axes else None)
+
+
+def _named(names: Names, values: Sequence[Any]) -> Operands:
+    return dict(zip(names, values, strict=True))
+
+
+@functools.partial(jax.jit, static_argnames=("task", "names"))
+def _compiled(*arrays: jax.Array, task: Task, names: Names) -> Results:
+    return _primitive.bind(*arrays, task=task, names=names)
+
+
+@_primitive.def_impl
+def _run_eagerly(*arrays: jax.Array, task: Task, names: Names) -> Results:
+    with jax.disable_jit(False):
+        return _compiled(*arrays, task=task, names=names)
+
+
+@_primitive.def_abstract_eval
+def _result_types(*avals: Any, task: Task, names: Names) -> Results:
+    return [aval.update(weak_type=False) for aval in task.result_types(_named(names, avals))]
+
+
+def _formula_tangents(task: Task, operands: Operands, results: Results, tangents: Operands) -> Results:
+    def differentiate(operands: Operands, tangents: Operands) -> Results:
+        moving = {name: operands[name] for name in tangents}
+        return jax.jvp(lambda moved: list(task.formula(operands | moved)), (moving,), (tangents,))[1]
+
+    return _lowering.with_auto_axes(differentiate, [jax.typeof(result) for result in results])(
+        operands, tangents
+    )
+
+
+def _jvp(primals: Results, tangents: Results, *, task: Task, names: Names) -> tuple[Results, Results]:
+    operands = _named(names, primals)
+    nonzero = {name: t for name, t in _named(names, tangents).items() if not isinstance(t, ad.Zero)}
+    results = _primitive.bind(*primals, task=task, names=names)
+    out = task.tangents(operands, results, nonzero) if nonzero else [None] * len(results)
+    if out is None:
+        out = _formula_tangents(task, operands, results, nonzero)
+    return results, [
+        ad.Zero(jax.typeof(result).to_tangent_aval()) if tangent is None else tangent
+        for result, tangent in zip(results, out, strict=True)
+    ]
+
+
+def _transpose(cotangents: Results, *arrays: Any, task: Task, names: Names) -> Results:
+    (cotangent,) = cotangents
+    if isinstance(cotangent, ad.Zero):
+        return [None] * len(arrays)
+    operands = _named(names, arrays)
+    found = task.cotangents(operands, cotangent)
+    return [found[name] if ad.is_undefined_primal(array) else None for name, array in operands.items()]
+
+
+def _batch(
+    axis: Any, arrays: Results, positions: Sequence[int | None], *, task: Task, names: Names
+) -> tuple[Results, Sequence[int | None]]:
+    if all(position is None for position in positions):
+        results = _primitive.bind(*arrays, task=task, names=names)
+        return results, [None] * len(results)
+    full = {names[0]} | task.never_broadcast(_named(names, arrays))
+    operands = {
+        name: jnp.expand_dims(array, 0)
+        if position is None and name not in full
+        else batching.bdim_at_front(array, position, axis.size, axis.explicit_mesh_axis)
+        for name, array, position in zip(names, arrays, positions, strict=True)
+    }
+    results = run(task, operands)
+    return results, [0] * len(results)
+
+
+ad.primitive_jvps[_primitive] = _jvp
+ad.primitive_transposes[_primitive] = _transpose
+batching.fancy_primitive_batchers[_primitive] = _batch
+_lowering.register(_primitive)

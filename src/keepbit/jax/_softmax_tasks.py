@@ -1,0 +1,77 @@
+"""Masked softmax's tasks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import jax
+
+from keepbit import _formulas
+from keepbit._contract.softmax import SoftmaxOptions
+from keepbit.jax import _kernels
+from keepbit.jax._namespace import XP
+from keepbit.jax._primitive import run, spread
+from keepbit.jax._task import Operands, Results, Task
+
+
+@dataclass(frozen=True)
+class _AlongRows(Task):
+    options: SoftmaxOptions  # but with `axis` counted from the end
+    log: bool
+
+    def options_for(self, operands: Operands) -> SoftmaxOptions:
+        return self.options._replace(axis=operands["x"].ndim + self.options.axis)
+
+    def result_types(self, operands: Operands) -> Results:
+        return [operands["x"]]
+
+    def split_axes(self, rank: int) -> Sequence[int]:
+        # A band counts queries from the first in hand, so they stay together too.
+        banded = any(side is not None for side in self.options.band)
+        return (
+            range(rank - 2) if banded else [axis for axis in range(rank) if axis != rank + self.options.axis]
+        )
+
+
+@dataclass(frozen=True)
+class Softmax(_AlongRows):
+    def formula(self, operands: Operands) -> Results:
+        x, where, lengths, bias = map(operands.get, ("x", "where", "lengths", "bias"))
+        return [_formulas.softmax(XP, x, where, lengths, bias, self.options_for(operands), self.log)]
+
+    def kernel(self, operands: Operands) -> Results:
+        return _kernels.softmax(operands, self.options_for(operands), self.log)
+
+    def tangents(self, operands: Operands, results: Results, tangents: Operands) -> Results:
+        y = results[0]
+        options = SoftmaxOptions(self.options.axis, self.options.scale, self.options.temperature)
+        if "bias" not in tangents:
+            return run(Jacobian(options, self.log), {"x": tangents["x"], "y": y})
+        compute = XP.compute_type(y)
+        logits = spread(tangents["bias"].astype(compute), y)
+        if "x" in tangents:
+            logits += tangents["x"].astype(compute) * options.scale
+        (dy,) = run(Jacobian(options._replace(scale=1.0), self.log), {"x": logits, "y": y.astype(compute)})
+        return [dy.astype(y.dtype)]
+
+
+@dataclass(frozen=True)
+class Jacobian(_AlongRows):
+    """Multiplies `x` by the Jacobian of the softmax that gave `y`, or by its transpose."""
+
+    transposed: bool = False
+
+    def formula(self, operands: Operands) -> Results:
+        multiply = _formulas.softmax_backward if self.transposed else _formulas.softmax_tangent
+        return [multiply(XP, operands["x"], operands["y"], self.options_for(operands), self.log)]
+
+    def kernel(self, operands: Operands) -> Results:
+        if self.log and not self.transposed:  # only the plain form's Jacobian is symmetric
+            return self.formula(operands)
+        return _kernels.softmax_backward(operands["x"], operands["y"], self.options_for(operands), self.log)
+
+    def never_broadcast(self, operands: Operands) -> set[str]:
+        return {"y"}
+
+    def cotangents(self, operands: Operands, cotangent: jax.Array) -> Operands:
+        transpose = replace(self, transposed=not self.transposed)
+        return {"x": run(transpose, {"x": cotangent, "y": operands["y"]})[0]}

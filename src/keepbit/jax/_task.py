@@ -1,0 +1,55 @@
+"""What the one primitive needs to know about an operator."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+Operands = dict[str, Any]
+Results = Sequence[Any]
+Steps = Sequence[tuple[jax.Array, int, int]]
+
+# These say which mask an example gets. Their last axis holds words or bytes; any before it are vmap's.
+PER_EXAMPLE = frozenset({"seed", "first_index", "query_start", "bits"})
+
+
+class Task(ABC):
+    """An operator with its static options. A task is hashable, and its operands are arrays by name.
+
+    The first operand has the full size on every leading axis. The others, but for `PER_EXAMPLE`, have
+    its rank and may broadcast. A task counts axes from the end and holds no local shape, so it stays the
+    same when `vmap` adds an axis or a device gets only a part.
+    """
+
+    @abstractmethod
+    def result_types(self, operands: Operands) -> Results:
+        """The results' abstract values, from the operands'."""
+
+    @abstractmethod
+    def formula(self, operands: Operands) -> Results:
+        """The results in plain JAX."""
+
+    def kernel(self, operands: Operands) -> Results:
+        """The results on the CPU, for operands that are not empty and hold one example's mask."""
+        return self.formula(operands)
+
+    def never_broadcast(self, operands: Operands) -> set[str]:
+        """The operands, besides the first, to which `vmap` must give its axis at full size."""
+        return set()
+
+    def split_axes(self, rank: int) -> Sequence[int] | None:
+        """The axes along which devices can work apart. None leaves the splitting of the formula to XLA."""
+        return None
+
+    def moved(self, operands: Operands, steps: Steps) -> Operands:
+        """The operands of a part that lies `count * size` further on, for each `(count, size, axis)`."""
+        return operands
+
+    def tangents(self, operands: Operands, results: Results, tangents: Operands) -> Results | None:
+        """The results' tangents, each None if zero. None has JAX differentiate the formula instead."""
+        return None
+
+    def cotangents(self, operands: Operands, cotangent: jax.Array) -> Operands:
+        """The transpose of a task that is linear in the operands that `tangents` gave it."""
+        raise NotImplementedError(f"{type(self).__name__} is not linear, so it has no transpose")

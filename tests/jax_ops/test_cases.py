@@ -1,0 +1,101 @@
+"""The shared case lists, through the kernels and through the formulas.
+
+Each case is a program for XLA to compile, so these run the short lists.
+"""
+
+import jax
+import numpy as np
+import pytest
+
+import keepbit.jax as kb
+from tests import cases, reference
+from tests.jax_ops.support import split_case, wide_enough_for
+
+
+def evaluate(compiled, operator, arguments):
+    arrays, options = split_case(arguments)
+    with wide_enough_for(arguments):
+        return compiled(lambda arrays: operator(**arrays, **options))(arrays)
+
+
+def with_gradients(compiled, operator, arguments, names, dy):
+    """The result, and the gradients of the named arrays."""
+    arrays, options = split_case(arguments)
+
+    def both(arrays, dy):
+        moving = {name: arrays[name] for name in names if name in arrays}
+        y, backward = jax.vjp(lambda moved: operator(**(arrays | moved), **options), moving)
+        return y, backward(dy)[0]
+
+    with wide_enough_for(arguments):
+        return jax.tree.map(np.asarray, compiled(both)(arrays, dy))
+
+
+@pytest.mark.parametrize("case", cases.quick(cases.DROPOUT), ids=str)
+def test_dropout(compiled, case):
+    arguments = case.arguments()
+    dy = cases.output_gradient(arguments["x"])
+    y, gradients = with_gradients(compiled, kb.dropout, arguments, ["x"], dy)
+    cases.assert_same_bits(y, reference.dropout(**arguments))
+    cases.assert_same_bits(gradients["x"], reference.dropout(**arguments | {"x": dy}))
+
+
+@pytest.mark.parametrize("case", cases.quick(cases.DROPOUT_ADD), ids=str)
+def test_dropout_add(compiled, case):
+    arguments = case.arguments()
+    cases.assert_same_bits(evaluate(compiled, kb.dropout_add, arguments), reference.dropout_add(**arguments))
+
+
+@pytest.mark.parametrize("case", cases.quick(cases.KEEP_MASK), ids=str)
+def test_keep_mask(compiled, case):
+    arguments = case.arguments()
+    keep = compiled(lambda: kb.keep_mask(**arguments))()
+    assert keep.shape == cases.expected_keep(arguments).shape
+    cases.check_bits(keep.bits, arguments)
+
+
+@pytest.mark.parametrize(("seed", "p", "first", "expected"), cases.KNOWN_MASKS)
+def test_known_masks(compiled, seed, p, first, expected):
+    keep = compiled(lambda: kb.keep_mask((64,), p, seed=seed, shard=kb.Shard((2**41,), (first,))))()
+    assert np.asarray(keep.bits).tobytes().hex(" ") == expected
+
+
+@pytest.mark.parametrize("case", cases.quick(cases.APPLY_MASK), ids=str)
+def test_apply_mask(compiled, case):
+    arguments = case.arguments()
+
+    def as_given_and_packed(x, keep, p):
+        return kb.apply_mask(x, keep, p), kb.apply_mask(
+            x, keep if keep is None else kb.BitMask.from_bool(keep), p
+        )
+
+    for y in evaluate(compiled, as_given_and_packed, arguments):
+        cases.assert_same_bits(y, reference.apply_mask(**arguments))
+
+
+@pytest.mark.parametrize("log", [False, True], ids=["plain", "log"])
+@pytest.mark.parametrize("case", cases.quick(cases.SOFTMAX), ids=str)
+def test_softmax(compiled, case, log):
+    arguments = case.arguments()
+    hidden = ~reference.visible(arguments["x"].shape, **visibility_of(arguments))
+    dy = cases.output_gradient(arguments["x"], ignored=hidden)
+    operator = kb.masked_log_softmax if log else kb.masked_softmax
+    y, gradients = with_gradients(compiled, operator, arguments, ["x", "bias"], dy)
+    cases.check_softmax(y, arguments, log)
+    cases.check_softmax_backward(gradients["x"], dy, y, arguments, log, dbias=gradients.get("bias"))
+
+
+def visibility_of(arguments):
+    return {
+        name: arguments[name] for name in arguments.keys() & {"where", "axis", "lengths", "causal", "window"}
+    }
+
+
+@pytest.mark.parametrize("case", cases.quick(cases.ATTENTION), ids=str)
+def test_attention(compiled, case):
+    arguments = case.arguments()
+    dy = cases.output_gradient(reference.attention(**arguments).astype(arguments["q"].dtype))
+    names = [name for name in ("q", "k", "v", "bias") if arguments.get(name) is not None]
+    out, gradients = with_gradients(compiled, kb.attention, arguments, names, dy)
+    cases.check_attention(out, arguments)
+    cases.check_attention_backward([gradients[name] for name in names], dy, arguments)

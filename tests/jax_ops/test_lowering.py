@@ -1,0 +1,122 @@
+"""What a program holds on each platform, and the FFI handler's life outside one call."""
+
+import ctypes
+import pickle
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import serialize_executable
+
+import keepbit
+import keepbit.jax as kb
+from keepbit._cpu import records
+from keepbit._cpu.dropout.launch import DropoutCall, dropout_program
+from keepbit._cpu.threads.teams import default_team
+from keepbit._cpu.xla import launch
+from keepbit._cpu.xla.records import Registry
+from keepbit._layout.schedule import AnyPlan, schedule
+from keepbit.jax._custom_call import custom_call
+from tests import reference
+from tests.jax_ops.support import assert_equal, normal
+
+
+def every_kernel(arrays, key):
+    def forward(q, k, v):
+        out = kb.dot_product_attention(q, k, v, dropout_rate=0.1, dropout_rng=key)
+        return kb.masked_softmax(kb.dropout(out, 0.1, seed=key))
+
+    y, backward = jax.vjp(forward, *arrays)
+    return backward(y)
+
+
+def lowered_for(platform):
+    traced = jax.jit(every_kernel).trace([normal(2, 8, 3, 4)] * 3, jax.random.key(0))
+    return traced.lower(lowering_platforms=(platform,))
+
+
+def test_the_cpu_calls_kernels_with_no_callback_and_no_copy():
+    program = lowered_for("cpu").compile().as_text()
+    assert program.count('custom_call_target="keepbit"') == program.count("custom_call_target") == 6
+    assert " copy(" not in program and " transpose(" not in program
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_other_platforms_get_plain_32_bit_operators(platform):
+    program = lowered_for(platform).as_text()
+    assert "custom_call" not in program and "ui64" not in program
+
+
+def test_a_lack_of_scratch_memory_is_an_xla_error():
+    program = dropout_program(None, None, None, None, (8,), (8,), True)
+    greedy = program._replace(plan=records.pack(AnyPlan(schedule([1], own_bytes=0, shared_bytes=2**60))))
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"RESOURCE_EXHAUSTED.*scratch memory"):
+        jax.block_until_ready(
+            custom_call(
+                "keep_mask", greedy, DropoutCall(0, 1.0), {}, {"bits": jax.ShapeDtypeStruct((1,), "uint8")}
+            )
+        )
+
+
+def test_compiled_programs_read_the_team_that_set_num_threads_writes(monkeypatch):
+    monkeypatch.setattr("keepbit._cpu.threads.teams._chosen", None)
+    x = normal(300_000)
+    drop = jax.jit(lambda x: kb.dropout(x, 0.1, seed=1))
+    expected = drop(x).block_until_ready()
+    team = ctypes.c_int64.from_address(launch._registry() + records.field_offset(Registry, "team")).value
+    try:
+        for threads in (1, 3):
+            keepbit.set_num_threads(threads)
+            assert ctypes.c_int64.from_address(team).value == threads
+            assert_equal(drop(x), expected)
+    finally:
+        monkeypatch.undo()
+        default_team.cache_clear()
+        default_team()
+
+
+def test_calls_from_many_threads():
+    x = normal(200_000)
+    drop = jax.jit(lambda seed: kb.dropout(x, 0.5, seed=seed))
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda seed: np.asarray(drop(seed)), range(8)))
+    for seed, y in enumerate(results):
+        assert_equal(y, keepbit.dropout(np.asarray(x), 0.5, seed=seed))
+
+
+ANOTHER_PROCESS = """
+import pickle, sys
+import jax, jax.monitoring, numpy as np
+from jax.experimental.serialize_executable import deserialize_and_load
+import keepbit.jax as kb
+
+assert not {"torch", "flax"} & sys.modules.keys()
+jax.config.update("jax_compilation_cache_dir", sys.argv[1])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+events = []
+jax.monitoring.register_event_listener(lambda event, **details: events.append(event))
+x = np.ones(40, np.float32)
+print(np.asarray(jax.jit(lambda x: kb.dropout(x, 0.5, seed=3))(x)).tobytes().hex())
+print("/jax/compilation_cache/cache_hits" in events)
+try:
+    with open(sys.argv[2], "rb") as file:
+        deserialize_and_load(*pickle.load(file), execution_devices=jax.devices()[:1])(x).block_until_ready()
+except jax.errors.JaxRuntimeError as error:
+    print(error)
+"""
+
+
+def test_executables_from_another_process_follow_no_stale_address(tmp_path):
+    softmax = jax.jit(kb.masked_softmax).lower(jnp.ones(40)).compile()
+    (tmp_path / "softmax").write_bytes(pickle.dumps(serialize_executable.serialize(softmax)))
+    command = [sys.executable, "-c", ANOTHER_PROCESS, tmp_path / "cache", tmp_path / "softmax"]
+    for from_the_cache in (False, True):
+        output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        dropped, hit, error = output.splitlines()[:3]
+        assert dropped == reference.dropout(np.ones(40, np.float32), 0.5, seed=3).tobytes().hex()
+        assert hit == str(from_the_cache)
+        assert "a kernel that this process has not loaded" in error

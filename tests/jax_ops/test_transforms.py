@@ -1,0 +1,207 @@
+"""Every operator under JAX's transformations, against plain JAX under the reference's mask."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import keepbit.jax as kb
+from tests import reference
+from tests.jax_ops.support import assert_close, assert_equal, normal, saved_for_backward
+
+P, SEED = 0.25, 7
+SHAPE = (2, 5, 6)
+KEEP = reference.keep_mask(SHAPE, P, seed=SEED)
+BITS = kb.BitMask.from_bool(KEEP)
+WHERE = np.arange(6) != 2
+
+
+def plain_dropout(x):
+    return jnp.where(KEEP, x / (1 - P), 0)
+
+
+def plain_attention(q, k, v, bias):
+    return plain_dropout(jax.nn.softmax(q @ k.mT / 2 + bias, where=WHERE)) @ v
+
+
+def softmax_options(bias):
+    return {"where": WHERE, "bias": bias, "scale": 0.5, "temperature": 2.0}
+
+
+# name: (keepbit's, plain JAX's, the inputs' shapes)
+OPERATORS = {
+    "dropout": (lambda x: kb.dropout(x, P, seed=SEED), plain_dropout, [SHAPE]),
+    "dropout_add": (
+        lambda x, residual, bias: kb.dropout_add(x, residual, P, bias=bias, seed=SEED),
+        lambda x, residual, bias: residual + plain_dropout(x + bias),
+        [SHAPE, (5, 1), (6,)],
+    ),
+    "apply_mask": (lambda x: kb.apply_mask(x, BITS, P), plain_dropout, [SHAPE]),
+    "softmax": (
+        lambda x, bias: kb.masked_softmax(x, **softmax_options(bias)),
+        lambda x, bias: jax.nn.softmax((x / 2 + bias) / 2, where=WHERE),
+        [SHAPE, (5, 6)],
+    ),
+    "log_softmax": (
+        lambda x, bias: kb.masked_log_softmax(x, **softmax_options(bias))[..., WHERE],
+        lambda x, bias: jax.nn.log_softmax(((x / 2 + bias) / 2)[..., WHERE]),
+        [SHAPE, (5, 6)],
+    ),
+    "attention": (
+        lambda q, k, v, bias: kb.attention(q, k, v, WHERE, bias=bias, dropout_p=P, seed=SEED),
+        plain_attention,
+        [(2, 5, 4), (1, 6, 4), (1, 6, 3), (5, 6)],
+    ),
+}
+
+
+def loss_of(operator):
+    return lambda inputs: jnp.sin(operator(*inputs)).sum()
+
+
+def scaled_three_ways(array):
+    return jnp.stack([array, 2 * array, -array], axis=-1)
+
+
+def forward_mode(operator, inputs):
+    return jax.jvp(operator, inputs, [jnp.cos(array) for array in inputs])
+
+
+def reverse_over_reverse(operator, inputs):
+    def squared_gradient(inputs):
+        return sum((gradient**2).sum() for gradient in jax.grad(loss_of(operator))(inputs))
+
+    return jax.grad(squared_gradient)(inputs)
+
+
+def hessian_of_the_last_input(operator, inputs):
+    return jax.hessian(lambda last: loss_of(operator)([*inputs[:-1], last]))(inputs[-1])
+
+
+def jacobians(operator, inputs):
+    return jax.jacrev(lambda inputs: operator(*inputs)[0, 0])(inputs)
+
+
+def gradient_through_vmap(operator, inputs):
+    """Only the last input is mapped, along its last axis."""
+    mapped = jax.vmap(operator, in_axes=[None] * (len(inputs) - 1) + [-1])
+    return jax.value_and_grad(loss_of(mapped))([*inputs[:-1], scaled_three_ways(inputs[-1])])
+
+
+def gradient_through_scan_and_checkpoint(operator, inputs):
+    def loss(inputs):
+        step = jax.checkpoint(lambda total, first: (total + loss_of(operator)([first, *inputs[1:]]), None))
+        return jax.lax.scan(step, 0.0, jnp.stack([inputs[0], -inputs[0]]))[0]
+
+    return jax.grad(loss)(inputs)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        forward_mode,
+        reverse_over_reverse,
+        hessian_of_the_last_input,
+        jacobians,
+        gradient_through_vmap,
+        gradient_through_scan_and_checkpoint,
+    ],
+)
+@pytest.mark.parametrize("name", OPERATORS)
+def test_agrees_with_plain_jax(name, transform):
+    ours, plain, shapes = OPERATORS[name]
+    inputs = [normal(*shape, seed=number) for number, shape in enumerate(shapes)]
+    assert_close(*jax.jit(lambda inputs: (transform(ours, inputs), transform(plain, inputs)))(inputs))
+
+
+@pytest.mark.parametrize("name", ["dropout_add", "attention"])
+def test_float64_and_no_jit(name):
+    ours, plain, shapes = OPERATORS[name]
+    with jax.enable_x64():
+        inputs = [normal(*shape, seed=number, dtype=np.float64) for number, shape in enumerate(shapes)]
+        expected = jax.jit(jax.grad(loss_of(plain)))(inputs)
+        with jax.disable_jit():
+            assert_close(jax.grad(loss_of(ours))(inputs), expected, 1e-12)
+
+
+def test_vmap_gives_a_mask_to_each_seed_and_shares_an_unmapped_one(compiled):
+    x, seeds = normal(2, 3, 37), np.array([5, 6, 7])
+
+    def over_seeds(x, keys):
+        return jax.vmap(lambda row, key: kb.dropout(row, P, seed=key))(x, keys)
+
+    y = compiled(jax.vmap(over_seeds, (0, None)))(x, jax.vmap(jax.random.key)(seeds))
+    for i, j in np.ndindex(2, 3):
+        assert_equal(y[i, j], reference.dropout(np.asarray(x[i, j]), P, seed=int(seeds[j])))
+
+
+def test_vmap_over_starts_gives_the_boxes(compiled):
+    x = normal(3, 4, 11)
+    boxes = jax.vmap(lambda box, row: kb.dropout(box, P, seed=SEED, shard=kb.Shard((12, 11), (row, 0))))
+    expected = reference.dropout(np.asarray(x).reshape(12, 11), P, seed=SEED)
+    assert_equal(compiled(boxes)(x, jnp.arange(0, 12, 4)), expected.reshape(x.shape))
+
+
+def test_a_bitmask_passes_through_vmap(compiled):
+    x = normal(13)
+
+    def both(seeds):
+        masks = jax.vmap(lambda seed: kb.keep_mask(x.shape, P, seed=seed))(seeds)
+        return jax.vmap(lambda keep: (kb.apply_mask(x, keep, P), keep.to_bool()))(masks)
+
+    y, keep = compiled(both)(jnp.arange(3))
+    for seed in range(3):
+        assert_equal(keep[seed], reference.keep_mask(x.shape, P, seed=seed))
+        assert_equal(y[seed], reference.dropout(np.asarray(x), P, seed=seed))
+
+
+def test_attention_gradients_for_each_seed_and_length(compiled):
+    q, k, v = normal(5, 4), normal(6, 4), normal(6, 3)
+
+    def gradients(seed, length):
+        def loss(q, k, v):
+            return kb.attention(q, k, v, lengths=length, dropout_p=P, seed=seed).sum()
+
+        return jax.grad(loss, (0, 1, 2))(q, k, v)
+
+    found = compiled(jax.vmap(gradients))(jnp.array([1, 2]), jnp.array([6, 3]))
+    for i, (seed, length) in enumerate([(1, 6), (2, 3)]):
+        arrays = map(np.asarray, (np.ones((5, 3), np.float32), q, k, v))
+        expected = reference.attention_backward(*arrays, lengths=np.array(length), dropout_p=P, seed=seed)
+        assert_close([array[i] for array in found], [array.astype(np.float32) for array in expected[:3]])
+
+
+def test_hidden_nan_reaches_no_second_derivative():
+    q, kv = normal(2, 3, 4), normal(2, 5, 4).at[:, 3:].set(jnp.nan)
+
+    def loss(inputs):
+        return jnp.sin(kb.attention(*inputs, inputs[1], lengths=np.array([3, 0]))).sum()
+
+    dq, dkv = jax.jit(lambda inputs: jax.jvp(jax.grad(loss), (inputs,), (inputs,))[1])((q, kv))
+    assert dq[0].all() and jnp.isfinite(dq).all() and jnp.isfinite(dkv).all()
+    assert not dq[1].any() and not dkv[:, 3:].any()
+
+
+def test_dropout_saves_only_its_seed():
+    def both(x, key):
+        return kb.dropout_add(kb.dropout(x, P, seed=key), x, P, bias=x[0], seed=key)
+
+    saved = saved_for_backward(both, normal(100, 50), jax.random.key(0))
+    assert {(array.shape, array.dtype.name) for array in saved} == {((2,), "uint32")}
+
+
+def test_attention_saves_no_scores_and_makes_none():
+    q = normal(2, 1024, 8)
+
+    def attend(q, k, v):
+        return kb.attention(q, k, v, causal=True, dropout_p=P, seed=SEED)
+
+    assert sum(array.size for array in saved_for_backward(attend, q, q, q)) <= 4 * q.size + 2 * 2048 + 2
+    backward = jax.jit(jax.grad(loss_of(attend))).lower([q, q, q]).compile()
+    assert backward.memory_analysis().temp_size_in_bytes < 1024 * 1024
+
+
+def test_a_product_before_dropout_is_rounded_on_its_own(compiled):
+    x = normal(999)
+    expected = reference.dropout(np.asarray(x) * np.float32(1.3), 0.1, seed=SEED)
+    assert_equal(compiled(lambda x: kb.dropout(x * 1.3, 0.1, seed=SEED))(x), expected)
