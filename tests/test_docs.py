@@ -59,7 +59,7 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize("module", [keepbit, keepbit.torch], ids=lambda module: module.__name__)
 def test_api_page_has_every_public_name_with_its_signature(module):
     section = prose("api.md").split(f"## `{module.__name__}`")[1].split("\n## ")[0]
-    listed = dict(re.findall(r"(?:^\| |`, )`(\w+)\((.*?)\)`", section, re.MULTILINE))
+    listed = dict(re.findall(r"(?:^\| |(?<=`), )`(\w+)\((.*?)\)`", section, re.MULTILINE))
     re_exported = {name for name in keepbit.__all__ if getattr(module, name, None) is getattr(keepbit, name)}
     assert listed.keys() == set(module.__all__) - (set() if module is keepbit else re_exported)
     for name, written in listed.items():

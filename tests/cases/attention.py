@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from keepbit._contract.shard import Shard
+from keepbit import Shard
 from tests import reference
 from tests.cases.case import LAYOUTS, Array, Case, mask, poisoned
 from tests.cases.softmax import BANDS, lengths

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from keepbit._contract.shard import Shard
+from keepbit import Shard
 from tests.reference import finfo
 
 

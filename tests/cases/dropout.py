@@ -1,6 +1,6 @@
 """Dropout's cases. No value is subnormal, since some hosts flush those."""
 
-from keepbit._contract.shard import Shard
+from keepbit import Shard
 from tests.cases.case import LAYOUTS, Array, Case, mask
 from tests.reference import FLOATS
 

@@ -1,7 +1,4 @@
-"""Where the NumPy front end reads and writes: `out`, overlap, and arrays stored in unusual ways."""
-
-import os
-import tracemalloc
+"""`out=` and `accumulate=`: all of `out` is written and nothing round it, whatever it overlaps."""
 
 import numpy as np
 import pytest
@@ -11,53 +8,12 @@ from hypothesis import strategies as st
 import keepbit
 from tests import cases, reference
 from tests.cases import Array, assert_same_bits, lay_out
-from tests.cases.attention import DROP, attention_case
+from tests.operators.writers import OPERATORS, assert_same_result, keep_for, operands
 
 SENTINEL = 1234.0
-
-
-def keep_for(x):
-    return keepbit.keep_mask(x.shape, 0.3, seed=5)
-
-
-# Every operator with `out=`, as a function of two float arrays of one shape.
-OPERATORS = {
-    "dropout": lambda x, other, **options: keepbit.dropout(x, 0.3, seed=5, **options),
-    "dropout at p=0": lambda x, other, **options: keepbit.dropout(x, 0.0, **options),
-    "dropout at p=1": lambda x, other, **options: keepbit.dropout(x, 1.0, **options),
-    "dropout_add": lambda x, other, **options: keepbit.dropout_add(x, other, 0.3, seed=5, **options),
-    "dropout_add with bias": lambda x, other, **options: keepbit.dropout_add(
-        x, x, 0.3, bias=other, seed=5, **options
-    ),
-    "apply_mask": lambda x, other, **options: keepbit.apply_mask(x, keep_for(x), 0.3, **options),
-    "apply_mask of None": lambda x, other, **options: keepbit.apply_mask(x, None, 0.3, **options),
-    "softmax": lambda x, other, **options: keepbit.masked_softmax(x, keep_for(x).to_bool(), **options),
-    "log softmax": lambda x, other, **options: keepbit.masked_log_softmax(x, bias=other, **options),
-    "softmax down": lambda x, other, **options: keepbit.masked_softmax(x, bias=other, axis=0, **options),
-    "softmax backward": keepbit.masked_softmax_backward,
-    "log softmax backward": keepbit.masked_log_softmax_backward,
-    "softmax backward down": lambda x, other, **options: keepbit.masked_softmax_backward(
-        x, other, axis=0, **options
-    ),
-}
 each_operator = pytest.mark.parametrize("name", OPERATORS)
 each_type = pytest.mark.parametrize("dtype", reference.FLOATS)
 WRITABLE_LAYOUTS = [layout for layout in cases.LAYOUTS if not layout.startswith("broadcast")]
-
-
-def operands(rng, shape, dtype="float32"):
-    return Array(shape, dtype).make(rng), rng.uniform(0.01, 0.1, shape).astype(dtype)
-
-
-def assert_same_result(name, actual, expected):
-    """Softmax may sum in another order when its arrays lie another way."""
-    if "softmax" in name:
-        wide = expected.astype(np.float64)
-        cases.assert_within(
-            actual, wide, 4 * float(reference.finfo(actual.dtype.name).eps) * np.abs(wide).max()
-        )
-    else:
-        assert_same_bits(actual, expected)
 
 
 def guarded(shape, offset, dtype):
@@ -217,115 +173,3 @@ def test_accumulate_leaves_out_alone_where_the_gradient_is_ignored():
     keepbit.dropout_backward(dy, y != 0, 0.5, out=out, accumulate=True)
     keepbit.dropout_backward(dy, y != 0, 1.0, out=out, accumulate=True)
     assert out.tolist() == [5, 8, 7]
-
-
-def byte_swapped(array, folder):
-    return array.astype(array.dtype.newbyteorder()) if array.dtype.name != "bfloat16" else array.copy()
-
-
-def unaligned(array, folder):
-    copy = np.empty(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
-
-
-def record_field(array, folder):
-    """Its strides are no multiple of its item size."""
-    records = np.zeros(array.shape, [("flag", np.uint8), ("value", array.dtype)])
-    records["value"] = array
-    return records["value"]
-
-
-def memory_mapped(array, folder):
-    mapped = np.memmap(folder / str(len(list(folder.iterdir()))), array.dtype, "w+", shape=array.shape)
-    mapped[...] = array
-    return mapped
-
-
-def read_only(array, folder):
-    return np.memmap(memory_mapped(array, folder).filename, array.dtype, "r", shape=array.shape)
-
-
-each_storage = pytest.mark.parametrize(
-    "store", [byte_swapped, unaligned, record_field, memory_mapped, read_only]
-)
-
-
-@each_storage
-@each_type
-def test_unusual_storage(rng, tmp_path, store, dtype):
-    arrays = operands(rng, (9, 37), dtype)
-    stored = [store(array, tmp_path) for array in arrays]
-    for name, operator in OPERATORS.items():
-        expected = operator(*arrays)
-        assert_same_result(name, operator(*stored), expected)
-        if store is not read_only:
-            assert_same_result(name, operator(*arrays, out=store(arrays[0], tmp_path)), expected)
-            x = store(arrays[0], tmp_path)
-            assert_same_result(name, operator(x, arrays[1], out=x), expected)
-
-
-@each_storage
-def test_unusual_storage_of_masks_and_of_attentions_arrays(tmp_path, store):
-    masks = {
-        "where": Array((2, 1, 9, 37), "int32", fill="flags"),
-        "lengths": Array((2,), "int16", fill=range(20, 37)),
-        "bias": Array((9, 37), "float64"),
-    }
-    arguments = attention_case(9, 37, **masks, **DROP).arguments()
-    stored = {name: store(v, tmp_path) if isinstance(v, np.ndarray) else v for name, v in arguments.items()}
-    out = keepbit.attention(**stored)
-    cases.check_attention(out, arguments)
-    dy = cases.output_gradient(out)
-    gradients = keepbit.attention_backward(store(dy, tmp_path), **stored, return_dbias=True)
-    cases.check_attention_backward(gradients, dy, arguments)
-
-    x = np.zeros((2, 2, 9, 37), np.float32)
-    y = keepbit.masked_softmax(x, **{name: stored[name] for name in masks})
-    cases.check_softmax(y, {"x": x, **{name: arguments[name] for name in masks}})
-
-
-def test_a_broadcast_argument_is_never_expanded(set_threads):
-    set_threads(2)
-    shape = (64, 256, 256)
-    out = np.empty(shape, np.float32)
-
-    def spread(value, dtype):
-        return np.broadcast_to(np.full(256, value, dtype), shape)
-
-    x, swapped, where = (
-        spread(1, "float32"),
-        spread(1, np.dtype("float32").newbyteorder()),
-        spread(1, "int64"),
-    )
-    for call in [
-        lambda: keepbit.dropout_add(x, swapped, 0.1, bias=spread(1, "float16"), seed=1, out=out),
-        lambda: keepbit.apply_mask(x, spread(True, "bool"), 0.1, out=out),
-        lambda: keepbit.masked_softmax(x, where, bias=swapped, out=out),
-        lambda: keepbit.masked_softmax(x, where, axis=1, bias=spread(1, "float64"), out=out),
-        lambda: keepbit.masked_softmax_backward(x, x, out=out),
-    ]:
-        call()  # compiles
-        tracemalloc.start()
-        call()
-        _, peak = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-        assert peak < out.size // 2  # a mask's bits fit, and a byte for each element does not
-
-
-@pytest.mark.skipif(
-    os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 12 * 2**30, reason="needs 12 GB of memory"
-)
-def test_past_2_to_the_31_elements():
-    rows, keys = 2**21 + 3, 1024
-    y, keep = keepbit.dropout(np.broadcast_to(np.float16(1), (rows, keys)), 0.5, seed=5, return_mask=True)
-    last = {"p": 0.5, "seed": 5, "shard": keepbit.Shard(y.shape, (rows - 6, 0))}
-    expected = reference.dropout(np.ones((6, keys), np.float16), **last)
-    assert_same_bits(y[-6:], expected)
-    assert_same_bits(keep.bits[-6 * keys // 8 :], reference.pack(expected != 0))
-
-    lengths = np.zeros(rows, np.int16)
-    lengths[-6:] = 1000
-    keepbit.masked_softmax(y, lengths=lengths, out=y)
-    cases.check_softmax(y[-6:], {"x": expected, "lengths": lengths[-6:]})
-    assert not y[:6].any()
