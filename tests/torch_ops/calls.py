@@ -40,7 +40,7 @@ def _shared(x, *, seed, training):
 
 
 def _in_place(x, *, seed, training):
-    y = x * 2
+    y = x + 1
     kt.dropout(y, 0.4, training, inplace=True, seed=seed)
     return y
 
@@ -56,7 +56,7 @@ def _own_mask(x, *, seed, training):
 
 
 def _bool_mask(x, *, seed, training):
-    return kt.apply_mask(x, _every_other(x.shape[0])[:, None], 0.4)
+    return kt.apply_mask(x, _every_other(x.numel()).view(x.shape), 0.4)
 
 
 def _channels(x, *, seed, training):

@@ -25,11 +25,11 @@ def _compile(function, backend="aot_eager", **options):
 
 @each()
 def test_one_dynamic_graph_serves_every_size(call):
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = _compile(call.bound(), counter, dynamic=True)
-    for n in (11, 17):
-        assert_close(with_gradients(compiled, call.inputs(n)), with_gradients(call.bound(), call.inputs(n)))
-    assert counter.frame_count == 1
+    compiled = _compile(call.bound(), dynamic=True)
+    for n, stance in ((11, "default"), (17, "fail_on_recompile")):
+        with torch.compiler.set_stance(stance):
+            actual = with_gradients(compiled, call.inputs(n))
+        assert_close(actual, with_gradients(call.bound(), call.inputs(n)))
 
 
 @pytest.mark.needs_compiler
@@ -70,12 +70,12 @@ def test_every_call_and_run_draws_its_own_mask(backend):
     _assert_backward_uses_the_drawn_masks(_compile(_two_drawn_masks, backend))
 
 
-@pytest.mark.parametrize(("backend", "use_reentrant"), [(PARTITIONED, False), (PARTITIONED, True)])
-def test_a_compiled_checkpoint_replays_the_masks(backend, use_reentrant):
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_compiled_checkpoint_replays_the_masks(use_reentrant):
     def function(x, v):
         return checkpoint(_two_drawn_masks, x, v, use_reentrant=use_reentrant)
 
-    _assert_backward_uses_the_drawn_masks(_compile(function, backend))
+    _assert_backward_uses_the_drawn_masks(_compile(function, PARTITIONED))
 
 
 @pytest.mark.parametrize(

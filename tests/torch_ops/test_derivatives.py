@@ -9,7 +9,7 @@ from torch.func import jacfwd, jacrev
 from torch.testing import assert_close
 
 import keepbit.torch as kt
-from tests.torch_ops.calls import assert_same, each, with_gradients
+from tests.torch_ops.calls import assert_same, each, saved_by, with_gradients
 
 
 @each()
@@ -57,6 +57,23 @@ def test_each_input_alone_gets_the_same_derivatives(call):
         alone = (inputs[index].requires_grad_(),)
         assert_close(with_gradients(of_one, alone)[1], expected)
         assert gradcheck(of_one, alone, check_forward_ad=True, check_backward_ad=False, fast_mode=True)
+
+
+@each("masked_softmax", "attention")
+def test_a_second_derivative_under_saved_tensor_hooks(call):
+    def second():
+        inputs = call.inputs()
+        (gradient,) = torch.autograd.grad(call.bound()(*inputs).pow(2).sum(), inputs[0], create_graph=True)
+        return torch.autograd.grad(gradient.pow(2).sum(), inputs)
+
+    assert_close(saved_by(second)[0], second())
+
+
+def test_second_derivatives_of_self_attention():
+    x = torch.linspace(-1, 1, 6, dtype=torch.float64).view(3, 2).requires_grad_()
+    assert gradgradcheck(lambda x: kt.attention(x, x, x, dropout_p=0.3, seed=1), x)
+    (dv,) = torch.autograd.grad(kt.attention(x.detach(), x.detach(), x).sum(), x, create_graph=True)
+    assert not torch.autograd.grad(dv.sum(), x)[0].any()  # attention is linear in v
 
 
 def test_forward_mode_uses_the_drawn_mask_without_grad():

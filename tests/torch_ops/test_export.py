@@ -52,9 +52,30 @@ def test_a_strict_program_survives_decomposition_and_saving(call):
     assert_same(torch.export.load(file).module()(*call.inputs(9)), call.bound(2**63)(*call.inputs(9)))
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_checks_do_not_narrow_an_unbounded_size(strict):
+    def function(x):
+        keep = kt.keep_mask(x.shape, 0.5, seed=1, shard=kt.Shard(x.shape, (0, 0)))
+        return kt.apply_mask(x, keep, 0.5), keep
+
+    shapes = (({0: Dim("rows")},),)
+    y, keep = export(Wrapped(function), (torch.ones(3, 9),), dynamic_shapes=shapes, strict=strict).module()(
+        torch.ones(7, 9)
+    )
+    assert_same(y, 2.0 * keep.to_bool())
+
+
 def test_an_exported_dropout_draws_at_each_run():
     module = export(kt.Dropout(), (torch.ones(99),)).module()
     assert not torch.equal(module(torch.ones(99)), module(torch.ones(99)))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@each("dropout_add", "masked_softmax")
+def test_torchscript_traces_the_formulas(call):
+    function, inputs = call.bound(training=False), call.inputs(requires_grad=False)
+    others = [x.cos() for x in inputs]
+    assert_close(torch.jit.trace(function, inputs)(*others), function(*others))
 
 
 def _to_onnx(model, inputs=(), **options):

@@ -1,5 +1,10 @@
 """The operators in `torch.ops.keepbit`: schemas, shape inference and tracing."""
 
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -41,4 +46,11 @@ def test_opcheck(call):
 
 def test_opcheck_reaches_every_operator():
     reached = {op.name() for call in CALLS if call.name in CHECKED for op in _operator_calls(call)}
-    assert reached == {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("keepbit::")}
+    assert reached == {
+        name for name in torch._C._dispatch_get_all_op_names() if name.startswith("keepbit::")
+    } - {"keepbit::seed_like"}
+
+
+def test_pytorch_s_own_samples():
+    pytest.importorskip("expecttest")
+    subprocess.run([sys.executable, Path(__file__).with_name("opinfo_samples.py")], check=True)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal, overload
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -57,9 +58,13 @@ def draw_for(x: Tensor, p: float, seed: Any, shared_axes: Any, shard: Any) -> tu
 def _check_in_place(x: Tensor) -> None:
     if is_dtensor(x):
         on_dtensors().check_in_place(x)
-    elif is_bare_call() and not x.is_contiguous():
-        strides = tuple(stride * x.itemsize for stride in x.stride())
-        overlaps = overlaps_itself(tuple(x.shape), strides, x.itemsize)
+    elif is_bare_call():
+        if x.is_inference() and not torch.is_inference_mode_enabled():
+            raise RuntimeError(
+                "input is an inference tensor, which cannot be written in place outside inference mode; "
+                "pass inplace=False"
+            )
+        overlaps = not x.is_contiguous() and overlaps_itself(x.shape, x.stride(), 1)
         check_writable("input", read_only=False, overlaps_itself=overlaps)
 
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keepbit._contract.dropout import MaskBox
 from keepbit._contract.scalars import check_seed
 from keepbit.torch import _cpu
 from keepbit.torch._backend import backend_for
@@ -24,7 +23,7 @@ class ContiguousDropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, p: float, seed: int) -> Tensor:
         y, bits = torch.empty_like(x), x.new_empty((x.numel() + 7) // 8, dtype=torch.uint8)
-        _cpu.dropout(x, y, bits, MaskBox(tuple(x.shape), tuple(x.shape), (0,) * x.ndim), p, seed)
+        _cpu.contiguous_dropout(x, y, bits, p, seed)
         ctx.save_for_backward(bits)
         ctx.p = p
         return y
@@ -54,5 +53,5 @@ def try_dropout(x: Any, p: Any, seed: Any) -> Tensor | None:
     if x.requires_grad and torch.is_grad_enabled():
         return _recorded(x, p, seed)
     y = torch.empty_like(x)
-    _cpu.dropout(x, y, None, MaskBox(tuple(x.shape), tuple(x.shape), (0,) * x.ndim), p, seed)
+    _cpu.contiguous_dropout(x, y, None, p, seed)
     return y

@@ -18,6 +18,7 @@ from keepbit.torch._backend import Backend, backend_for
 from keepbit.torch._internals import are_bare, is_bare_call
 from keepbit.torch._operators import schema
 from keepbit.torch._operators.batching import batched_call
+from keepbit.torch._operators.plain import exports_plainly
 from keepbit.torch._operators.storage import check_storage
 
 Tensors = Sequence[Any]  # an operator's operands in order, with None for those that are absent
@@ -94,7 +95,7 @@ class Operator(ABC):
 
     def __call__(self, options: Any, tensors: Tensors) -> Any:
         if not (is_bare_call() and are_bare(tensors)):
-            if torch.onnx.is_in_onnx_export():
+            if exports_plainly():
                 return self.formula(options, tensors)
             return self.dispatch(options, tensors)
         if torch.is_grad_enabled():
@@ -119,7 +120,7 @@ class Operator(ABC):
 
     def _autograd_step(self, options: Any, tensors: Tensors) -> Any:
         # `register_autograd` would silently give a zero tangent, and refuse `torch.func.grad`.
-        if torch.onnx.is_in_onnx_export():  # of a program that was exported before
+        if exports_plainly():  # of a program that was exported before
             return self.formula(options, tensors)
         grad_enabled, forward_enabled = torch.is_grad_enabled(), _internals.forward_mode_is_enabled()
 

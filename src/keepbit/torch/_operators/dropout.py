@@ -114,9 +114,7 @@ class _DropoutInPlace(torch.autograd.Function):
 
 def dropout_in_place(draw: Draw, x: Tensor, seed: Tensor | None, with_bits: bool) -> Tensor | None:
     """Overwrite `x`, and return the bits if they are asked for."""
-    if not (is_bare_call() and are_bare((x, seed))) or (
-        x.is_inference() and not torch.is_inference_mode_enabled()  # `copy_` has the error for that
-    ):
+    if not (is_bare_call() and are_bare((x, seed))):
         operands = (x, seed, None, None)
         y, bits = DROPOUT_WITH_BITS(draw, operands) if with_bits else (DROPOUT(draw, operands), None)
         x.copy_(y)

@@ -13,7 +13,7 @@ from keepbit._contract.dropout import MaskBox
 from keepbit.torch._backend import Backend
 from keepbit.torch._operators.base import Operator, Run, Tensors
 from keepbit.torch._operators.batching import shared_along_batch
-from keepbit.torch._operators.plain import XP
+from keepbit.torch._operators.plain import XP, exports_plainly
 
 
 class Draw(NamedTuple):
@@ -49,12 +49,12 @@ def bool_mask(draw: Draw, like: Tensor, seed: Tensor | None) -> Tensor | None:
     """The mask as the formulas take it: None if nothing is dropped."""
     if draw.p == 0.0:
         return None
-    if not torch.onnx.is_in_onnx_export():
+    if not exports_plainly():
         return BitMask(KEEP_MASK(draw, (device_of(like), seed)), draw.box.shape).to_bool()
     if draw.seed_is_given:
         raise NotImplementedError(
-            "a live dropout with seed= or shard= cannot be exported to ONNX, whose Dropout makes another "
-            "mask; export in eval mode, or leave those arguments out"
+            "a live dropout with seed= or shard= cannot be exported to ONNX or TorchScript, whose dropout "
+            "makes another mask; export in eval mode, or leave those arguments out"
         )
     ones = like.new_ones(draw.box.shape, dtype=torch.float32)
     # ONNX's Dropout takes no ratio of 1. Its mask is used because an optimiser keeps the node then.

@@ -30,13 +30,7 @@ def declare(options_type: Any, prefix: str = "") -> list[str]:
 def flatten(options: Any) -> list[Any]:
     values = []
     for value in options:
-        if isinstance(value, tuple) and hasattr(value, "_fields"):
-            values += flatten(value)
-        elif isinstance(value, float) and torch.compiler.is_dynamo_compiling():
-            # A schema's float is a constant. Left to find that out, Dynamo traces the whole frame twice.
-            values.append(torch.fx.experimental.symbolic_shapes.guard_scalar(value))
-        else:
-            values.append(value)
+        values += flatten(value) if isinstance(value, tuple) and hasattr(value, "_fields") else [value]
     return values
 
 

@@ -1,0 +1,76 @@
+"""Each private name of PyTorch still means what the operators take it to mean. And what gets imported."""
+
+import os
+import subprocess
+import sys
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
+
+from keepbit.torch import _backend, _internals
+
+
+@pytest.mark.parametrize(
+    "mode", [nullcontext, torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
+)
+def test_ordinary_calls_take_the_direct_route(mode):
+    with mode():
+        x = torch.ones(2, 2)
+        assert _internals.is_bare_cpu_call(x)
+        assert _internals.are_bare([x.mT, None, torch.nn.Parameter(x), x > 0])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_whatever_must_see_an_operator_closes_the_direct_route():
+    seen = []
+
+    def probe(x):
+        seen.append(_internals.is_bare_call())
+        return x.sum()
+
+    x = torch.ones(2)
+    for watch in (torch.func.vmap, torch.func.grad, make_fx, lambda f: make_fx(f, pre_dispatch=True)):
+        watch(probe)(x)
+    torch.jit.trace(probe, x, check_trace=False)
+    for mode in (forward_ad.dual_level(), FlopCounterMode(display=False)):
+        with mode:
+            probe(x)
+    assert seen == [False] * 7
+
+
+def test_the_budget_is_read():
+    assert not _internals.may_recompute_anything()
+    for setting in ({"activation_memory_budget": 0.9}, {"aggressive_recomputation": True}):
+        with torch._functorch.config.patch(setting):
+            assert _internals.may_recompute_anything()
+
+
+def test_eager_cpu_calls_import_no_compiler_and_no_distributed_tensors():
+    script = """
+import sys, torch, keepbit.torch as kt
+kt.dropout(torch.nn.Parameter(torch.ones(9))).sum().backward()
+assert not {"triton", "keepbit._gpu", "torch._dynamo", "torch.distributed.tensor"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"KEEPBIT_BACKEND": ""})
+
+
+def test_a_missing_triton_is_named_with_what_to_install(monkeypatch):
+    for name in [name for name in sys.modules if name.startswith(("keepbit._gpu", "triton."))]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(ImportError, match=r"pip install 'keepbit\[gpu\]'"):
+        _backend.backend_for.__wrapped__(True)
+
+
+@pytest.mark.parametrize(
+    ("choice", "shown"), [("trition", "KEEPBIT_BACKEND is 'trition'"), ("triton", "INTERPRET")]
+)
+def test_a_choice_of_back_end_that_cannot_work_is_refused(monkeypatch, choice, shown):
+    monkeypatch.setenv("KEEPBIT_BACKEND", choice)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(ValueError, match=shown):
+        _backend.backend_for.__wrapped__(False)
