@@ -103,7 +103,7 @@ class _Watcher(TorchFunctionMode):
 
     def modules(self) -> list[nn.Module]:
         """The model's modules that are running, from the inside out."""
-        selves = (frame.f_locals.get("self") for frame in checkpoints.callers())
+        selves: Iterator[Any] = (frame.f_locals.get("self") for frame in checkpoints.callers())
         return list({id(module): module for module in selves if id(module) in self.names}.values())
 
     def add(self, op: str, p: Any, served_by: Literal["keepbit", "torch"], reason: str) -> None:
@@ -113,7 +113,7 @@ class _Watcher(TorchFunctionMode):
         if frame is self.own_call:
             return
         self.own_call, arguments = frame, frame.f_locals
-        p = arguments.get("dropout_p", arguments.get("p"))
+        p = arguments.get("dropout_p", arguments.get("p", 0.0))
         if arguments.get("training", True) and p > 0:
             op = frame.f_code.co_name
             self.add(op, p, "keepbit", "" if op == "dropout_linear" else self._fusion_obstacle())

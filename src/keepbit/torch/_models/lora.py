@@ -29,7 +29,7 @@ _understood: set[Callable[..., Any]] = set()
 
 def is_layer(module: nn.Module) -> bool:
     children = module._modules
-    return all(isinstance(children.get(name), nn.ModuleDict) for name in ("lora_dropout", "lora_A"))
+    return "lora_dropout" in children and "lora_A" in children and isinstance(module.lora_A, nn.ModuleDict)
 
 
 def pairs(layer: Any) -> list[tuple[nn.Module, nn.Module]]:

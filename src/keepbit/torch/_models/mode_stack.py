@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 def innermost(kind: type[TorchFunctionMode]) -> list[TorchFunctionMode]:
     """The innermost mode of `kind` and every mode entered after it; empty if there is none."""
-    modes = []
+    modes: list[TorchFunctionMode] = []
     for depth in range(torch._C._len_torch_function_stack() - 1, -1, -1):
         modes.insert(0, torch._C._get_function_stack_at(depth))
         if isinstance(modes[0], kind):
