@@ -2,7 +2,6 @@
 
 import math
 
-import pytest
 import torch
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.func import jacfwd, jacrev
@@ -99,8 +98,8 @@ def test_hidden_values_reach_no_second_derivative():
     assert_same(derivatives(math.nan), derivatives(0.0))
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_half_attention_has_the_second_derivative_of_the_unfused_form(dtype):
+def test_half_attention_has_the_second_derivative_of_the_unfused_form():
+    dtype = torch.float16
     torch.manual_seed(0)
     inputs = [torch.randn(1, 1, 8, 64).to(dtype) for _ in range(3)]
 

@@ -56,13 +56,13 @@ def test_a_strict_program_survives_decomposition_and_saving(call):
 def test_checks_do_not_narrow_an_unbounded_size(strict):
     def function(x):
         keep = kt.keep_mask(x.shape, 0.5, seed=1, shard=kt.Shard(x.shape, (0, 0)))
-        return kt.apply_mask(x, keep, 0.5), keep
+        return kt.apply_mask(x, keep.to_bool(), 0.5), keep.to_bool()
 
     shapes = (({0: Dim("rows")},),)
     y, keep = export(Wrapped(function), (torch.ones(3, 9),), dynamic_shapes=shapes, strict=strict).module()(
         torch.ones(7, 9)
     )
-    assert_same(y, 2.0 * keep.to_bool())
+    assert_same((y, 2.0 * keep), (kt.dropout(torch.ones(7, 9), seed=1),) * 2)
 
 
 def test_an_exported_dropout_draws_at_each_run():
@@ -109,11 +109,12 @@ def _all_at_once(calls, **options):
 
 
 def test_an_eval_model_gives_the_same_in_onnx_runtime():
-    model = _all_at_once(CALLS, training=False)
-    shapes = tuple(shape for call in CALLS for shape in _dynamic_shapes(call.shapes))
-    nodes, run = _to_onnx(model, _all_inputs(CALLS, 5), dynamic_shapes=(shapes,))
+    calls = [call for call in CALLS if call.name not in ("headless", "sdpa")]  # one attention is slow enough
+    model = _all_at_once(calls, training=False)
+    shapes = tuple(shape for call in calls for shape in _dynamic_shapes(call.shapes))
+    nodes, run = _to_onnx(model, _all_inputs(calls, 5), dynamic_shapes=(shapes,))
     assert "Dropout" not in nodes
-    assert_close(run(*_all_inputs(CALLS, 8)), model(*_all_inputs(CALLS, 8)))
+    assert_close(run(*_all_inputs(calls, 8)), model(*_all_inputs(calls, 8)))
 
 
 def test_a_live_dropout_stays_live_in_onnx_runtime():

@@ -3,12 +3,13 @@
 import functools
 import math
 import operator
+import sys
 from typing import Any
 
 import numpy as np
 
 from keepbit._contract.arrays import Shape
-from keepbit._contract.scalars import check_shape
+from keepbit._contract.scalars import check_shape, is_fixed
 
 
 def packed_size(shape: Shape) -> int:
@@ -65,10 +66,10 @@ class BitMask:
         """Unpack to a bool array of `bits`' own array type; true means kept."""
         bits, count = self._bits, math.prod(self._shape)
         if hasattr(bits, "__array_namespace__"):
-            flat = bits.__array_namespace__().unpackbits(bits, bitorder="little").view(bool)
+            flat = bits.__array_namespace__().unpackbits(bits, bitorder="little").view(bool)[:count]
         else:  # PyTorch has no unpackbits
-            flat = (bits[:, None] & _place_values(bits)).flatten() != 0
-        return flat[:count].reshape(self._shape)
+            flat = _resized((bits[:, None] & _place_values(bits)).flatten() != 0, count)
+        return flat.reshape(self._shape)
 
     @classmethod
     def from_bool(cls, array: Any) -> "BitMask":
@@ -80,8 +81,7 @@ class BitMask:
         if hasattr(array, "__array_namespace__"):
             bits = array.__array_namespace__().packbits(array, axis=None, bitorder="little")
         else:  # PyTorch has no packbits
-            padded = array.new_zeros(8 * packed_size(array.shape)).byte()
-            padded[: array.numel()] = array.flatten()
+            padded = _resized(array.flatten(), 8 * packed_size(array.shape)).byte()
             places = (padded.view(-1, 8) * _place_values(padded)).unbind(1)
             bits = functools.reduce(operator.or_, places)  # ONNX has no sum of bytes
         return cls(bits, array.shape)
@@ -100,6 +100,19 @@ def rebuild_bitmask(bits: Any, shape: Shape) -> BitMask:
     return mask
 
 
-def _place_values(like: Any) -> Any:
+def _positions(count: int, like: Any) -> Any:
     # Made on the tensor's device: a copy from the host would break the capture of a CUDA graph.
-    return (2 ** (like.new_ones(8).long().cumsum(0) - 1)).byte()
+    return sys.modules["torch"].arange(count, device=like.device)
+
+
+def _place_values(like: Any) -> Any:
+    return (2 ** _positions(8, like)).byte()
+
+
+def _resized(flat: Any, size: int) -> Any:
+    """A flat bool tensor, cut or padded with false to `size`."""
+    count = flat.shape[0]
+    if not is_fixed(size):  # to slice would compare the two sizes, which export cannot prove
+        positions = _positions(size, flat)
+        return flat[positions.clamp(max=count - 1)] & (positions < count)
+    return flat[:size] if size <= count else sys.modules["torch"].cat([flat, flat.new_zeros(size - count)])

@@ -89,7 +89,7 @@ def as_tuple(value: Any) -> tuple[Any, ...]:
     return (value,)
 
 
-def _is_fixed(size: int) -> bool:
+def is_fixed(size: int) -> bool:
     """False for a size that PyTorch is tracing: to compare it would narrow the range that it exports with."""
     tracer = sys.modules.get("torch.fx.experimental.symbolic_shapes")
     return tracer is None or tracer.has_static_value(size)
@@ -99,7 +99,7 @@ def check_shape(name: str, value: Any) -> Shape:
     shape = tuple(check_integer(f"a size in {name}", size) for size in as_tuple(value))
     if any(size < 0 for size in shape):
         raise ValueError(f"{name} is {shape}; each size must be 0 or more")
-    if any(_is_fixed(count) and count > MAX_ELEMENTS for count in (math.prod(shape), *shape)):
+    if any(is_fixed(count) and count > MAX_ELEMENTS for count in (math.prod(shape), *shape)):
         raise ValueError(f"{name} is {shape}; it must have under 2**63 elements")
     return shape
 

@@ -112,7 +112,7 @@ def broadcast_from_first(tensor: Tensor, mesh: Any, mesh_axis: int) -> Tensor:
 
 def one_level_apply(function: type[Any]) -> Callable[..., Any]:
     """`function.apply` as a C++ operator's autograd step behaves: it records the current level alone."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return super(torch.autograd.Function, function).apply
 
 
 @contextmanager

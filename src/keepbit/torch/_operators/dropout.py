@@ -10,7 +10,7 @@ from keepbit import _formulas
 from keepbit.torch._backend import Backend, backend_for
 from keepbit.torch._internals import are_bare, is_bare_call
 from keepbit.torch._operators.base import Operator, Run, Tensors
-from keepbit.torch._operators.masks import APPLY_MASK, KEEP_MASK, Draw, Scaling, bool_mask, empty_bits, packed
+from keepbit.torch._operators.masks import APPLY_MASK, Draw, Scaling, bool_mask, empty_bits, packed
 from keepbit.torch._operators.plain import XP
 from keepbit.torch._operators.storage import check_storage
 
@@ -97,19 +97,38 @@ DROPOUT = Dropout()
 DROPOUT_WITH_BITS = DropoutWithBits()
 
 
-class _DropoutInPlace(torch.autograd.Function):
-    """Records the write and does not make it, so that a tensor which autograd refuses stays as it was."""
+def _overwrite(draw: Draw, x: Tensor, seed: Tensor | None, with_bits: bool) -> Tensor | None:
+    bits = empty_bits(x, draw.box.shape) if with_bits else None
+    backend_for(x.is_cuda).dropout(x, x, bits, draw.box, draw.p, draw.seed(seed))
+    return bits
+
+
+class _AskToWrite(torch.autograd.Function):
+    """Writes nothing. Autograd refuses a write only after `forward`, when a real one would have been made."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bits: Tensor, scaling: Scaling) -> Tensor:
+    def forward(ctx: Any, x: Tensor) -> Tensor:
         ctx.mark_dirty(x)
-        ctx.save_for_backward(bits)
-        ctx.scaling = scaling
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Tensor:
+        return dy
+
+
+class _DropoutInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, seed: Tensor | None, draw: Draw, made: list[Any]) -> Tensor:
+        # The bits leave through `made`, because a function that writes to a view may have only one result.
+        made.append(_overwrite(draw, x, seed, True))
+        ctx.mark_dirty(x)
+        ctx.save_for_backward(*made)
+        ctx.scaling = Scaling(draw.box.shape, draw.p)
         return x
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        return APPLY_MASK(ctx.scaling, (dy, *ctx.saved_tensors)), None, None
+        return APPLY_MASK(ctx.scaling, (dy, *ctx.saved_tensors)), None, None, None
 
 
 def dropout_in_place(draw: Draw, x: Tensor, seed: Tensor | None, with_bits: bool) -> Tensor | None:
@@ -120,14 +139,9 @@ def dropout_in_place(draw: Draw, x: Tensor, seed: Tensor | None, with_bits: bool
         x.copy_(y)
         return bits
     check_storage(("input", "seed"), (x, seed))
-    backend = backend_for(x.is_cuda)
     if x.requires_grad and torch.is_grad_enabled():
-        bits = KEEP_MASK.compute(draw, (x, seed))
-        _DropoutInPlace.apply(x, bits, Scaling(draw.box.shape, draw.p))
-        data = x.data  # its own version counter: a back end's writes are already accounted for
-        backend.apply_mask(data, data, bits, draw.box.shape, draw.p)
-        return bits
-    bits = empty_bits(x, draw.box.shape) if with_bits else None
-    backend.dropout(x, x, bits, draw.box, draw.p, draw.seed(seed))
+        made: list[Tensor] = []
+        _DropoutInPlace.apply(_AskToWrite.apply(x), seed, draw, made)
+        return made[0]
     torch.autograd.graph.increment_version(x)
-    return bits
+    return _overwrite(draw, x, seed, with_bits)
