@@ -28,7 +28,7 @@ def nonzero(*shape: int) -> torch.Tensor:
 def check_drops(name: str, y: torch.Tensor, x: torch.Tensor, p: float = P, draws: int | None = None) -> None:
     """The contenders' masks differ, so each must drop about the share `p` and scale the rest."""
     keep = y != 0
-    check_agreement(name, y, x.float() * keep / (1 - p), tolerance=4 * torch.finfo(x.dtype).eps)
+    check_agreement(name, y, x.double() * keep / (1 - p), tolerance=4 * torch.finfo(x.dtype).eps)
     dropped = 1 - keep.count_nonzero().item() / keep.numel()
     if abs(dropped - p) > 5 * math.sqrt(p * (1 - p) / (draws or x.numel())):
         raise AssertionError(f"{name} dropped {dropped:.2%} of the elements at p={p}")

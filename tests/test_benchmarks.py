@@ -86,6 +86,12 @@ def test_agreement_is_relative_to_the_finite_values():
         check_agreement("zeros", torch.tensor([0, -torch.inf]), expected)
 
 
+def test_agreement_keeps_float64_precision():
+    one = torch.ones(1, dtype=torch.float64)
+    with pytest.raises(AssertionError, match="disagrees"):
+        check_agreement("float64", one + 1e-12, one, tolerance=1e-15)
+
+
 def test_only_suites_are_listed():
     assert {"dropout", "softmax", "attention", "shard", "startup"} <= set(SUITES)
     assert not {"harness", "_peers", "__main__"} & set(SUITES)
