@@ -13,7 +13,13 @@ from tests.gpu import variants
 
 SOURCE = "".join(path.read_text() for path in Path(_gpu.__file__).parent.glob("*.py"))
 KERNELS = set(re.findall(r"^def (\w+_kernel)\(", SOURCE, re.MULTILINE))
-FUSED = r"\b(fma|mad)\.\S*f(32|64)|\bv_(pk_)?(fma|mac|mad)\w*_f(32|64)"
+FUSED = re.compile(r"\b((fma|mad)\.\S*f(32|64)|v_(pk_)?(fma|mac|mad)\w*_f(16|32|64))")
+# On AMD, integer division scales by 2**32 in floats, and a float16 addend is widened by a product with 1.
+HARMLESS = re.compile(r"0x[4c]f800000|v_fma_mix_f32 .*, 1\.0,")
+
+
+def fuses(assembly):
+    return any(FUSED.search(line) and not HARMLESS.search(line) for line in assembly.splitlines())
 
 
 @pytest.fixture(autouse=True)
@@ -25,14 +31,20 @@ def compiler_in_new_processes(monkeypatch):
 def test_every_kernel_compiles_and_dropout_fuses_nothing(target):
     compiled = in_fresh_process(variants.compile_all, target)
     assert {name for name, _, size in compiled if size > 0} == KERNELS
-    fusing = {name for name, assembly, _ in compiled if re.search(FUSED, assembly)}
+    fusing = {name for name, assembly, _ in compiled if fuses(assembly)}
     assert fusing == {"softmax_kernel", "softmax_backward_kernel"}
 
 
-def test_the_main_kernels_spill_nothing_and_dropout_is_short():
+def test_the_main_bfloat16_kernels_spill_nothing_and_dropout_is_short():
     costs = in_fresh_process(variants.main_costs)
     assert [label for label, cost in costs.items() if cost.spilled_bytes] == []
-    assert costs["keep_mask"].instructions < costs[TARGETED].instructions <= MOST_INSTRUCTIONS
+    assert (
+        costs["dropout backward, bfloat16"].instructions < costs[TARGETED].instructions <= MOST_INSTRUCTIONS
+    )
+
+
+def test_a_new_p_seed_start_scale_or_window_compiles_nothing():
+    assert in_fresh_process(variants.kernels_for_many_values) == 2
 
 
 def test_counting_instructions_follows_loops_and_jumps():

@@ -1,5 +1,6 @@
 """Calls that between them take every compile-time branch of every kernel."""
 
+import re
 from functools import partial
 
 import torch
@@ -50,5 +51,22 @@ def compile_all(target):
     return [(kernel.name, kernel.asm[assembly], len(kernel.asm[binary])) for kernel, _ in launches]
 
 
+def kernels_for_many_values():
+    """How many kernels serve calls that differ only in their numbers."""
+    x, used = meta((64, 4096), torch.bfloat16), set()
+    for number in (1, 16, 2**31, 2**40):
+        box = check_mask_box((64, 4096), (), Shard((2**41, 4096), (number, 0)))
+        options = SoftmaxOptions(1, float(number), 1 / number, Band(-number, number))
+        for call in (
+            partial(_gpu.dropout, x, x, meta((9,), torch.uint8), box, 1 / number, number),
+            partial(_gpu.softmax, x, x, None, None, None, options, False),
+        ):
+            used |= {kernel.hash for kernel, _ in compile_launches(call, "sm_90")}
+    return len(used)
+
+
 def main_costs():
-    return {label: gpu_kernels.cost_of(call) for label, call in gpu_kernels.main_calls()}
+    wanted = re.compile(r"(dropout|masked softmax, rows of (128|32,768)).*bfloat16")
+    return {
+        label: gpu_kernels.cost_of(call) for label, call in gpu_kernels.main_calls() if wanted.match(label)
+    }

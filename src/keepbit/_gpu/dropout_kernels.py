@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from keepbit._gpu.bits import draw_bytes, load_bytes, store_bytes, unpack
-from keepbit._gpu.floats import load_float, store_float, widen
+from keepbit._gpu.floats import already_rounded, load_float, store_float, widen
 from keepbit._gpu.launch import program_index
 from keepbit._gpu.philox import Stream, open_stream
 from keepbit._gpu.walks import offset_of
@@ -68,6 +68,8 @@ def _drop_block(
     values = tl.where(keep, values * scale, 0.0)
     if data.residual.pointer is not None:
         values += load_float(_places(data.residual, first, lane), in_bounds, scale.dtype)
+    if data.out.pointer.dtype.element_ty.is_fp16():
+        values = already_rounded(values)
     store_float(_places(data.out, first, lane), values, in_bounds)
 
 

@@ -25,6 +25,16 @@ def load_float(pointers: tl.tensor, in_bounds: tl.tensor | None, COMPUTE: tl.con
 
 
 @triton.jit
+def already_rounded(values: tl.tensor) -> tl.tensor:
+    """The same float32 values, with their origin hidden from the compiler.
+
+    AMD's would merge their last product or sum with a conversion to float16, and may then round only once.
+    """
+    unknown_zero = tl.num_programs(2) - 1
+    return (values.to(tl.int32, bitcast=True) | unknown_zero).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def store_float(pointers: tl.tensor, values: tl.tensor, in_bounds: tl.tensor | None) -> None:
     """Round to nearest, with ties to even."""
     if INTERPRETED and pointers.dtype.element_ty == tl.bfloat16:  # the interpreter's own conversion truncates

@@ -16,7 +16,7 @@ Box = tuple[slice, ...]
 # A block holds about this many scores, keys and values together, unless one query alone needs more.
 BLOCK_ELEMENTS = 2**24
 # Few queries let a block skip most of what a band hides.
-BLOCK_QUERIES = 256
+BLOCK_QUERIES = 128
 
 
 class Block(NamedTuple):
