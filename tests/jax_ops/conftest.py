@@ -14,6 +14,14 @@ def _exported(function):
     return lambda *arrays: jax.export.export(jax.jit(function))(*arrays).call(*arrays)
 
 
-@pytest.fixture(params=[jax.jit, _exported], ids=["kernel", "formula"])
+@pytest.fixture(params=["kernel", "formula"])
 def compiled(request):
-    return request.param
+    return {"kernel": jax.jit, "formula": _exported}[request.param]
+
+
+@pytest.fixture
+def quick_compilation():
+    """For tests of logic, whose time is nearly all XLA's. Tests of rounding need it to optimize."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)

@@ -1,6 +1,7 @@
 """The shared case lists, through the kernels and through the formulas.
 
-Each case is a program for XLA to compile, so these run the short lists.
+Each case is a program for XLA to compile, so the kernels run the short lists. The formulas take
+several times as long to compile, and run every fourth case of those.
 """
 
 import jax
@@ -9,7 +10,12 @@ import pytest
 
 import keepbit.jax as kb
 from tests import cases, reference
-from tests.jax_ops.support import split_case, wide_enough_for
+from tests.jax_ops.support import normal, split_case, wide_enough_for
+
+
+def in_both_forms(listed):
+    chosen = [("kernel", case) for case in listed] + [("formula", case) for case in listed[::4]]
+    return pytest.mark.parametrize(("compiled", "case"), chosen, ids=str, indirect=["compiled"])
 
 
 def evaluate(compiled, operator, arguments):
@@ -31,7 +37,7 @@ def with_gradients(compiled, operator, arguments, names, dy):
         return jax.tree.map(np.asarray, compiled(both)(arrays, dy))
 
 
-@pytest.mark.parametrize("case", cases.quick(cases.DROPOUT), ids=str)
+@in_both_forms(cases.quick(cases.DROPOUT))
 def test_dropout(compiled, case):
     arguments = case.arguments()
     dy = cases.output_gradient(arguments["x"])
@@ -40,13 +46,13 @@ def test_dropout(compiled, case):
     cases.assert_same_bits(gradients["x"], reference.dropout(**arguments | {"x": dy}))
 
 
-@pytest.mark.parametrize("case", cases.quick(cases.DROPOUT_ADD), ids=str)
+@in_both_forms(cases.quick(cases.DROPOUT_ADD))
 def test_dropout_add(compiled, case):
     arguments = case.arguments()
     cases.assert_same_bits(evaluate(compiled, kb.dropout_add, arguments), reference.dropout_add(**arguments))
 
 
-@pytest.mark.parametrize("case", cases.quick(cases.KEEP_MASK), ids=str)
+@in_both_forms(cases.quick(cases.KEEP_MASK))
 def test_keep_mask(compiled, case):
     arguments = case.arguments()
     keep = compiled(lambda: kb.keep_mask(**arguments))()
@@ -60,7 +66,7 @@ def test_known_masks(compiled, seed, p, first, expected):
     assert np.asarray(keep.bits).tobytes().hex(" ") == expected
 
 
-@pytest.mark.parametrize("case", cases.quick(cases.APPLY_MASK), ids=str)
+@in_both_forms(cases.quick(cases.APPLY_MASK))
 def test_apply_mask(compiled, case):
     arguments = case.arguments()
 
@@ -74,7 +80,7 @@ def test_apply_mask(compiled, case):
 
 
 @pytest.mark.parametrize("log", [False, True], ids=["plain", "log"])
-@pytest.mark.parametrize("case", cases.quick(cases.SOFTMAX), ids=str)
+@in_both_forms(cases.quick(cases.SOFTMAX))
 def test_softmax(compiled, case, log):
     arguments = case.arguments()
     hidden = ~reference.visible(arguments["x"].shape, **visibility_of(arguments))
@@ -91,7 +97,7 @@ def visibility_of(arguments):
     }
 
 
-@pytest.mark.parametrize("case", cases.quick(cases.ATTENTION), ids=str)
+@in_both_forms(cases.quick(cases.ATTENTION))
 def test_attention(compiled, case):
     arguments = case.arguments()
     dy = cases.output_gradient(reference.attention(**arguments).astype(arguments["q"].dtype))
@@ -99,3 +105,9 @@ def test_attention(compiled, case):
     out, gradients = with_gradients(compiled, kb.attention, arguments, names, dy)
     cases.check_attention(out, arguments)
     cases.check_attention_backward([gradients[name] for name in names], dy, arguments)
+
+
+def test_a_product_before_dropout_is_rounded_on_its_own(compiled):
+    x = normal(999)
+    expected = reference.dropout(np.asarray(x) * np.float32(1.3), 0.1, seed=7)
+    cases.assert_same_bits(compiled(lambda x: kb.dropout(x * 1.3, 0.1, seed=7))(x), expected)

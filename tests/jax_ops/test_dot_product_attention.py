@@ -12,6 +12,8 @@ import keepbit.jax as kb
 from tests import reference
 from tests.jax_ops.support import assert_close, normal
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 T, S = 5, 7
 MASK = np.random.default_rng(0).random((2, 1, T, S)) < 0.7
 MASK[..., 0] = True  # for a query that sees nothing, the two are meant to differ

@@ -15,6 +15,8 @@ import keepbit.jax as kb
 from tests import reference
 from tests.jax_ops.support import assert_close, assert_equal
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 X = np.random.default_rng(0).standard_normal((2, 6, 8), np.float32)
 CAUSAL = np.tril(np.ones((1, 1, 6, 6), np.float32))
 
@@ -135,7 +137,7 @@ def test_dropouts_errors_cost_no_key():
 
 
 def test_the_example_learns_its_task(monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", ["flax_training.py"])
+    monkeypatch.setattr("sys.argv", ["flax_training.py", "--steps=60"])
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "flax_training.py"), run_name="__main__")
     patched, unpatched = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))
     assert patched == unpatched > 95

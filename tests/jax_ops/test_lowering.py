@@ -22,7 +22,7 @@ from keepbit._cpu.xla.records import Registry
 from keepbit._layout.schedule import AnyPlan, schedule
 from keepbit.jax._custom_call import custom_call
 from tests import reference
-from tests.jax_ops.support import assert_equal, normal
+from tests.jax_ops.support import assert_close, assert_equal, normal
 
 
 def every_kernel(arrays, key):
@@ -49,6 +49,16 @@ def test_the_cpu_calls_kernels_with_no_callback_and_no_copy():
 def test_other_platforms_get_plain_32_bit_operators(platform):
     program = lowered_for(platform).as_text()
     assert "custom_call" not in program and "ui64" not in program
+
+
+def test_export_with_symbolic_sizes():
+    def function(x):
+        out = kb.dot_product_attention(x, x, x, is_causal=True, dropout_rate=0.2, dropout_rng=1)
+        return kb.masked_softmax(kb.dropout(out, 0.1, seed=2))
+
+    any_size = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, tokens, 3, 4"), "float32")
+    x = normal(2, 5, 3, 4)
+    assert_close(jax.export.export(jax.jit(function))(any_size).call(x), jax.jit(function)(x))
 
 
 def test_a_lack_of_scratch_memory_is_an_xla_error():

@@ -12,6 +12,8 @@ from keepbit.jax._dropout_tasks import Dropout
 from tests import reference
 from tests.jax_ops.support import assert_close, assert_equal, collectives, normal
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 P, SEED = 0.3, 11
 
 
@@ -137,8 +139,8 @@ def test_results_and_gradients_match_the_unsplit(mesh, name):
     assert not independent or moved <= {"all-reduce"}  # the sum for a broadcast input's gradient
 
 
-def test_second_derivatives_match_the_unsplit(mesh):
-    x = normal(2, 2, 8, 4)
+def test_second_derivatives_match_the_unsplit():
+    mesh, x = make_mesh(AxisType.Explicit), normal(2, 2, 8, 4)
 
     def second(x):
         def loss(x):

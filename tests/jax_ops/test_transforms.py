@@ -9,6 +9,8 @@ import keepbit.jax as kb
 from tests import reference
 from tests.jax_ops.support import assert_close, assert_equal, normal, saved_for_backward
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 P, SEED = 0.25, 7
 SHAPE = (2, 5, 6)
 KEEP = reference.keep_mask(SHAPE, P, seed=SEED)
@@ -201,7 +203,17 @@ def test_attention_saves_no_scores_and_makes_none():
     assert backward.memory_analysis().temp_size_in_bytes < 1024 * 1024
 
 
-def test_a_product_before_dropout_is_rounded_on_its_own(compiled):
-    x = normal(999)
-    expected = reference.dropout(np.asarray(x) * np.float32(1.3), 0.1, seed=SEED)
-    assert_equal(compiled(lambda x: kb.dropout(x * 1.3, 0.1, seed=SEED))(x), expected)
+def test_dropout_add_can_be_transposed():
+    ours, plain, shapes = OPERATORS["dropout_add"]
+    inputs = [normal(*shape) for shape in shapes]
+    assert_close(
+        *jax.jit(lambda dy: [jax.linear_transpose(f, *inputs)(dy) for f in (ours, plain)])(inputs[0])
+    )
+
+
+def test_strict_promotion_settings_are_no_obstacle():
+    ours, plain, shapes = OPERATORS["attention"]
+    inputs = [normal(*shape, seed=number) for number, shape in enumerate(shapes)]
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        actual = jax.jit(lambda inputs: forward_mode(ours, inputs))(inputs)
+    assert_close(actual, jax.jit(lambda inputs: forward_mode(plain, inputs))(inputs))

@@ -85,11 +85,12 @@ def keep_mask(
     axis = _split_into_runs(shape, whole)
     runs, length = shape[:axis], math.prod(shape[axis:])
     high, low = (half[..., None] for half in _run_starts(xp, runs, whole, first_index))
+    words_a_run = (length + 31) // 32
     # A run may start inside a word, so it takes one word more, and is then shifted down.
-    steps = xp.arange(math.ceil(length / 32) + 1, dtype=np.uint32)
+    steps = xp.arange(words_a_run + 1, dtype=np.uint32)
     first_word = Wide(high >> 5, (high << 27) | (low >> 5))
     words = _keep_words(xp, repeat, wide.add(first_word, Wide(xp.zeros_like(steps), steps)), p, seed)
     shift = low & 31
     aligned = (words[..., :-1] >> shift) | (words[..., 1:] << 1 << (31 - shift))
     bits = (aligned[..., None] >> xp.arange(32, dtype=np.uint32)) & 1
-    return (bits != 0).reshape(*runs, -1)[..., :length].reshape(shape)
+    return (bits != 0).reshape(*runs, 32 * words_a_run)[..., :length].reshape(shape)

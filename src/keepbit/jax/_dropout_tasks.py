@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+from jax.interpreters import ad
 
 from keepbit import _formulas
 from keepbit._contract.arrays import Shape, compute_type
@@ -59,7 +60,15 @@ class Dropout(Task):
         return [sum(terms[1:], terms[0]).astype(y.dtype)]
 
     def cotangents(self, operands: Operands, cotangent: jax.Array) -> Operands:
-        return {"x": _on_other_data(self, operands, cotangent)}
+        data = {name: array for name, array in operands.items() if name not in PER_EXAMPLE}
+        if data.keys() == {"x"}:
+            return {"x": _on_other_data(self, operands, cotangent)}
+        # `tangents` never gives this form, but `jax.linear_transpose` can. Its transpose is its gradient.
+        zeros = {
+            name: ad.zeros_like_aval(array.aval) if ad.is_undefined_primal(array) else array
+            for name, array in data.items()
+        }
+        return jax.vjp(lambda moved: run(self, operands | moved)[0], zeros)[1](cotangent)[0]
 
 
 @dataclass(frozen=True)

@@ -43,16 +43,19 @@ def by_kernel(task: Task, operands: Operands) -> Results:
     return [jnp.moveaxis(stacked, 0, axis) for stacked in jax.lax.map(one_example, jnp.arange(count))]
 
 
-def with_auto_axes(function: Callable[..., Results], result_types: Results) -> Callable[..., Results]:
-    """On a mesh with explicit axes, state the results' shardings and leave the steps between to XLA."""
+def leniently(function: Callable[..., Results], result_types: Results) -> Callable[..., Results]:
+    """Free `function` from strict promotion rules, and from stating any sharding but its results'."""
     mesh = result_types[0].sharding.mesh
-    if not mesh.explicit_axes:
-        return function
 
     def call(*arguments: Any) -> Results:
-        with jax.sharding.use_abstract_mesh(mesh):
-            specs = [aval.sharding.spec for aval in result_types]
-            return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)(*arguments)
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            if not mesh.explicit_axes:
+                return function(*arguments)
+            with jax.sharding.use_abstract_mesh(mesh):
+                specs = [aval.sharding.spec for aval in result_types]
+                return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)(
+                    *arguments
+                )
 
     return call
 
@@ -79,7 +82,7 @@ def _lower(
         evaluate = _choose(context.module_context, task, arrays[0].ndim, locally)
         return list(evaluate(task, dict(zip(names, arrays, strict=True))))
 
-    return mlir.lower_fun(with_auto_axes(body, context.avals_out))(context, *values)
+    return mlir.lower_fun(leniently(body, context.avals_out))(context, *values)
 
 
 def register(primitive: Primitive) -> None:

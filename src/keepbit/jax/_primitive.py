@@ -61,9 +61,7 @@ def _formula_tangents(task: Task, operands: Operands, results: Results, tangents
         moving = {name: operands[name] for name in tangents}
         return jax.jvp(lambda moved: list(task.formula(operands | moved)), (moving,), (tangents,))[1]
 
-    return _lowering.with_auto_axes(differentiate, [jax.typeof(result) for result in results])(
-        operands, tangents
-    )
+    return _lowering.leniently(differentiate, [jax.typeof(result) for result in results])(operands, tangents)
 
 
 def _jvp(primals: Results, tangents: Results, *, task: Task, names: Names) -> tuple[Results, Results]:
