@@ -66,7 +66,7 @@ def split(model, mesh):
 
 def train(model, steps):
     text = torch.tensor(list("".join(topics.values()).encode()[:50_000]))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     torch.manual_seed(1)  # alike on all ranks, which see the same batches and the same replicated tensors
     losses = []
     for _ in range(steps):

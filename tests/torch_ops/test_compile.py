@@ -95,6 +95,16 @@ def test_a_checkpoint_under_a_memory_budget():
         _assert_backward_uses_the_drawn_masks(_compile(function, PARTITIONED))
 
 
+def test_transforms_under_a_memory_budget_are_right_or_loud():
+    x = torch.ones(2, 64, requires_grad=True)
+    with torch._functorch.config.patch(activation_memory_budget=0.0):
+        y = _compile(vmap(kt.dropout, randomness="different"), PARTITIONED)(x)
+        assert not torch.equal(y[0], y[1])
+        assert_same(torch.autograd.grad(y.sum(), x)[0], y)
+        with pytest.warns(UserWarning, match="activation_memory_budget"):
+            _compile(grad(lambda x: kt.dropout(x).sum()), PARTITIONED)(x)
+
+
 @pytest.mark.skipif(
     not hasattr(torch.autograd.graph, "region_activation_memory_budget"), reason="needs PyTorch 2.13"
 )

@@ -5,11 +5,13 @@ give backward another mask. It saves and replays the generator's state only for 
 a checkpoint, and Inductor's own stand-ins for `randint` lose that mark. Hence an operator of our own.
 """
 
+import warnings
+
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from keepbit.torch._internals import may_recompute_anything
+from keepbit.torch._internals import checkpoints_are_allowed, may_recompute_anything
 
 
 @torch.library.custom_op("keepbit::seed_like", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded])
@@ -18,11 +20,21 @@ def _seed_like(like: Tensor) -> Tensor:
 
 
 _seed_like.register_fake(torch.empty_like)
+_seed_like.register_vmap(lambda info, in_dims, like: (_seed_like(like), in_dims[0]))
 
 
 @torch.compiler.assume_constant_result
-def is_set() -> bool:
-    return may_recompute_anything()
+def should_replay() -> bool:
+    if not (torch.is_grad_enabled() and may_recompute_anything()):
+        return False
+    if not checkpoints_are_allowed():
+        warnings.warn(
+            "under activation_memory_budget < 1, a seed drawn inside torch.func.grad or vjp may be drawn "
+            "again if the compiled function's own result is differentiated, which gives wrong gradients; "
+            "draw the seed outside the transform with draw_seed, and pass it as seed=",
+            stacklevel=1,
+        )
+    return checkpoints_are_allowed()
 
 
 def draw_replayably(device: torch.device | str | int | None) -> Tensor:

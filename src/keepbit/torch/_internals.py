@@ -11,6 +11,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.fx.traceback import get_current_meta
 from torch.nn import Parameter
 from torch.utils import _pytree
 
@@ -19,6 +20,7 @@ __all__ = [
     "are_bare",
     "below_autograd",
     "broadcast_from_first",
+    "checkpoints_are_allowed",
     "forward_mode",
     "forward_mode_is_enabled",
     "is_bare_call",
@@ -35,6 +37,7 @@ TRACER_TYPES = (FakeTensor, FunctionalTensor)
 
 forward_mode = forward_ad._set_fwd_grad_enabled
 forward_mode_is_enabled = torch._C._is_fwd_grad_enabled
+checkpoints_are_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled
 one_transform_level = enable_single_level_autograd_function
 
 
@@ -83,8 +86,9 @@ def overrides_operators(kind: type[Any]) -> bool:
 
 def may_recompute_anything() -> bool:
     """Whether the graph being traced has a memory budget, its own or the global one."""
-    config = torch._functorch.config
-    annotations = torch.fx.traceback.get_current_meta().get("custom", {})
+    from torch._functorch import config  # slow to import, and only a compiler asks
+
+    annotations = get_current_meta().get("custom", {})
     budget = annotations.get("_region_activation_memory_budget", config.activation_memory_budget)
     return budget < 1 or config.aggressive_recomputation
 

@@ -47,7 +47,7 @@ def draw_seed(
     if generator is None and torch.compiler.is_dynamo_compiling():
         from keepbit.torch import _budget
 
-        if _budget.is_set() and torch.is_grad_enabled():
+        if _budget.should_replay():
             return _budget.draw_replayably(device)
     if generator is None:
         return _draw(device=device)
