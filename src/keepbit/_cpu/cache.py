@@ -30,18 +30,14 @@ def cache_folder() -> Path:
 
 
 @functools.cache
-def _fingerprint() -> str:
+def fingerprint() -> str:
+    """A hash of the processor and of all the source that shapes a kernel or its plan."""
     from keepbit._cpu.simd import target
 
     digest = hashlib.sha256(target.IDENTITY.encode())
     for path in sorted([*_PACKAGE.glob("_cpu/**/*.py"), *_PACKAGE.glob("_layout/*.py")]):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:24]
-
-
-def identity(name: str, dtype: str | None) -> str:
-    """A name for a function's machine code that is the same in every process."""
-    return f"{name}-{dtype or 'any'}-{_fingerprint()}"
 
 
 def _read(path: Path) -> bytes | None:
@@ -79,7 +75,7 @@ def _compile(module: str, name: str, parameters: Sequence[type], dtype: str | No
 def _load(module: str, name: str, parameters: tuple[type, ...], dtype: str | None) -> int:
     from keepbit._cpu.simd import target
 
-    path = cache_folder() / f"{identity(name, dtype)}.bin"
+    path = cache_folder() / f"{name}-{dtype or 'any'}-{fingerprint()}.bin"
     object_code = _read(path)
     if object_code is None:
         object_code = _compile(module, name, parameters, dtype)

@@ -45,8 +45,11 @@ def visible_range(call: Any, query: int, length_offset: int, length_type: int, k
 
 @routine
 def logits_at(line: Any, at: int, model: Any) -> Any:
-    """`line` is (scores, bias, where, scale), with a null pointer for what is absent."""
-    scores, bias, where, scale = line
+    """`line` is (scores, bias, where, caps, scale), with a null pointer for what is absent.
+
+    Caps stand for `where` at a third of the cost. They turn a visible NaN into +inf, which spoils a row alike.
+    """
+    scores, bias, where, caps, scale = line
     raw = load_like(scores + at, model)
     logits = raw * scale
     if address(bias) != 0:
@@ -54,7 +57,30 @@ def logits_at(line: Any, at: int, model: Any) -> Any:
         logits = select((raw == HIDDEN) | (added == HIDDEN), HIDDEN, logits + added)
     if address(where) != 0:
         logits = select(load_like(where + at, model) != 0, logits, HIDDEN)
+    if address(caps) != 0:
+        logits = minimum(logits, load_like(caps + at, model))
     return logits
+
+
+@routine
+def _form_steps(logits: Any, line: Any, start: int, end: int, tops: Any) -> Any:
+    at = start
+    while at + lanes(tops) <= end:
+        step = logits_at(line, at, tops)
+        store(logits + at, step)
+        tops, at = maximum(step, tops), at + lanes(tops)
+    return max_registers(tops), at
+
+
+@routine
+def _form_edge(logits: Any, line: Any, at: int, visible: Any, readable: int, top: Any) -> Any:
+    inside = minimum(at, readable - lanes(top))
+    shown = lanes_within(top, visible[0] - inside, visible[1] - inside)
+    edge = select(shown, logits_at(line, inside, top), HIDDEN)
+    if inside < at:
+        store(logits + at, splat(HIDDEN, top))
+    store(logits + inside, edge)
+    return maximum(edge, top)
 
 
 @routine
@@ -64,22 +90,14 @@ def form_logits(logits: Any, line: Any, first: int, start: int, end: int, readab
     Only `start` up to `end` can be visible. The line has `readable` elements, at least one vector.
     Return the maximum of each lane, NaN aside.
     """
-    top, wide = splat(HIDDEN, logits), splat(HIDDEN, logits, 4)
-    at = first
+    (scores, bias, where, caps, scale), at, top = line, first, splat(HIDDEN, logits)
+    while at < start:
+        top, at = _form_edge(logits, line, at, (start, end), readable, top), at + lanes(top)
+    if address(bias) | address(where) == 0:  # a loop of its own, with registers to spare
+        plain = scores, pointer(bias, 0), pointer(where, 0), caps, scale
+        middle, at = _form_steps(logits, plain, at, end, splat(HIDDEN, logits, 4))
+    else:
+        middle, at = _form_steps(logits, line, at, end, splat(HIDDEN, logits, 4))
     while at < end:
-        if at >= start and at + lanes(wide) <= end:
-            step = logits_at(line, at, wide)
-            store(logits + at, step)
-            wide = maximum(step, wide)
-            at += lanes(wide)
-        else:
-            inside = minimum(at, readable - lanes(top))
-            edge = select(
-                lanes_within(top, start - inside, end - inside), logits_at(line, inside, top), HIDDEN
-            )
-            if inside < at:
-                store(logits + at, splat(HIDDEN, top))
-            store(logits + inside, edge)
-            top = maximum(edge, top)
-            at += lanes(top)
-    return maximum(max_registers(wide), top)
+        top, at = _form_edge(logits, line, at, (start, end), readable, top), at + lanes(top)
+    return maximum(middle, top)

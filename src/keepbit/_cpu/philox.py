@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from keepbit._cpu.simd.bridge import hot_routine, routine, traced
-from keepbit._cpu.simd.lanes import any_lane, lanes, narrow, positions, select, splat, to_bits, trailing_zeros
-from keepbit._cpu.simd.memory import fill_bytes, load, on_stack, pointer, prefetch, store
-from keepbit._cpu.simd.values import I64, U32, U64, Value, as_value
+from keepbit._cpu.simd.bridge import NO, YES, hot_routine, routine, traced
+from keepbit._cpu.simd.lanes import any_lane, lanes, narrow, positions, splat, to_bits, trailing_zeros
+from keepbit._cpu.simd.memory import fill_bytes, load, pointer, prefetch, store
+from keepbit._cpu.simd.values import I64, U32, U64, Pointer, Value, as_value
 from keepbit._layout.schedule import CACHE_LINE
 
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
@@ -48,27 +48,56 @@ def _compare(planes: tuple[Value, ...], group: Any, threshold: Value, keep: Valu
     return keep, undecided
 
 
-@routine
-def _finish(
-    words: Any, indices: Any, undecided: Any, pending: Any, count: int, call: Any, planes: Any
-) -> None:
-    """Decide the rest of the `count` words that `pending` lists."""
-    seed, threshold, step = call.seed, call.threshold, lanes(U32)
-    own_indices, own_words = on_stack(U64, step), on_stack(U32, step)
-    for first in range(0, count, step):
-        for position in range(step):
-            word = pending[select(first + position < count, first + position, first)]
-            own_indices[position], own_words[position] = indices[word], undecided[word]
-        keep, left, group = splat(-1, U32), load(own_words), 2
-        while group < 16 and threshold << 4 * group != 0 and any_lane(left != 0):
-            keep, left = _compare(planes(load(own_indices, 2), group, seed), group, threshold, keep, left)
-            group += 1
-        store(own_words, keep)
-        for position in range(step):
-            words[pending[select(first + position < count, first + position, first)]] &= own_words[position]
+@traced
+def _load_batch(words: Pointer) -> Value:
+    return load(words, 64 // lanes(words))
 
 
 @hot_routine
+def _start_words(
+    words: Any, count: int, call: Any, lists: Any, ahead: Any, planes: Any, two_groups: Any
+) -> None:
+    """Compare every word's first four or eight planes."""
+    (indices, undecided), (next_line, bytes_for_word) = lists, ahead
+    seed, threshold = call.seed, call.threshold
+    for first in range(0, count, lanes(U32)):
+        end_line = next_line + lanes(U32) * bytes_for_word
+        while next_line < end_line:
+            prefetch(next_line, _BURST)
+            next_line += _BURST
+        index, keep = load(indices + first, 2), splat(-1, U32)
+        keep, left = _compare(planes(index, 0, seed), 0, threshold, keep, keep)
+        if two_groups:
+            keep, left = _compare(planes(index, 1, seed), 1, threshold, keep, left)
+        store(words + first, keep)
+        store(undecided + first, left)
+
+
+@hot_routine
+def _finish_words(words: Any, count: int, call: Any, lists: Any, pending: Any, planes: Any) -> None:
+    """Eight planes settle 7 words in 8. The others are packed together, to work on them in full vectors."""
+    (indices, undecided), waiting = lists, 0
+    seed, threshold, step = call.seed, call.threshold, lanes(U32)
+    for batch in range(0, count, 64):
+        unsettled = to_bits(_load_batch(undecided + batch) != 0)
+        if count - batch < 64:
+            unsettled &= (1 << count - batch) - 1
+        while unsettled != 0:
+            word = batch + trailing_zeros(unsettled)
+            pending[waiting], indices[waiting], undecided[waiting] = word, indices[word], undecided[word]
+            waiting, unsettled = waiting + 1, unsettled & unsettled - 1
+    store(undecided + waiting, splat(0, U32))
+    for first in range(0, waiting, step):
+        index, keep, left, group = load(indices + first, 2), splat(-1, U32), load(undecided + first), 2
+        while group < 16 and threshold << 4 * group != 0 and any_lane(left != 0):
+            keep, left = _compare(planes(index, group, seed), group, threshold, keep, left)
+            group += 1
+        store(undecided + first, keep)
+    for position in range(waiting):
+        words[pending[position]] &= undecided[position]
+
+
+@routine
 def decide_words(
     words: Any, count: int, call: Any, buffers: Any, scratch: int, ahead: Any, planes: Any
 ) -> None:
@@ -76,36 +105,15 @@ def decide_words(
 
     `ahead` is (address, bytes for each word): memory to fetch while the arithmetic runs.
     """
-    seed, threshold, step = call.seed, call.threshold, lanes(U32)
-    if threshold == 0:  # p=0, or p=1 with its threshold of 2**64
+    lists = pointer(U64, scratch + buffers.indices), pointer(U32, scratch + buffers.undecided)
+    if call.threshold == 0:  # p=0, or p=1 with its threshold of 2**64
         fill_bytes(words, 255 if call.keep_scale != 0 else 0, 4 * count)
-        return
-    indices, undecided = pointer(U64, scratch + buffers.indices), pointer(U32, scratch + buffers.undecided)
-    pending, pending_count = pointer(U32, scratch + buffers.pending), 0
-    next_line, bytes_for_word = ahead
-    # Eight planes settle 7 words in 8. The others wait, so that they too are worked on in full vectors.
-    for batch in range(0, count, 64):
-        unsettled, first = 0, batch
-        while first < count and first < batch + 64:
-            end_line = next_line + step * bytes_for_word
-            while next_line < end_line:
-                prefetch(next_line, _BURST)
-                next_line += _BURST
-            index, keep = load(indices + first, 2), splat(-1, U32)
-            keep, left = _compare(planes(index, 0, seed), 0, threshold, keep, keep)
-            if threshold << 4 != 0:
-                keep, left = _compare(planes(index, 1, seed), 1, threshold, keep, left)
-            store(words + first, keep)
-            store(undecided + first, left)
-            unsettled |= to_bits(left != 0) << first - batch
-            first += step
-        if count - batch < 64:
-            unsettled &= (1 << count - batch) - 1
-        while unsettled != 0 and threshold << 8 != 0:
-            pending[pending_count] = batch + trailing_zeros(unsettled)
-            pending_count += 1
-            unsettled &= unsettled - 1
-    _finish(words, indices, undecided, pending, pending_count, call, planes)
+    elif call.threshold << 4 == 0:
+        _start_words(words, count, call, lists, ahead, planes, NO)
+    else:
+        _start_words(words, count, call, lists, ahead, planes, YES)
+        if call.threshold << 8 != 0:
+            _finish_words(words, count, call, lists, pointer(U32, scratch + buffers.pending), planes)
 
 
 @routine

@@ -6,12 +6,13 @@ A matrix is (pointer, elements from one row to the next).
 from typing import Any
 
 from keepbit._cpu.simd import target
-from keepbit._cpu.simd.bridge import Static, hot_routine, routine, traced
-from keepbit._cpu.simd.lanes import lanes, multiply_add, splat, transpose
+from keepbit._cpu.simd.bridge import NO, YES, hot_routine, routine, traced
+from keepbit._cpu.simd.lanes import lanes, multiply_add, splat
 from keepbit._cpu.simd.memory import load, load_like, read, store
 from keepbit._cpu.simd.values import Pointer, Value
+from keepbit._cpu.stages import transpose_square
 
-AS_IS, TRANSPOSED = Static(False), Static(True)
+AS_IS, TRANSPOSED = NO, YES
 
 # Six rows of these, one row of the right matrix and a broadcast fill the registers.
 _PANEL_REGISTERS = 4 if target.REGISTERS == 32 and target.VECTOR_BITS < 512 else 2
@@ -105,13 +106,6 @@ def multiply(result: Any, left: Any, right: Any, rows: int, sizes: Any, transpos
             row += 2
 
 
-@traced
-def _transpose_square(destination: Matrix, source: Matrix) -> None:
-    rows = [load(source[0] + number * source[1]) for number in range(lanes(source[0]))]
-    for number, column in enumerate(transpose(rows)):
-        store(destination[0] + number * destination[1], column)
-
-
 @hot_routine
 def transpose_matrix(destination: Any, source: Any, rows: int, columns: int) -> None:
     """Both sizes, which are the source's, are rounded up to whole vectors."""
@@ -119,4 +113,4 @@ def transpose_matrix(destination: Any, source: Any, rows: int, columns: int) -> 
     for row in range(0, rows, step):
         for column in range(0, columns, step):
             corner = destination[0] + (column * destination[1] + row), destination[1]
-            _transpose_square(corner, (source[0] + (row * source[1] + column), source[1]))
+            transpose_square(corner, (source[0] + (row * source[1] + column), source[1]), step)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from keepbit._cpu import records
-from keepbit._cpu.cache import function_address, identity
+from keepbit._cpu.cache import function_address
 from keepbit._cpu.threads.records import Scratch, Team
 from keepbit._cpu.threads.teams import runner_address
 from keepbit._layout.schedule import AnyPlan
@@ -17,12 +17,11 @@ PLAN_CACHE_SIZE = 1024
 class Program(NamedTuple):
     kernel: int  # the address of a C function (plan, call, chunk, scratch)
     plan: bytes
-    identity: str  # the kernel's, for those who must find it again in another process
 
 
 def make_program(module: str, name: str, dtype: str, plan: tuple[Any, ...], call: type) -> Program:
     kernel = function_address(module, name, (type(plan), call, int, Scratch), dtype)
-    return Program(kernel, records.pack(plan), identity(name, dtype))
+    return Program(kernel, records.pack(plan))
 
 
 def run_address() -> int:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from keepbit._cpu.simd.bridge import routine, traced
-from keepbit._cpu.simd.lanes import item_size, lanes, minimum
+from keepbit._cpu.simd.lanes import item_size, lanes, minimum, transpose
 from keepbit._cpu.simd.memory import load_stored, pointer, shifted, store
 from keepbit._cpu.simd.values import BF16, F16, F32, F64, FLAG, U16, U32, U64, Pointer, Value, spread
 from keepbit._layout.axes import TYPE_CODES
@@ -99,3 +99,11 @@ def is_float_type(type_code: Value, model: Pointer) -> Any:
 @routine
 def is_flag_type(type_code: int) -> bool:
     return type_code >> 4 == 1
+
+
+@traced
+def transpose_square(destination: tuple[Pointer, Any], source: tuple[Pointer, Any], size: int) -> None:
+    """Each side is (pointer, elements from one row to the next). Rows are stored first to last."""
+    rows = [load_stored(source[0] + number * source[1], size) for number in range(size)]
+    for number, column in enumerate(transpose(rows)):
+        store(destination[0] + number * destination[1], column)

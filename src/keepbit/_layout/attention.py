@@ -5,14 +5,13 @@ batch entries. A chunk walks a group's keys a tile at a time, and for each tile 
 """
 
 import math
-from typing import NamedTuple
 
 from keepbit._contract.arrays import Shape, compute_type
+from keepbit._layout.attention_records import AttentionPlan, Buffers, Gradient, Gradients, Inputs, Operand
 from keepbit._layout.axes import (
     ITEM_SIZES,
     TYPE_CODES,
     Strided,
-    Walk,
     broadcast_strides,
     ceil_div,
     contiguous,
@@ -23,130 +22,14 @@ from keepbit._layout.axes import (
     type_code,
     walk,
 )
-from keepbit._layout.dropout import StreamBuffers, stream_buffers
-from keepbit._layout.schedule import CACHE_LINE, WIDEST_STEP, Schedule, carve, schedule
+from keepbit._layout.dropout import stream_buffers
+from keepbit._layout.schedule import CACHE_LINE, WIDEST_STEP, carve, schedule
 
 KEY_TILE = 256
 SUM_CHUNK = 2**15  # elements of a gradient that one chunk clears or sums
 _ROW_BLOCK = 96
 _FORWARD_ROWS = 576  # enough to pay for packing the keys, and few enough to stay in L2
 _WIDEST_PANEL = 32
-
-
-class Inputs(NamedTuple):
-    """`lengths` has its aligned shape. `whole` is the mask's whole shape, with 1 on shared axes."""
-
-    q: Strided
-    k: Strided
-    v: Strided
-    bias: Strided | None
-    where: Strided | None
-    lengths: Strided | None
-    out: Strided
-    scores: Shape
-    whole: Shape
-
-
-class Gradients(NamedTuple):
-    dy: Strided
-    dq: Strided
-    dk: Strided
-    dv: Strided
-    dbias: Strided | None
-
-
-class Operand(NamedTuple):
-    """For keys and values, `rows` walks the keys."""
-
-    type_code: int
-    groups: Walk
-    rows: Walk
-    stride: int
-
-
-class Gradient(NamedTuple):
-    """Chunks write `target`. If they would collide, that is copies in the shared scratch, summed at the end."""
-
-    target: Operand
-    in_scratch: bool
-    offset: int
-    split_stride: int  # from one part's or slice's copy to the next
-    copies: int
-    count: int
-    type_code: int  # of the array itself
-    walk: Walk
-    first_chunk: int  # within the last pass
-
-
-class Buffers(NamedTuple):
-    stream: int
-    # For each of the chunk's rows.
-    q: int
-    dy: int
-    result: int  # the output before it is normalised; backward: dq
-    top: int
-    total: int
-    delta: int
-    start: int
-    end: int
-    where_at: int
-    bias_at: int
-    index_at: int
-    place_at: int
-    dbias_at: int
-    # For each key of a tile.
-    k: int
-    k_transposed: int
-    v: int
-    v_transposed: int
-    dk: int
-    dv: int
-    key_at: int
-    # For each row of a block.
-    scores: int
-    dscores: int
-    where: int
-    bias: int
-    where_line: int
-    bias_line: int
-    first_bit: int
-    new_top: int
-
-
-class AttentionPlan(NamedTuple):
-    schedule: Schedule
-    buffers: Buffers
-    stream: StreamBuffers
-    rows: int
-    keys: int
-    depth: int  # D
-    width: int  # E
-    depth_pitch: int
-    width_pitch: int
-    key_pitch: int
-    key_tile: int
-    block_rows: int
-    chunk_rows: int
-    slices: int  # chunks that share out a group's rows
-    parts: int  # chunks that share out its keys
-    members: int  # groups that add to the same dbias, and so take turns
-    teams: int  # chunks that share out the members, each with a copy of dbias
-    team_stride: int
-    q: Operand
-    k: Operand
-    v: Operand
-    bias: Operand
-    where: Operand
-    lengths: Operand
-    query: Operand  # its offset is the row's position among the queries
-    index: Operand  # its offset is the row's stream index, less the first
-    out: Operand
-    stats: Operand
-    dy: Operand
-    dq: Gradient
-    dk: Gradient
-    dv: Gradient
-    dbias: Gradient
 
 
 class _Axes:
@@ -309,35 +192,41 @@ def plan_attention(inputs: Inputs, gradients: Gradients | None, threads: int) ->
         passes = schedule([chunks * parts, chunks if parts > 1 else 0], own_bytes, partial_bytes)
     else:
         planned, shared_bytes, summing = _plan_gradients(axes, inputs, gradients, slices, parts, teams)
-        clearing = ceil_div(planned[3].copies * planned[3].count, SUM_CHUNK)
+        clearing = ceil_div(planned[3].copies * planned[3].elements, SUM_CHUNK)
         passes = schedule([clearing, units * teams * slices * parts, summing], own_bytes, shared_bytes)
-    dbias = planned[3]
+    dq, dk, dv, dbias = planned
     return AttentionPlan(
-        passes,
-        buffers,
-        stream,
-        rows,
-        keys,
-        depth,
-        width,
-        depth_pitch,
-        width_pitch,
-        key_pitch,
-        key_tile,
-        block_rows,
-        chunk_rows,
-        slices,
-        parts,
-        axes.members,
-        teams,
-        dbias.copies // teams * dbias.count * item_size,
-        by_row_of(inputs.q),
-        *(axes.by_key(strides_of(array, axes.rank), type_code(array)) for array in (inputs.k, inputs.v)),
-        *map(by_row_of, (inputs.bias, inputs.where, inputs.lengths)),
-        axes.by_row((*(0,) * (axes.rank - 2), 1, 0)),
-        axes.by_row(axes.element_strides(inputs.whole)),
-        by_row_of(inputs.out),
-        by_row_of(contiguous(compute, (*inputs.scores[:-1], 2))),
-        by_row_of(gradients.dy if gradients else None),
-        *planned,
+        schedule=passes,
+        buffers=buffers,
+        stream=stream,
+        rows=rows,
+        keys=keys,
+        depth=depth,
+        width=width,
+        depth_pitch=depth_pitch,
+        width_pitch=width_pitch,
+        key_pitch=key_pitch,
+        key_tile=key_tile,
+        block_rows=block_rows,
+        chunk_rows=chunk_rows,
+        slices=slices,
+        parts=parts,
+        members=axes.members,
+        teams=teams,
+        team_stride=dbias.copies // teams * dbias.elements * item_size,
+        q=by_row_of(inputs.q),
+        k=axes.by_key(strides_of(inputs.k, axes.rank), type_code(inputs.k)),
+        v=axes.by_key(strides_of(inputs.v, axes.rank), type_code(inputs.v)),
+        bias=by_row_of(inputs.bias),
+        where=by_row_of(inputs.where),
+        lengths=by_row_of(inputs.lengths),
+        query=axes.by_row((*(0,) * (axes.rank - 2), 1, 0)),
+        stream_index=axes.by_row(axes.element_strides(inputs.whole)),
+        out=by_row_of(inputs.out),
+        stats=by_row_of(contiguous(compute, (*inputs.scores[:-1], 2))),
+        dy=by_row_of(gradients.dy if gradients else None),
+        dq=dq,
+        dk=dk,
+        dv=dv,
+        dbias=dbias,
     )

@@ -22,11 +22,10 @@ from keepbit._layout.axes import (
     type_code,
     walk,
 )
-from keepbit._layout.schedule import WIDEST_STEP, Schedule, carve, schedule
+from keepbit._layout.schedule import STREAMING_BYTES, WIDEST_STEP, Schedule, carve, schedule
 
-BLOCK = 2048  # elements; a block's data is still in L1 once its mask is drawn
+BLOCK = 4096  # elements; a block's data is still in L1 once its mask is drawn
 TILES_IN_CHUNK = 128
-_STREAMING_BYTES = 12 * 2**20  # an output this large would leave the caches before anyone read it
 
 
 class Operand(NamedTuple):
@@ -78,7 +77,7 @@ class DropoutPlan(NamedTuple):
     box: Walk  # from an element of the mask to its stream index, less the first
     transposition: Transposition
     fused: bool
-    count: int
+    elements: int
     keep: Walk  # from an element of the output to its bit
     keep_in_order: bool
     x: Operand
@@ -171,7 +170,7 @@ def plan_dropout(
     if count:
         transposition, bit_strides = _transpose(out.shape, bit_strides, order, logical_bytes)
 
-    chunk_size = BLOCK * min(max(max(count, mask_count) // (32 * BLOCK), 16), 256)
+    chunk_size = BLOCK * min(max(max(count, mask_count) // (32 * BLOCK), 8), 128)
     chunks = (
         ceil_div(mask_count, chunk_size) if drawn_first else 0,
         ceil_div(transposition.tiles, TILES_IN_CHUNK),
@@ -191,12 +190,12 @@ def plan_dropout(
         box=_NO_WALK if whole is None else _box_walk(mask_shape, whole),
         transposition=transposition,
         fused=fused,
-        count=count,
+        elements=count,
         keep=walk(out.shape, bit_strides, order),
         keep_in_order=in_order(bit_strides),
         x=operand(x),
         bias=operand(bias),
         residual=operand(residual),
         out=operand(out),
-        streams_out=count * item_size >= _STREAMING_BYTES,
+        streams_out=count * item_size >= STREAMING_BYTES,
     )

@@ -20,10 +20,11 @@ from keepbit._layout.axes import (
     type_code,
     walk,
 )
-from keepbit._layout.schedule import WIDEST_STEP, Schedule, carve, schedule
+from keepbit._layout.schedule import STREAMING_BYTES, WIDEST_STEP, Schedule, carve, schedule
 
-_SHORT_ROW = 16  # below this, lanes along a row would mostly idle
-_TILE = 2048  # elements, so that a tile stays in L1
+_SHORT_ROW = 32  # below this, lanes along a row would mostly idle
+_FEW_ROWS = 16  # and below this, lanes across rows
+_TILE = 4096  # elements, so that a tile stays in L1
 _TILE_LIMIT = 2**18  # elements of scratch; longer rows are read three times instead
 _CHUNK = 2**15
 
@@ -31,6 +32,7 @@ _CHUNK = 2**15
 class Operand(NamedTuple):
     type_code: int
     direct: bool  # its lines are contiguous and of the type that the kernel reads
+    interleaved: bool  # short rows of that type lie end to end, so squares of them can be transposed
     walk: Walk  # over the axes outside the tile
     row_stride: int
     element_stride: int
@@ -39,18 +41,20 @@ class Operand(NamedTuple):
 
 
 class Buffers(NamedTuple):
-    """Five tiles, then numbers for each row."""
+    """Five tiles, one line, and then numbers for each row."""
 
     logits: int
     x: int
     second: int
     where: int
     out: int
+    caps: int
     start: int
     end: int
     top: int
     shift: int
     bias: int
+    floor: int
     factor: int
     factor_low: int
     total: int
@@ -69,6 +73,7 @@ class SoftmaxPlan(NamedTuple):
     tiles_in_chunk: int
     pitch: int  # elements from one line of scratch to the next
     limited: bool  # by lengths, causal or window
+    streams_out: bool
     x: Operand  # backward: y
     second: Operand  # bias; backward: dy
     where: Operand
@@ -82,12 +87,12 @@ def _choose_tiling(
 ) -> tuple[bool, int]:
     """Whether lanes run across the rows, and the axis that tiles cut. Axes are in memory order."""
     inner = len(sizes) - 1
-    if sizes[inner] >= _SHORT_ROW and abs(strides[inner]) < abs(step):
+    if sizes[inner] >= _FEW_ROWS and abs(strides[inner]) < abs(step):
         return True, inner
     longest = max(range(len(sizes)), key=lambda axis: (min(sizes[axis], WIDEST_STEP), axis))
     if length < _SHORT_ROW:
         return True, longest
-    return False, inner if sizes[inner] * length >= _TILE // 4 else longest
+    return False, inner if sizes[inner] * length >= _TILE // 8 else longest
 
 
 def plan_softmax(
@@ -112,10 +117,11 @@ def plan_softmax(
     outside = [other for other in range(len(sizes)) if other != cut]
 
     if across:
-        wanted = min(max(4 * _TILE // max(length, 1), 2 * WIDEST_STEP), 512)
+        wanted = min(max(2 * _TILE // max(length, 1), 2 * WIDEST_STEP), 512)
         tile_rows = round_up(min(max(sizes[cut], 1), wanted), WIDEST_STEP)
         segment = min(length, _TILE_LIMIT // tile_rows)
-        lines, pitch = segment, tile_rows + 16  # an odd number of cache lines spreads a column over the cache
+        # An odd number of cache lines spreads a column over the cache.
+        lines, pitch = round_up(segment, 16), tile_rows + 16
     else:
         tile_rows, segment = max(_TILE // length, 1), min(length, _TILE_LIMIT)
         lines, pitch = tile_rows, round_up(segment, 16) + 16
@@ -137,15 +143,22 @@ def plan_softmax(
     for array, dtypes, own, merged in zip(arrays, readable, strides, steps, strict=True):
         row, element = merged[cut], own[axis]
         line, lane = (element, row) if across else (row, element)
-        direct = array is not None and array.dtype in dtypes and lane == ITEM_SIZES[array.dtype]
+        size = ITEM_SIZES[array.dtype] if array is not None and array.dtype in dtypes else None
+        direct, interleaved = (
+            lane == size,
+            across and segment == length and line == size and lane == length * line,
+        )
         operands.append(
-            Operand(type_code(array), direct, walk(sizes, merged, outside), row, element, line, lane)
+            Operand(
+                type_code(array), direct, interleaved, walk(sizes, merged, outside), row, element, line, lane
+            )
         )
 
     tile, row_numbers = (lines * pitch + WIDEST_STEP) * ITEM_SIZES[compute], 8 * (tile_rows + WIDEST_STEP)
     tile_sizes = dict.fromkeys(("logits", "x", "second", "out"), tile) | {
         "where": tile // ITEM_SIZES[compute]
     }
+    tile_sizes["caps"] = (pitch + WIDEST_STEP) * ITEM_SIZES[compute]
     buffers, own_bytes = carve(Buffers, **dict.fromkeys(Buffers._fields, row_numbers) | tile_sizes)
     return SoftmaxPlan(
         schedule([ceil_div(tiles, tiles_in_chunk)], own_bytes),
@@ -159,5 +172,6 @@ def plan_softmax(
         tiles_in_chunk,
         pitch,
         banded or lengths is not None,
+        math.prod(x.shape) * ITEM_SIZES[x.dtype] >= STREAMING_BYTES,
         *operands,
     )

@@ -93,12 +93,12 @@ class Destination:
         else:
             self.array = np.asarray(out, out.dtype.newbyteorder("="))
 
-    def safe_input(self, array: Any, *, may_be_same: bool = True) -> Any:
+    def safe_input(self, array: Any) -> Any:
         """`array`, or a copy if writing could change it before it is read."""
         own = self.array
         if array is None or self._out is None or not np.may_share_memory(array, own):
             return array
-        if may_be_same and address(array) == address(own) and layout(array) == layout(own):
+        if address(array) == address(own) and layout(array) == layout(own):
             return array
         return _copy(array)
 

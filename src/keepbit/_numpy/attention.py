@@ -11,7 +11,7 @@ from keepbit._contract.shard import Shard
 from keepbit._cpu.attention.launch import attention_call, attention_program
 from keepbit._cpu.program import run
 from keepbit._cpu.threads.teams import default_team, get_num_threads
-from keepbit._layout.attention import Gradients, Inputs
+from keepbit._layout.attention_records import Gradients, Inputs
 from keepbit._numpy.arrays import (
     Array,
     address,
@@ -127,6 +127,6 @@ def attention_backward(
     check_alike("dy", info(dy), "the result", call.result)
     count = 4 if check_bias_gradient(return_dbias, bias is not None) else 3
     number = resolve_seed_again(seed, call.options.p, shard)
-    gradients = tuple(empty_like(array) for array in call.inputs[:count])
+    gradients = tuple(empty_like(array) for array in call.inputs[:count] if array is not None)
     call.run(number, *call.forward(number), dy, *(*gradients, None)[:4])
     return gradients

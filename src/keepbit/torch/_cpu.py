@@ -22,7 +22,7 @@ from keepbit._cpu.softmax.launch import (
     softmax_program,
 )
 from keepbit._cpu.threads.teams import framework_team, framework_threads
-from keepbit._layout.attention import Gradients, Inputs
+from keepbit._layout.attention_records import Gradients, Inputs
 from keepbit._layout.axes import Strided
 
 # 0 where PyTorch was built without OpenMP, or hides it; keepbit's own pool serves then.

@@ -137,7 +137,9 @@ def form_block(plan: Any, call: Any, scratch: int, element: Any, block: Any, rea
     for row in range(count):
         (at, start, end), (bias, where) = row_span(rows, block, row, reach), _masks_of(call, own, row)
         line = own.scores + row * pitch
-        own.new_top[row] = max_lanes(form_logits(line, (line, bias, where, scale), at, start, end, pitch))
+        own.new_top[row] = max_lanes(
+            form_logits(line, (line, bias, where, pointer(line, 0), scale), at, start, end, pitch)
+        )
 
 
 @hot_routine

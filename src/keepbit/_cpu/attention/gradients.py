@@ -21,7 +21,7 @@ def target_of(gradient: Any, array: int, shared: int, split: int) -> int:
 @routine
 def clear_dbias(dbias: Any, array: int, shared: int, chunk: int, compute: Any) -> None:
     start = chunk * SUM_CHUNK
-    count = minimum(SUM_CHUNK, dbias.copies * dbias.count - start)
+    count = minimum(SUM_CHUNK, dbias.copies * dbias.elements - start)
     fill_bytes(pointer(compute, target_of(dbias, array, shared, 0)) + start, 0, count * item_size(compute))
 
 
@@ -39,12 +39,12 @@ def sum_copies(gradient: Any, array: int, shared: int, chunk: int, compute: Any)
     if not gradient.in_scratch or first < 0:
         return
     copies, sums = pointer(compute, shared + gradient.offset), on_stack(compute, _BLOCK)
-    for start in range(first, minimum(first + SUM_CHUNK, gradient.count), _BLOCK):
-        count = minimum(_BLOCK, gradient.count - start)
+    for start in range(first, minimum(first + SUM_CHUNK, gradient.elements), _BLOCK):
+        count = minimum(_BLOCK, gradient.elements - start)
         for at in range(0, count, lanes(sums)):
             total = splat(0.0, sums)
             for copy in range(gradient.copies):
-                total += load(copies + (copy * gradient.count + start + at))
+                total += load(copies + (copy * gradient.elements + start + at))
             store(sums + at, total)
         context = sums, array, gradient.type_code, run_stride(gradient.walk)
         for_each_run(gradient.walk, start, count, _scatter_run, context)

@@ -8,7 +8,8 @@ from keepbit._cpu.dropout.launch import drop_rule
 from keepbit._cpu.program import PLAN_CACHE_SIZE, Program, make_program
 from keepbit._cpu.records import Unsigned
 from keepbit._cpu.softmax.launch import band_limits
-from keepbit._layout.attention import Gradients, Inputs, plan_attention
+from keepbit._layout.attention import plan_attention
+from keepbit._layout.attention_records import Gradients, Inputs
 
 
 class AttentionCall(NamedTuple):

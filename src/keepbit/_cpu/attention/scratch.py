@@ -147,7 +147,7 @@ def describe_rows(plan: Any, call: Any, scratch: int, element: Any, at: int, spa
     clear((queries + count * plan.depth_pitch, plan.depth_pitch), count & 1)
     locate(rows.where_at + at, plan.where, call.where, span)
     locate(rows.bias_at + at, plan.bias, call.bias, span)
-    locate(rows.index_at + at, plan.index, call.first_index, span)
+    locate(rows.index_at + at, plan.stream_index, call.first_index, span)
     locate(rows.start + at, plan.query, call.query_start, span)
     locate(rows.end + at, plan.lengths, 0, span)
     keys = plan.keys if call.keep_scale != 0 else 0  # at p=1 nothing counts, not even NaN

@@ -13,15 +13,17 @@ from keepbit._cpu.simd.memory import (
     load,
     pointer,
     prefetch,
+    put,
     rounded_as,
     shifted,
     store,
-    store_streaming,
 )
 from keepbit._cpu.simd.values import U8, U32, Pointer, Value
 from keepbit._cpu.stages import copy_run, gather_floats
 from keepbit._cpu.walks import for_each_run, run_stride
 from keepbit._layout.dropout import BLOCK, TILES_IN_CHUNK
+
+_BYTES_AHEAD = 2048
 
 
 @traced
@@ -41,15 +43,11 @@ def _drop(values: Value, word: Value, scale: Value) -> Value:
 
 
 @hot_routine
-def _apply(out: Any, x: Any, words: Any, count: int, keep_scale: float, streaming: bool, ahead: int) -> None:
+def _apply(out: Any, x: Any, words: Any, count: int, keep_scale: float, streaming: bool) -> None:
     scale = splat(keep_scale, x)
     for word in range((count + 31) >> 5):
-        _prefetch_word(shifted(x + 32 * word, ahead))
-        dropped = _drop(_load_word(x + 32 * word), words[word], scale)
-        if streaming:
-            store_streaming(out + 32 * word, dropped)
-        else:
-            store(out + 32 * word, dropped)
+        _prefetch_word(shifted(x + 32 * word, _BYTES_AHEAD))
+        put(out + 32 * word, _drop(_load_word(x + 32 * word), words[word], scale), streaming)
 
 
 @hot_routine
@@ -137,7 +135,7 @@ def _apply_block(plan: Any, call: Any, scratch: Any, start: int, count: int, ele
     if call.bias == 0 and call.residual == 0:
         aligned = address(out) & (lanes(element) * size - 1) == 0
         streaming = direct and aligned and plan.streams_out and call.out != call.x
-        _apply(out, x, pointer(U32, bits), count, call.keep_scale, streaming, 2048)
+        _apply(out, x, pointer(U32, bits), count, call.keep_scale, streaming)
     else:
         bias = _fetch(plan.bias, call.bias, start, count, pointer(element, own + buffers.bias))
         residual = _fetch(
@@ -163,7 +161,7 @@ def dropout(plan: Any, call: Any, chunk: int, scratch: Any, element: Any) -> Non
         transpose_tiles(tiles, destination, mask, size, first, minimum(first + TILES_IN_CHUNK, tiles.tiles))
     else:
         first = (chunk - transposed) * plan.chunk_size
-        end = minimum(first + plan.chunk_size, plan.count)
+        end = minimum(first + plan.chunk_size, plan.elements)
         for start in range(first, end, BLOCK):
             _apply_block(plan, call, scratch, start, minimum(BLOCK, end - start), element)
         fence()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from keepbit._cpu.simd.bridge import traced
-from keepbit._cpu.simd.lanes import absolute, clamp, fma, multiply_add, select
+from keepbit._cpu.simd.lanes import absolute, clamp, fma, leading_zeros, multiply_add, select
 from keepbit._cpu.simd.values import F32, F64, I32, I64, Element, Value, as_value
 
 # Exponents count in powers of 4, so that the rate is finite whenever 1 / temperature is.
@@ -61,39 +61,65 @@ def exp_rate(temperature: Any, element: Element) -> tuple[Value, Value]:
 
 
 @traced
-def exp_origin(top: Value, rate: tuple[Value, Value]) -> tuple[Value, Value]:
-    """What `exp_from` needs for logits whose maximum is `top`.
+def exp_origin(top: Value, rate: tuple[Value, Value]) -> tuple[Value, Value, Value]:
+    """The (shift, bias, floor) that the exponentials need for logits whose maximum is `top`.
 
     `logit - top` is rounded, and in a long row that error alone passes 8 units. So a moderate maximum comes
-    off the exponent instead, as an integer. A large one is subtracted, which is exact for the logits near it.
+    off the exponent instead, through the bias. A large one is the shift, which is exact for logits near it.
     """
     rounder, top = _rounder(top.element), select(top == -math.inf, 0.0, top)
     moderate = absolute(top * rate[0]) <= 256
-    exponent = (select(moderate, top * rate[0], 0.0) + rounder) - rounder
-    return select(moderate, 0.0, top), _unit_bias(top.element) - exponent
+    bias = _unit_bias(top.element) - ((select(moderate, top * rate[0], 0.0) + rounder) - rounder)
+    return select(moderate, 0.0, top), bias, (rounder - bias) / rate[0]
 
 
-@traced
-def exp_from(logits: Value, origin: tuple[Any, Any], rate: tuple[Any, Any]) -> Value:
-    """`exp((logits - top) / temperature)` times a factor near 1 that depends on `top` alone.
-
-    It gives exactly 0 for -inf and for what would be subnormal, and NaN for NaN.
-    """
-    element, (shift, bias), (high, low) = logits.element, origin, rate
-    shifted = logits - shift
-    rounded = fma(shifted, high, bias)
+def _exponential(shifted: Value, bias: Any, high: Any, low: Any = None) -> tuple[Value, Value]:
+    """The result, and the rounded exponent from which it was made."""
+    element, rounded = shifted.element, fma(shifted, high, bias)
     fraction = fma(shifted, high, bias - rounded)
     if low is not None:
         fraction = fma(shifted, low, fraction)
     power = (rounded.view(I32 if element == F32 else I64) << _limits(element).nmant).view(element)
     powers_of_four = tuple(term * 2**degree for degree, term in enumerate(_POWERS_OF_TWO[element]))
-    return select(rounded < _rounder(element) + 1, 0.0, _polynomial(fraction, powers_of_four) * power)
+    return _polynomial(fraction, powers_of_four) * power, rounded
+
+
+@traced
+def exp_from(logits: Value, origin: tuple[Any, ...], rate: tuple[Any, Any]) -> Value:
+    """`exp((logits - top) / temperature)` times a factor near 1 that depends on `top` alone.
+
+    It gives exactly 0 for -inf and for what underflows, and NaN for NaN.
+    """
+    result, rounded = _exponential(logits - origin[0], origin[1], *rate)
+    return select(rounded <= _rounder(logits.element), 0.0, result)
+
+
+@traced
+def rate_for_rows(rate: tuple[Value, Value], length: Any) -> tuple[tuple[Value, Value], Value]:
+    """The rate for rows of `length`, and whether `quick_exp_from` gives the same bits with it.
+
+    The logits that count lie up to log(length) below the maximum, and multiply the rate's error by that. In
+    short rows its low part is therefore dropped.
+    """
+    (high, low), limits = rate, _limits(rate[0].element)
+    depth = (64 - leading_zeros(length)).to(high.element) * math.log(2)
+    quick = (absolute(low) * depth <= high * float(0.8 * limits.eps)) & (high > float(1e4 / limits.max))
+    return (high, select(quick, 0.0, low)), quick
+
+
+@traced
+def quick_exp_from(logits: Value, origin: tuple[Any, ...], rate: tuple[Any, Any]) -> Value:
+    """`exp_from` for a shift of 0, in three fewer operations. At the floor, the power of 2 has the bits of 0."""
+    return _exponential(select(logits < origin[2], origin[2], logits), origin[1], rate[0])[0]
 
 
 @traced
 def exp_below(logits: Value, top: Any) -> Value:
-    """`exp(logits - top)` the short way, for a `top` that is no smaller than the logits."""
-    return exp_from(logits, (top, _unit_bias(logits.element)), (_LOG4_E, None))
+    """`exp(logits - top)` to fewer places, for a `top` that is no smaller than the logits."""
+    bias = _unit_bias(logits.element)
+    return quick_exp_from(
+        logits - top, (0.0, bias, (_rounder(logits.element) - bias) / _LOG4_E), (_LOG4_E, 0.0)
+    )
 
 
 @traced

@@ -7,7 +7,7 @@ from llvmlite import ir
 
 from keepbit._cpu import records
 from keepbit._cpu.simd import half, target
-from keepbit._cpu.simd.bridge import traced
+from keepbit._cpu.simd.bridge import routine, traced
 from keepbit._cpu.simd.values import (
     BOOL,
     BYTE_POINTER,
@@ -99,8 +99,7 @@ def store(destination: Pointer, value: Any) -> None:
 
 
 @traced
-def store_streaming(destination: Pointer, value: Value) -> None:
-    """Store past the caches. It needs a destination aligned to the register, and `fence` afterwards."""
+def _store_streaming(destination: Pointer, value: Value) -> None:
     value = _storable(value, destination.element)
     hint = builder().module.add_metadata([I32.llvm()(1)])
     for position, register in enumerate(value.registers):
@@ -108,6 +107,17 @@ def store_streaming(destination: Pointer, value: Value) -> None:
         builder().store(register, place, align=value.width * value.element.bits // 8).set_metadata(
             "nontemporal", hint
         )
+    # Without this, LLVM merges the two stores of `put` into a plain one.
+    builder().asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
+
+
+@routine
+def put(destination: Any, value: Any, streaming: bool) -> None:
+    """`store`, past the caches if `streaming`. That needs an aligned destination, and `fence` afterwards."""
+    if streaming:
+        _store_streaming(destination, value)
+    else:
+        store(destination, value)
 
 
 @traced

@@ -1,10 +1,8 @@
 """Sums whose error does not grow with their length. A sum is a pair (high, low) of float64."""
 
-from typing import Any
-
 from keepbit._cpu.simd.bridge import traced
 from keepbit._cpu.simd.lanes import add_lanes, add_registers
-from keepbit._cpu.simd.memory import load_like, store
+from keepbit._cpu.simd.memory import load_like, read, store
 from keepbit._cpu.simd.values import F64, Pointer, Value, spread
 
 
@@ -26,16 +24,18 @@ def add_to_sum(total: tuple[Value, Value], terms: Value) -> tuple[Value, Value]:
 
 
 @traced
-def sum_of_lanes(total: tuple[Value, Value], model: Any) -> Value:
-    """`model` has the terms' type."""
-    high, low = total
-    return add_lanes(high + low if model.element == F64 else high)
-
-
-@traced
 def add_to_stored_sum(high: Pointer, low: Pointer, terms: Value) -> None:
     """As `add_to_sum`, for one sum or one register of sums in memory."""
     total = add_to_sum((load_like(high, terms), load_like(low, terms)), terms)
     store(high, total[0])
     if terms.element == F64:
         store(low, total[1])
+
+
+@traced
+def add_lanes_to_stored_sum(high: Pointer, low: Pointer, total: tuple[Value, Value], model: Value) -> None:
+    """Add all lanes of `total` to one sum in memory. `model` has the type of the terms."""
+    if model.element == F64:
+        add_to_stored_sum(high, low, add_lanes(total[0] + total[1]))
+    else:
+        store(high, read(high, 0) + add_lanes(total[0]))

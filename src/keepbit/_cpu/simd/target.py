@@ -8,6 +8,7 @@ import llvmlite.binding as llvm
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
+llvm.initialize_native_asmparser()
 
 TRIPLE: str = llvm.get_process_triple()
 # Numba's own settings, so that one switch governs all its code in a process.

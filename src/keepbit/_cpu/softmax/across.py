@@ -5,9 +5,9 @@ from typing import Any
 from keepbit._cpu.logits import HIDDEN, logits_at
 from keepbit._cpu.simd.bridge import hot_routine
 from keepbit._cpu.simd.lanes import lanes, maximum, select, splat
-from keepbit._cpu.simd.memory import load, load_like, prefetch, store
+from keepbit._cpu.simd.memory import load, load_like, pointer, prefetch, store
 from keepbit._cpu.simd.sums import add_to_stored_sum
-from keepbit._cpu.softmax.rows import log_probabilities, probabilities, weights_of
+from keepbit._cpu.softmax.rows import log_probabilities, origins_at, probabilities, weights_of
 from keepbit._cpu.softmax.tiles import LINES_AHEAD, line_of
 
 
@@ -16,7 +16,7 @@ def form(plan: Any, rows: Any, count: int, segment: Any, sources: Any) -> None:
     x, bias, where, scale = sources
     model, limited = splat(0.0, rows.top), plan.limited
     for number in range(segment[1]):
-        line = line_of(x, number), line_of(bias, number), line_of(where, number), scale
+        line = line_of(x, number), line_of(bias, number), line_of(where, number), pointer(rows.caps, 0), scale
         next_x, next_where = line_of(x, number + LINES_AHEAD), line_of(where, number + LINES_AHEAD)
         formed, position = rows.logits + number * plan.pitch, segment[0] + number
         for at in range(0, count, lanes(model)):
@@ -32,13 +32,11 @@ def form(plan: Any, rows: Any, count: int, segment: Any, sources: Any) -> None:
 
 @hot_routine
 def weigh(plan: Any, rows: Any, count: int, segment: Any, rate: Any, mode: Any) -> None:
-    keeps_logits, any_spoiled = mode
+    keeps_logits, quick = mode
     for number in range(segment[1]):
         logits = rows.logits + number * plan.pitch
         for at in range(0, count, lanes(logits)):
-            weights = weights_of(
-                load(logits + at), (load(rows.shift + at), load(rows.bias + at)), rate, any_spoiled
-            )
+            weights = weights_of(load(logits + at), origins_at(rows, at), rate, quick)
             if not keeps_logits:
                 store(logits + at, weights)
             add_to_stored_sum(rows.total + at, rows.total_low + at, weights)

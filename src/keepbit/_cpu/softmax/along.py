@@ -4,18 +4,18 @@ from typing import Any
 
 from keepbit._cpu.logits import HIDDEN, form_logits
 from keepbit._cpu.simd.bridge import hot_routine, routine
-from keepbit._cpu.simd.lanes import clamp, lanes, max_lanes, maximum, minimum, splat
-from keepbit._cpu.simd.memory import load_like, prefetch, prefetch_like, store
-from keepbit._cpu.simd.sums import add_to_stored_sum, add_to_sum, empty_sum, sum_of_lanes
+from keepbit._cpu.simd.lanes import clamp, lanes, max_lanes, maximum, minimum, select, splat
+from keepbit._cpu.simd.memory import address, load_like, pointer, prefetch, prefetch_like, put, store
+from keepbit._cpu.simd.sums import add_lanes_to_stored_sum, add_to_sum, empty_sum
 from keepbit._cpu.softmax.rows import log_probabilities, probabilities, weights_of
 from keepbit._cpu.softmax.tiles import line_of
 
 
 @routine
-def _span(plan: Any, rows: Any, row: int, segment: Any) -> tuple[int, int, int]:
+def _span(limited: bool, rows: Any, row: int, segment: Any) -> tuple[int, int, int]:
     """The first vector to work on, and the visible start and end, all within the segment."""
     offset, count = segment
-    if not plan.limited:
+    if not limited:
         return 0, 0, count
     start, end = clamp(rows.start[row] - offset, 0, count), clamp(rows.end[row] - offset, 0, count)
     if start == end:
@@ -27,26 +27,36 @@ def _span(plan: Any, rows: Any, row: int, segment: Any) -> tuple[int, int, int]:
 def form(plan: Any, rows: Any, count: int, segment: Any, sources: Any) -> None:
     x, bias, where, scale = sources
     readable = maximum(segment[1], lanes(rows.top))
+    caps = pointer(rows.caps, 0)
+    if address(where[0]) != 0 and where[1] == 0 and count > 2:
+        for at in range(0, readable, lanes(caps)):
+            inside = minimum(at, readable - lanes(caps))
+            shown = load_like(where[0] + inside, splat(0.0, caps)) != 0
+            store(rows.caps + inside, select(shown, splat(-HIDDEN, caps), HIDDEN))
+        caps, where = rows.caps, (pointer(where[0], 0), 0)
+    limited, pitch = plan.limited, plan.pitch
     for row in range(count):
-        first, start, end = _span(plan, rows, row, segment)
-        line = line_of(x, row), line_of(bias, row), line_of(where, row), scale
-        top = form_logits(rows.logits + row * plan.pitch, line, first, start, end, readable)
+        first, start, end = _span(limited, rows, row, segment)
+        line = line_of(x, row), line_of(bias, row), line_of(where, row), caps, scale
+        top = form_logits(rows.logits + row * pitch, line, first, start, end, readable)
         rows.top[row] = maximum(rows.top[row], max_lanes(top))
 
 
 @hot_routine
-def weigh(plan: Any, rows: Any, count: int, segment: Any, rate: Any, mode: Any, coming: Any) -> None:
+def weigh(
+    plan: Any, rows: Any, count: int, segment: Any, rate: Any, keeps_logits: bool, coming: Any, quick: Any
+) -> None:
     """`coming` has the lines of the next tile's x and of this tile's output, to fetch meanwhile."""
-    keeps_logits, any_spoiled = mode
     narrow, wide = splat(0.0, rows.top), splat(0.0, rows.top, 4)
+    limited, pitch = plan.limited, plan.pitch
     for row in range(count):
-        at, _, end = _span(plan, rows, row, segment)
-        logits, origin = rows.logits + row * plan.pitch, (rows.shift[row], rows.bias[row])
+        at, _, end = _span(limited, rows, row, segment)
+        logits, origin = rows.logits + row * pitch, (rows.shift[row], rows.bias[row], rows.floor[row])
         next_x, out, total = line_of(coming[0], row), line_of(coming[1], row), empty_sum(narrow)
         while at + lanes(wide) - lanes(narrow) < end:
             prefetch_like(next_x + at, wide)
             prefetch_like(out + at, wide)
-            step = weights_of(load_like(logits + at, wide), origin, rate, any_spoiled)
+            step = weights_of(load_like(logits + at, wide), origin, rate, quick)
             if not keeps_logits:
                 store(logits + at, step)
             total = add_to_sum(total, step)
@@ -54,19 +64,19 @@ def weigh(plan: Any, rows: Any, count: int, segment: Any, rate: Any, mode: Any, 
         while at < end:
             prefetch(next_x + at)
             prefetch(out + at)
-            weights = weights_of(load_like(logits + at, narrow), origin, rate, any_spoiled)
+            weights = weights_of(load_like(logits + at, narrow), origin, rate, quick)
             if not keeps_logits:
                 store(logits + at, weights)
             total = add_to_sum(total, weights)
             at += lanes(narrow)
-        add_to_stored_sum(rows.total + row, rows.total_low + row, sum_of_lanes(total, narrow))
+        add_lanes_to_stored_sum(rows.total + row, rows.total_low + row, total, narrow)
 
 
 @routine
-def _fill(out: Any, start: int, end: int, value: Any) -> None:
+def _fill(out: Any, start: int, end: int, value: Any, streaming: bool) -> None:
     """The last vector steps back, over elements that are written afterwards."""
     for at in range(start, end, lanes(value)):
-        store(out + minimum(at, end - lanes(value)), value)
+        put(out + minimum(at, end - lanes(value)), value, streaming)
 
 
 @routine
@@ -78,20 +88,24 @@ def _result(source: Any, numbers: Any, is_log: bool, model: Any) -> Any:
 
 
 @hot_routine
-def write(plan: Any, rows: Any, count: int, segment: Any, lines: Any, is_log: bool, coldness: float) -> None:
+def write(
+    plan: Any, rows: Any, count: int, segment: Any, lines: Any, is_log: bool, coldness: float, streaming: bool
+) -> None:
     hidden, wide = splat(HIDDEN if is_log else 0.0, rows.top), splat(0.0, rows.top, 4)
     writable = maximum(segment[1], lanes(hidden))
+    limited, pitch = plan.limited, plan.pitch
     for row in range(count):
-        at, _, end = _span(plan, rows, row, segment)
-        source, out = rows.logits + row * plan.pitch, line_of(lines, row)
+        at, _, end = _span(limited, rows, row, segment)
+        source, out = rows.logits + row * pitch, line_of(lines, row)
         numbers = rows.factor[row], rows.factor_low[row], rows.top[row], coldness
-        end = minimum((end + lanes(hidden) - 1) & -lanes(hidden), writable)
-        _fill(out, 0, at, hidden)
-        _fill(out, end, writable, hidden)
+        if limited:
+            end = minimum((end + lanes(hidden) - 1) & -lanes(hidden), writable)
+            _fill(out, 0, at, hidden, streaming)
+            _fill(out, end, writable, hidden, streaming)
         while at + lanes(wide) <= end:
-            store(out + at, _result(source + at, numbers, is_log, wide))
+            put(out + at, _result(source + at, numbers, is_log, wide), streaming)
             at += lanes(wide)
         while at < end:
             inside = minimum(at, writable - lanes(hidden))
-            store(out + inside, _result(source + inside, numbers, is_log, hidden))
+            put(out + inside, _result(source + inside, numbers, is_log, hidden), streaming)
             at += lanes(hidden)

@@ -6,11 +6,21 @@ from keepbit._cpu.logits import HIDDEN
 from keepbit._cpu.simd.bridge import hot_routine, routine
 from keepbit._cpu.simd.exp import exp_below, positive_in
 from keepbit._cpu.simd.lanes import convert, lanes, lanes_within, maximum, minimum, select, splat
-from keepbit._cpu.simd.memory import fill_bytes, load_like, pointer, prefetch, prefetch_like, shifted, store
-from keepbit._cpu.simd.sums import add_to_stored_sum, add_to_sum, empty_sum, sum_of_lanes
+from keepbit._cpu.simd.memory import (
+    fill_bytes,
+    load_like,
+    pointer,
+    prefetch,
+    prefetch_like,
+    put,
+    shifted,
+    store,
+)
+from keepbit._cpu.simd.sums import add_lanes_to_stored_sum, add_to_stored_sum, add_to_sum, empty_sum
 from keepbit._cpu.simd.values import F64
 from keepbit._cpu.softmax.tiles import (
     LINES_AHEAD,
+    can_stream,
     destination,
     fetch,
     flush,
@@ -62,27 +72,32 @@ def _sum_along(y: Any, dy: Any, totals: Any, rows: int, count: int, is_log: bool
             terms = _terms(own_y + inside, own_dy + inside, is_log, narrow)
             total = add_to_sum(total, select(lanes_within(narrow, at - inside, count - inside), terms, 0.0))
             at += lanes(narrow)
-        add_to_stored_sum(totals[0] + row, totals[1] + row, sum_of_lanes(total, narrow))
+        add_lanes_to_stored_sum(totals[0] + row, totals[1] + row, total, narrow)
 
 
 @hot_routine
-def _write_along(lines: Any, totals: Any, rows: int, count: int, rule: Any) -> None:
+def _write_along(lines: Any, totals: Any, rows: int, count: int, rule: Any, streaming: bool) -> None:
     y, dy, out = lines
     narrow, wide = splat(0.0, y[0]), splat(0.0, y[0], 4)
     last = maximum(count - lanes(narrow), 0)
     for row in range(rows):
         line, at = (line_of(y, row), line_of(dy, row), line_of(out, row)), 0
+        next_y, next_dy = line_of(y, row + rows), line_of(dy, row + rows)
         total = convert(totals[0][row] + totals[1][row], narrow)
         # The last vector overlaps the one before, so it is read before the output can replace an input.
         ending = _gradient(line, last, total, rule, narrow)
         while at + lanes(wide) <= count:
-            prefetch_like(shifted(line[2] + at, _BYTES_AHEAD), wide)
-            store(line[2] + at, _gradient(line, at, total, rule, wide))
+            prefetch_like(next_y + at, wide)
+            prefetch_like(next_dy + at, wide)
+            if not streaming:
+                prefetch_like(shifted(line[2] + at, _BYTES_AHEAD), wide)
+            put(line[2] + at, _gradient(line, at, total, rule, wide), streaming)
             at += lanes(wide)
         while at < last:
-            store(line[2] + at, _gradient(line, at, total, rule, narrow))
+            put(line[2] + at, _gradient(line, at, total, rule, narrow), streaming)
             at += lanes(narrow)
-        store(line[2] + last, ending)
+        if at < count:
+            put(line[2] + last, ending, streaming)
 
 
 @hot_routine
@@ -143,7 +158,15 @@ def _backward_tile(plan: Any, call: Any, scratch: int, element: Any, tile: Any) 
         if plan.across:
             _write_across((y, dy, out), totals, rows, segment[1], rule)
         else:
-            _write_along((y, dy, out), totals, rows, segment[1], rule)
+            is_read = call.accumulate or call.out == call.y or call.out == call.dy
+            _write_along(
+                (y, dy, out),
+                totals,
+                rows,
+                segment[1],
+                rule,
+                not is_read and can_stream(plan, out, segment[1]),
+            )
         flush(plan, call.out, place, out)
 
 

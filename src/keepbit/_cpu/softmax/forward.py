@@ -3,14 +3,15 @@
 from typing import Any
 
 from keepbit._cpu.logits import visible_range
-from keepbit._cpu.simd.bridge import hot_routine, routine
-from keepbit._cpu.simd.exp import exp_rate, positive_in
+from keepbit._cpu.simd.bridge import NO, YES, hot_routine, routine
+from keepbit._cpu.simd.exp import exp_rate, positive_in, rate_for_rows
 from keepbit._cpu.simd.lanes import compute_type
 from keepbit._cpu.simd.memory import pointer
 from keepbit._cpu.simd.values import FLAG
 from keepbit._cpu.softmax import across, along
 from keepbit._cpu.softmax.rows import reset, rows_in, set_factors, set_origins
 from keepbit._cpu.softmax.tiles import (
+    can_stream,
     destination,
     fetch,
     flush,
@@ -52,14 +53,22 @@ def _form(plan: Any, call: Any, scratch: int, rows: Any, place: Any) -> Any:
 def _weigh(plan: Any, rows: Any, place: Any, rate: Any, mode: Any, coming: Any) -> None:
     if plan.across:
         across.weigh(plan, rows, place[0][2], place[1], rate, mode)
+    elif mode[1]:
+        along.weigh(plan, rows, place[0][2], place[1], rate, mode[0], coming, YES)
     else:
-        along.weigh(plan, rows, place[0][2], place[1], rate, mode, coming)
+        along.weigh(plan, rows, place[0][2], place[1], rate, mode[0], coming, NO)
+
+
+@routine
+def _streams(plan: Any, call: Any, out: Any, place: Any) -> bool:
+    return call.out != call.x and can_stream(plan, out, place[1][1])
 
 
 @routine
 def _forward_tile(plan: Any, call: Any, scratch: int, element: Any, tile: Any) -> None:
     rows, count, is_log = rows_in(plan.buffers, scratch, element), tile[2], call.log
-    rate, coldness = exp_rate(call.temperature, element), positive_in(1.0 / call.temperature, element)
+    rate, rate_is_quick = rate_for_rows(exp_rate(call.temperature, element), plan.length)
+    coldness = positive_in(1.0 / call.temperature, element)
     segmented = plan.segment < plan.length
     if plan.limited:
         _set_ranges(plan, call, rows, tile)
@@ -67,27 +76,33 @@ def _forward_tile(plan: Any, call: Any, scratch: int, element: Any, tile: Any) -
     x = pointer(element, 0), 0
     for start in range(0, plan.length, plan.segment):
         x = _form(plan, call, scratch, rows, (tile, segment_at(plan, start), element))
-    set_origins(rows, count, rate)
+    quick = not set_origins(rows, count, rate) and rate_is_quick
     next_x = line_of(x, count), x[1]
     for start in range(0, plan.length, plan.segment):
         place = tile, segment_at(plan, start), element
         if segmented:
             _form(plan, call, scratch, rows, place)
+        out = destination(plan, call.out, place, scratch)
         _weigh(
-            plan, rows, place, rate, (is_log, False), (next_x, destination(plan, call.out, place, scratch))
+            plan,
+            rows,
+            place,
+            rate,
+            (is_log, quick),
+            (next_x, next_x if _streams(plan, call, out, place) else out),
         )
-    any_spoiled = set_factors(rows, count, rate, is_log)
+    any_spoiled = set_factors(rows, count, rate, is_log, quick)
     for start in range(0, plan.length, plan.segment):
         place = tile, segment_at(plan, start), element
         out = destination(plan, call.out, place, scratch)
         if segmented or any_spoiled:
             _form(plan, call, scratch, rows, place)
             if not is_log:
-                _weigh(plan, rows, place, rate, (False, any_spoiled), (next_x, out))
+                _weigh(plan, rows, place, rate, (False, quick and not any_spoiled), (next_x, out))
         if plan.across:
             across.write(plan, rows, count, place[1], out, is_log, coldness)
         else:
-            along.write(plan, rows, count, place[1], out, is_log, coldness)
+            along.write(plan, rows, count, place[1], out, is_log, coldness, _streams(plan, call, out, place))
         flush(plan, call.out, place, out)
 
 

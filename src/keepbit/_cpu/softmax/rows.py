@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from keepbit._cpu.logits import HIDDEN
 from keepbit._cpu.simd.bridge import routine, traced
-from keepbit._cpu.simd.exp import exp_from, exp_origin, log
+from keepbit._cpu.simd.exp import exp_from, exp_origin, log, quick_exp_from
 from keepbit._cpu.simd.lanes import any_lane, convert, fma, lanes, lanes_within, select, splat
 from keepbit._cpu.simd.memory import load, load_like, pointers_in, store
 from keepbit._cpu.simd.values import F64, I64, Element, Pointer, Record, Value
@@ -13,11 +13,13 @@ from keepbit._cpu.simd.values import F64, I64, Element, Pointer, Record, Value
 
 class Rows(NamedTuple):
     logits: Pointer  # the tile; without the log form, weights replace them
+    caps: Pointer  # a `where` that all rows share, as +inf and -inf
     start: Pointer
     end: Pointer
     top: Pointer
-    shift: Pointer  # with `bias`, the origin of the exponential
+    shift: Pointer  # with the next two, the origin of the exponential
     bias: Pointer
+    floor: Pointer
     factor: Pointer  # 1 / total as two numbers; the log form has log(total) in the first
     factor_low: Pointer
     total: Pointer
@@ -39,15 +41,32 @@ def reset(rows: Any, count: int) -> None:
 
 
 @routine
-def set_origins(rows: Any, count: int, rate: Any) -> None:
+def set_origins(rows: Any, count: int, rate: Any) -> bool:
+    """Return whether any row has a shift."""
+    any_shifted = False
     for at in range(0, count, lanes(rows.top)):
-        shift, bias = exp_origin(load(rows.top + at), rate)
+        shift, bias, floor = exp_origin(load(rows.top + at), rate)
         store(rows.shift + at, shift)
         store(rows.bias + at, bias)
+        store(rows.floor + at, floor)
+        any_shifted |= any_lane((shift != 0) & lanes_within(shift, 0, count - at))
+    return any_shifted
+
+
+@traced
+def origins_at(rows: Any, at: Any) -> tuple[Value, ...]:
+    return tuple(load(numbers + at) for numbers in (rows.shift, rows.bias, rows.floor))
 
 
 @routine
-def set_factors(rows: Any, count: int, rate: Any, is_log: bool) -> bool:
+def weights_of(logits: Any, origin: Any, rate: Any, quick: Any) -> Any:
+    if quick:
+        return quick_exp_from(logits, origin, rate)
+    return select(logits == HIDDEN, 0.0, exp_from(logits, origin, rate))  # in a spoiled row too
+
+
+@routine
+def set_factors(rows: Any, count: int, rate: Any, is_log: bool, quick: bool) -> bool:
     """Return whether a row is spoiled by NaN or +inf. Its origin is then NaN, and so are all its weights."""
     any_spoiled = False
     for at in range(0, count, lanes(rows.top)):
@@ -56,8 +75,7 @@ def set_factors(rows: Any, count: int, rate: Any, is_log: bool) -> bool:
         total = high + low
         spoiled, sound = total != total, total > 0
         if is_log:
-            origin = load(rows.shift + at), load(rows.bias + at)
-            logarithm = log(total / convert(exp_from(top, origin, rate), F64))
+            logarithm = log(total / convert(weights_of(top, origins_at(rows, at), rate, quick), F64))
             store(rows.factor + at, select(sound, logarithm, total))
         else:
             # Two numbers make the quotient all but correctly rounded, so that a lone element gives 1.
@@ -68,14 +86,6 @@ def set_factors(rows: Any, count: int, rate: Any, is_log: bool) -> bool:
             store(rows.shift + at, select(spoiled, math.nan, load(rows.shift + at)))
             any_spoiled |= any_lane(spoiled & lanes_within(top, 0, count - at))
     return any_spoiled
-
-
-@routine
-def weights_of(logits: Any, origin: Any, rate: Any, any_spoiled: bool) -> Any:
-    weights = exp_from(logits, origin, rate)
-    if any_spoiled:
-        weights = select(logits == HIDDEN, 0.0, weights)
-    return weights
 
 
 @traced
