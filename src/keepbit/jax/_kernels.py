@@ -19,7 +19,7 @@ from keepbit._cpu.softmax.launch import (
     softmax_program,
 )
 from keepbit._cpu.threads.teams import get_num_threads
-from keepbit._layout.attention import Gradients, Inputs
+from keepbit._layout.attention_records import Gradients, Inputs
 from keepbit._layout.axes import Strided, contiguous
 from keepbit.jax._custom_call import custom_call
 from keepbit.jax._task import Operands, Results

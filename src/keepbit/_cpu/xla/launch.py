@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from keepbit._cpu import records
-from keepbit._cpu.cache import _fingerprint, function_address
+from keepbit._cpu.cache import fingerprint, function_address
 from keepbit._cpu.program import Program, run_address
 from keepbit._cpu.threads.teams import default_team
 from keepbit._cpu.xla.records import (
@@ -60,7 +60,7 @@ def handler_address() -> int:
 
 def _register(name: str, kernel: int) -> int:
     # With the source's fingerprint in the key, a plan from another version never meets this one's kernel.
-    key = int.from_bytes(hashlib.sha256(f"{name} {_fingerprint()}".encode()).digest()[:8], signed=True)
+    key = int.from_bytes(hashlib.sha256(f"{name} {fingerprint()}".encode()).digest()[:8], signed=True)
     with _lock:
         if key not in _registered:
             # The entry is whole before one store makes it the head, so a running handler needs no lock.
