@@ -30,7 +30,7 @@ def _weights_and_visible(
     key_axis = q.ndim - 1
     bias = None if bias is None else xp.cast(bias, compute)
     # At p=1 everything is hidden, so that even NaN inputs give zero gradients.
-    unrestricted = xp.full_like(xp.positions(k.shape[-2], q), options.p < 1.0, dtype=xp.bool)
+    unrestricted = xp.full_like(xp.positions(k.shape[-2], q), int(options.p < 1.0), dtype=xp.bool)
     visible = xp.broadcast_to(unrestricted, options.scores)
     visible = restrict(xp, visible, where, lengths, bias, key_axis, options.band, options.query_start)
     queries = xp.where(xp.any(visible, axis=-1)[..., None], xp.cast(q, compute), 0.0)
