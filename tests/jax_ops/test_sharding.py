@@ -1,5 +1,7 @@
 """Arrays split over four devices give the unsplit result, and stay where they are."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -70,6 +72,17 @@ def test_the_formulas_are_split_as_the_kernels_are(mesh, monkeypatch):
     y, moved = run_split(mesh, lambda x: kb.dropout(x, P, seed=SEED), x)
     assert not moved
     assert_equal(y, reference.dropout(np.asarray(x), P, seed=SEED))
+
+
+def test_split_programs_differ_by_more_than_an_address():
+    """Or else the persistent compilation cache could give one for the other."""
+    x = split(make_mesh(), normal(4, 10), "a", "b")
+
+    def program(p):
+        text = jax.jit(lambda x: kb.dropout(x, p, seed=SEED)).lower(x).as_text()
+        return re.sub(r'backend_config = "\d+"', "", text)
+
+    assert program(0.1) == program(0.1) != program(0.2)
 
 
 def test_dropout_without_jit_or_a_mesh_in_force(mesh):

@@ -1,10 +1,12 @@
 """Runs a task on each device's own part. Left alone, XLA would gather a kernel's operands."""
 
+import hashlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -32,7 +34,7 @@ def _sharding_rule(axes: Sequence[int], operands: Operands, results: Results) ->
         )
 
     return SdyShardingRule(
-        tuple(factors(name, array.shape) for name, array in operands.items()),
+        (*(factors(name, array.shape) for name, array in operands.items()), ArrayMapping("digest")),
         tuple(factors(f"result{number}", result.shape) for number, result in enumerate(results)),
     )
 
@@ -68,6 +70,14 @@ def _on_a_part(locally: Callable, task: Task, splits: Splits, wholes: Results, o
     return results
 
 
+def _digest(task: Task, names: tuple[str, ...]) -> np.ndarray:
+    """An unread last operand. Without it, JAX's compilation cache could take one task for another.
+
+    The program that the cache hashes knows a partitioned function only by an address, which may recur.
+    """
+    return np.frombuffer(hashlib.sha256(repr((task, names)).encode()).digest()[:8], np.uint32)
+
+
 def partitioned(locally: Callable[[Task, Operands], Results], task: Task, operands: Operands) -> Results:
     names = tuple(operands)
     shapes = [_data_shape(name, array.shape) for name, array in operands.items()]
@@ -75,7 +85,7 @@ def partitioned(locally: Callable[[Task, Operands], Results], task: Task, operan
     results = task.result_types({name: jax.typeof(array) for name, array in operands.items()})
 
     def named(arrays: Results) -> Operands:
-        return dict(zip(names, arrays, strict=True))
+        return dict(zip(names, arrays[:-1], strict=True))
 
     def partition(mesh: Mesh, arguments: Results, wholes: Results) -> tuple[Any, ...]:
         splits = _usable_splits(mesh, arguments[0].sharding.spec, axes, shapes)
@@ -83,7 +93,7 @@ def partitioned(locally: Callable[[Task, Operands], Results], task: Task, operan
             mesh,
             lambda *arrays: _on_a_part(locally, task, splits, wholes, named(arrays)),
             [_sharding(mesh, splits, whole.shape) for whole in wholes],
-            tuple(_sharding(mesh, splits, shape) for shape in shapes),
+            tuple(_sharding(mesh, splits, shape) for shape in (*shapes, ())),
         )
 
     # custom_partitioning refuses a function with constants, and jit keeps a formula's out of its sight.
@@ -93,4 +103,4 @@ def partitioned(locally: Callable[[Task, Operands], Results], task: Task, operan
         infer_sharding_from_operands=lambda *arguments: partition(*arguments)[2],
         sharding_rule=_sharding_rule(axes, operands, results),
     )
-    return call(*operands.values())
+    return call(*operands.values(), _digest(task, names))
