@@ -14,7 +14,7 @@ from tests.gpu import variants
 SOURCE = "".join(path.read_text() for path in Path(_gpu.__file__).parent.glob("*.py"))
 KERNELS = set(re.findall(r"^def (\w+_kernel)\(", SOURCE, re.MULTILINE))
 FUSED = re.compile(r"\b((fma|mad)\.\S*f(32|64)|v_(pk_)?(fma|mac|mad)\w*_f(16|32|64))")
-# On AMD, integer division scales by 2**32 in floats, and a float16 is widened by multiplying by 1 or adding -0.
+# On AMD, integer division scales by 2**32 in floats, and a lone product or sum may widen a float16 so.
 HARMLESS = re.compile(r"0x[4c]f800000|v_fma_mix_f32 .*, (1\.0,|neg\(0\))")
 
 

@@ -149,21 +149,17 @@ def test_nothing_is_written_beside_unaligned_outputs(shape, shared_axes):
     "call",
     [
         lambda x: kb.dropout(x),
+        lambda x: kb.dropout(x * 1, inplace=True),
         lambda x: kb.dropout(x, shared_axes=1),
         lambda x: kb.dropout(x, seed=1, shard=Shard((9, 99), (1, 3))),
         lambda x: kb.dropout_add(x, x.detach(), 0.5, bias=x.detach()[0]),
     ],
-    ids=["plain", "shared", "box", "add"],
+    ids=["plain", "in place", "shared", "box", "add"],
 )
 def test_a_contiguous_tensor_takes_one_launch_each_way(launches, call):
     x = torch.ones(3, 40, device=DEVICE, requires_grad=True)
     call(x).backward(torch.ones_like(x))
     assert launches == ["dropout_kernel", "apply_mask_kernel"]
-
-
-def test_in_place_takes_one_launch(launches):
-    kb.dropout(torch.ones(3, 40, device=DEVICE), inplace=True, return_mask=True)
-    assert launches == ["dropout_kernel"]
 
 
 def test_a_mask_shared_along_an_empty_axis_still_has_bits():
