@@ -207,7 +207,7 @@ def check_a_checkpoint_replays_the_common_seed():
         x = spread(torch.ones(9, 9, requires_grad=True), Shard(1))
         y = checkpoint(kt.dropout, x, use_reentrant=use_reentrant)
         y.backward(torch.ones_like(y))
-        assert torch.equal(x.grad.to_local(), y.to_local())
+        assert torch.equal(x.grad.full_tensor(), y.full_tensor())
 
 
 def check_a_rank_outside_the_mesh_has_nothing_to_do():

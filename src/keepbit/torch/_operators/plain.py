@@ -71,4 +71,4 @@ def _vjp(
     if not pairs:
         return [torch.zeros_like(tensor) for tensor in inputs]
     results, grads = zip(*pairs, strict=True)
-    return torch.autograd.grad(results, inputs, grads, create_graph=create_graph, allow_unused=True)
+    return torch.autograd.grad(results, inputs, grads, create_graph=create_graph, materialize_grads=True)
