@@ -1,11 +1,14 @@
 """keepbit's operators on JAX arrays. They work under `jit`, `grad`, `jvp`, `vmap` and sharding."""
 
 from keepbit._contract.bitmask import BitMask
+from keepbit._contract.extras import needs_extra as _needs_extra
 from keepbit._contract.shard import Shard
-from keepbit.jax._attention import attention
-from keepbit.jax._dot_product_attention import dot_product_attention
-from keepbit.jax._dropout import apply_mask, dropout, dropout_add, keep_mask
-from keepbit.jax._softmax import masked_log_softmax, masked_softmax
+
+with _needs_extra("jax", "jax"):
+    from keepbit.jax._attention import attention
+    from keepbit.jax._dot_product_attention import dot_product_attention
+    from keepbit.jax._dropout import apply_mask, dropout, dropout_add, keep_mask
+    from keepbit.jax._softmax import masked_log_softmax, masked_softmax
 
 __all__ = [
     "BitMask",
