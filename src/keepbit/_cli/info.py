@@ -1,0 +1,61 @@
+"""`keepbit info`."""
+
+import platform
+from importlib.metadata import PackageNotFoundError, version
+
+from keepbit._cli.self_test import CHECKS
+from keepbit._cpu.cache import cache_folder, fingerprint
+from keepbit._cpu.threads.teams import get_num_threads
+
+# What each extra adds, and the packages that it needs.
+_EXTRAS = {
+    "torch": ("PyTorch", ["torch"]),
+    "gpu": ("Triton kernels, for PyTorch on a GPU", ["torch", "triton"]),
+    "jax": ("JAX", ["jax"]),
+    "flax": ("Flax", ["jax", "flax"]),
+}
+
+
+def _versions(packages: list[str]) -> str:
+    return ", ".join(f"{package} {version(package)}" for package in packages)
+
+
+def _extra(extra: str) -> str:
+    # Only metadata is read: importing a framework takes seconds, and JAX claims a GPU's memory.
+    title, packages = _EXTRAS[extra]
+    try:
+        return f"{title}: installed ({_versions(packages)})"
+    except PackageNotFoundError:
+        return f"{title}: missing (pip install 'keepbit[{extra}]')"
+
+
+def _show(title: str, *lines: object) -> None:
+    for number, line in enumerate(lines):
+        print(f"{'' if number else title:<14}{line}", flush=True)
+
+
+def _self_test() -> bool:
+    passed = True
+    for number, (name, check) in enumerate(CHECKS.items()):
+        try:
+            outcome = "ok" if check() else "FAILED (wrong result)"
+        except Exception as error:  # the other checks still tell something
+            outcome = f"FAILED ({type(error).__name__}: {error})"
+        _show("" if number else "self-test", f"{name}: {outcome}")
+        passed &= outcome == "ok"
+    return passed
+
+
+def info() -> int:
+    from keepbit._cpu.simd import target
+
+    compiled = len(list(cache_folder().glob(f"*-{fingerprint()}.bin")))
+    _show("keepbit", version("keepbit"))
+    _show("python", platform.python_version())
+    _show("libraries", _versions(["numpy", "numba", "llvmlite", "ml_dtypes"]))
+    _show("processor", f"{target.CPU} ({target.TRIPLE})")
+    _show("vector width", f"{target.VECTOR_BITS} bits")
+    _show("threads", get_num_threads())
+    _show("back ends", "CPU kernels: built in", *map(_extra, _EXTRAS))
+    _show("cache folder", f"{cache_folder()} ({compiled} kernels for this version and processor)")
+    return 0 if _self_test() else 1

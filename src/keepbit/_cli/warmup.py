@@ -1,0 +1,73 @@
+"""`keepbit warmup`. A kernel depends only on its operator and type, so one tiny call compiles it."""
+
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import ml_dtypes  # noqa: F401 (teaches NumPy the name "bfloat16")
+import numpy as np
+from tqdm import tqdm
+
+from keepbit._cpu import cache
+from keepbit._cpu.threads.records import Helper
+from keepbit._cpu.threads.teams import runner_address
+from keepbit._cpu.xla.launch import handler_address
+from keepbit._numpy.arrays import Array
+from keepbit._numpy.attention import attention_backward
+from keepbit._numpy.dropout import dropout, keep_mask
+from keepbit._numpy.softmax import masked_softmax, masked_softmax_backward
+
+# Each uses its operator's kernels, forward and backward.
+OPERATORS: dict[str, Callable[[Array], object]] = {
+    "dropout": lambda x: (dropout(x, seed=0), keep_mask(x.shape, 0.5, seed=0)),
+    "softmax": lambda x: masked_softmax_backward(x, masked_softmax(x)),
+    "attention": lambda x: attention_backward(x, x, x, x),
+}
+
+
+def _compile(operators: Sequence[str], dtypes: Sequence[str]) -> None:
+    steps: dict[str, Callable[[], object]] = {
+        "threads": partial(runner_address, "serve", Helper),  # no call needs it where there is one core
+        "JAX's handler": handler_address,
+    }
+    for dtype in dtypes:
+        for operator in operators:
+            steps[f"{operator} {dtype}"] = partial(OPERATORS[operator], np.ones((2, 2), dtype))
+    with tqdm(steps.items(), unit="step") as progress:
+        for name, step in progress:
+            progress.set_description(name)
+            step()
+
+
+def _kernels(operators: Sequence[str], dtypes: Sequence[str]) -> list[str]:
+    names = [*operators, *(f"{operator}_backward" for operator in operators if operator != "dropout")]
+    return [f"{name}-{dtype}" for name in names for dtype in dtypes]
+
+
+def _is_stored(kernel: str) -> bool:
+    return (cache.cache_folder() / f"{kernel}-{cache.fingerprint()}.bin").is_file()
+
+
+def warmup(operators: Sequence[str], dtypes: Sequence[str]) -> int:
+    folder = cache.cache_folder()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()  # so as to fail before the wait, where that can be known
+    except OSError as error:
+        return _fail(error.strerror)
+    _compile(operators, dtypes)
+    # The cache does without a file that it cannot write, as on a full disk.
+    if missing := [name for name in _kernels(operators, dtypes) if not _is_stored(name)]:
+        return _fail(f"{', '.join(missing)} could not be stored")
+    print(f"The kernels are ready in {folder}")
+    return 0
+
+
+def _fail(reason: str | None) -> int:
+    print(
+        f"keepbit: cannot write to the cache folder {cache.cache_folder()} ({reason}); "
+        "set KEEPBIT_CACHE_DIR to a folder that can be written",
+        file=sys.stderr,
+    )
+    return 1

@@ -1,0 +1,79 @@
+"""The `keepbit` command."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+import keepbit
+from keepbit._cli import main, self_test, warmup
+from keepbit._cpu.cache import cache_folder
+
+
+def python(*arguments, **environment):
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=600)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [("--help", 0), ("info --help", 0), ("warmup --help", 0), ("", 2), ("warmup --dtype int8", 2)],
+)
+def test_usage(capsys, arguments, status):
+    with pytest.raises(SystemExit) as exit:
+        main(arguments.split())
+    assert exit.value.code == status
+    assert "usage: keepbit" in "".join(capsys.readouterr())
+
+
+def test_info_describes_the_install(capsys):
+    assert main(["info"]) == 0
+    shown = capsys.readouterr().out
+    for fact in ("numba", " bits", f" {keepbit.get_num_threads()}\n", "PyTorch: installed", cache_folder()):
+        assert str(fact) in shown
+    assert shown.count(": ok") == len(self_test.CHECKS)
+
+
+@pytest.mark.parametrize("operator", ["dropout", "masked_softmax", "attention"])
+def test_info_fails_on_a_wrong_result(capsys, monkeypatch, operator):
+    right = getattr(self_test, operator)
+    monkeypatch.setattr(self_test, operator, lambda *arrays, **options: right(*arrays, **options) * 1.001)
+    assert main(["info"]) == 1
+    assert capsys.readouterr().out.count("FAILED") == 1
+
+
+def test_info_fails_on_an_error_and_goes_on(capsys, monkeypatch):
+    monkeypatch.setattr(self_test, "keep_mask", None)
+    assert main(["info"]) == 1
+    shown = capsys.readouterr().out
+    assert "mask stream: FAILED (TypeError" in shown and "attention: ok" in shown
+
+
+def test_after_warmup_a_process_compiles_nothing(tmp_path):
+    folder = {"KEEPBIT_CACHE_DIR": str(tmp_path / "new")}
+    warmed = python("-m", "keepbit", "warmup", "--dtype", "bfloat16", "--operator", "dropout", **folder)
+    assert warmed.returncode == 0 and "100%" in warmed.stderr, warmed.stderr
+    assert not list(tmp_path.glob("new/softmax*")) + list(tmp_path.glob("new/*float64*"))
+    script = """
+import sys, ml_dtypes, numpy, keepbit
+keepbit.set_num_threads(3)
+x = numpy.ones((999, 999), "bfloat16").T
+keepbit.dropout_backward(x, keepbit.keep_mask(x.shape, 0.1, seed=1), 0.1)
+sys.exit("numba" in sys.modules)
+"""
+    assert python("-c", script, **folder).returncode == 0
+
+
+def test_warmup_fails_where_the_folder_cannot_be_made(tmp_path):
+    (tmp_path / "file").touch()
+    result = python("-m", "keepbit", "warmup", KEEPBIT_CACHE_DIR=str(tmp_path / "file" / "cache"))
+    assert result.returncode == 1
+    assert "KEEPBIT_CACHE_DIR" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_warmup_fails_where_a_kernel_was_not_stored(capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("KEEPBIT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(warmup, "_compile", lambda *choices: None)  # what a full disk leaves
+    assert main(["warmup", "--dtype", "float32", "--operator", "softmax"]) == 1
+    assert "softmax_backward-float32" in capsys.readouterr().err
