@@ -5,10 +5,18 @@ GPU_PYTHON ?= python3
 WORKERS ?= 2
 BIN := .venv/bin
 
-.PHONY: test demo bench lint format gpu-check
+.PHONY: test stress install-check demo bench lint format gpu-check
 
 test: .venv/dev-installed
 	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
+
+# One at a time, since some measure time and memory.
+stress: .venv/dev-installed
+	$(BIN)/python -m pytest -m stress tests/stress $(ARGS)
+
+# Installs from a wheel and from the last commit's Git URL, each in a new environment.
+install-check:
+	PYTHON=$(PYTHON) .ci/install-check
 
 demo: .venv/demo-installed
 	$(BIN)/python examples/demo.py $(ARGS)

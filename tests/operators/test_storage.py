@@ -1,6 +1,5 @@
-"""NumPy arrays that are stored in unusual ways, broadcast, or huge."""
+"""NumPy arrays that are stored in unusual ways, or broadcast."""
 
-import os
 import tracemalloc
 
 import numpy as np
@@ -8,7 +7,7 @@ import pytest
 
 import keepbit
 from tests import cases, reference
-from tests.cases import Array, assert_same_bits
+from tests.cases import Array
 from tests.cases.attention import DROP, attention_case
 from tests.operators.writers import OPERATORS, assert_same_result, operands
 
@@ -105,21 +104,3 @@ def test_a_broadcast_argument_is_never_expanded(set_threads):
         _, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         assert peak < out.size // 2  # a mask's bits fit, and a byte for each element does not
-
-
-@pytest.mark.skipif(
-    os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 12 * 2**30, reason="needs 12 GB of memory"
-)
-def test_past_2_to_the_31_elements():
-    rows, keys = 2**21 + 3, 1024
-    y, keep = keepbit.dropout(np.broadcast_to(np.float16(1), (rows, keys)), 0.5, seed=5, return_mask=True)
-    last = {"p": 0.5, "seed": 5, "shard": keepbit.Shard(y.shape, (rows - 6, 0))}
-    expected = reference.dropout(np.ones((6, keys), np.float16), **last)
-    assert_same_bits(y[-6:], expected)
-    assert_same_bits(keep.bits[-6 * keys // 8 :], reference.pack(expected != 0))
-
-    lengths = np.zeros(rows, np.int16)
-    lengths[-6:] = 1000
-    keepbit.masked_softmax(y, lengths=lengths, out=y)
-    cases.check_softmax(y[-6:], {"x": expected, "lengths": lengths[-6:]})
-    assert not y[:6].any()

@@ -1,0 +1,170 @@
+"""Random calls. Each function returns an operator's name, its arguments, and a judge of its result.
+
+A judge gets the result, and copies of the arguments as they were before the call.
+"""
+
+import numpy as np
+
+import keepbit
+from tests import cases, reference
+from tests.cases.judges import check_bits
+
+
+def _without(arguments, *names):
+    return {name: value for name, value in arguments.items() if name not in names}
+
+
+def _destination(draw, x):
+    out = draw.out(x)
+    if out is None or not draw.chance(0.3):
+        return {"out": out}
+    out[...] = 0
+    return {"out": out, "accumulate": True}
+
+
+def dropout(draw):
+    x, name = draw.data(draw.shape(draw.random.randint(0, 5))), draw.pick(("dropout", "dropout_add"))
+    arguments = {"x": x, "p": draw.p(), **draw.stream(x.shape, x.ndim), "return_mask": draw.chance(0.6)}
+    if name == "dropout_add":
+        arguments |= {"residual": draw.addend(x.shape), "bias": draw.pick((None, draw.addend(x.shape)))}
+    dtype = reference.promoted_type(*(a.dtype for a in arguments.values() if isinstance(a, np.ndarray)))
+    arguments["out"] = draw.out(x if dtype == x.dtype else draw.data(x.shape, dtype))
+
+    def judge(result, given):
+        if given["return_mask"]:
+            result, keep = result
+            check_bits(keep.bits, given)
+        cases.assert_same_bits(result, getattr(reference, name)(**_without(given, "out", "return_mask")))
+
+    return name, arguments, judge
+
+
+def keep_mask(draw):
+    shape = draw.shape(draw.random.randint(0, 5))
+    arguments = {"shape": shape, "p": draw.p(), **draw.stream(shape, len(shape))}
+    return "keep_mask", arguments, lambda keep, given: check_bits(keep.bits, given)
+
+
+def apply_mask(draw):
+    x = draw.data(draw.shape(draw.random.randint(0, 5)))
+    name, first = draw.pick((("apply_mask", "x"), ("dropout_backward", "dy")))
+    keep = np.asarray(draw.noise(draw.squeezed(x.shape)) > -0.5)
+    given_keep = draw.bitmask(keep) if draw.chance(0.85) else draw.arena.holding(keep)
+
+    def judge(result, given):
+        np.testing.assert_array_equal(result, reference.apply_mask(given[first], keep, given["p"]))
+
+    return name, {first: x, "keep": given_keep, "p": draw.p(), **_destination(draw, x)}, judge
+
+
+def _rows(draw):
+    x = draw.data(draw.shape(draw.random.randint(1, 4)))
+    axis = draw.pick((x.ndim - 1, draw.random.randrange(x.ndim)))
+    options = {"axis": axis, "scale": draw.pick((1.0, 0.125)), "temperature": draw.pick((1.0, 2.0))}
+    log = draw.chance(0.4)
+    return x, options, log, "masked_log_softmax" if log else "masked_softmax"
+
+
+def softmax(draw):
+    x, options, log, name = _rows(draw)
+    arguments = {"x": x, **options, **draw.masks(x.shape, options["axis"]), "out": draw.out(x)}
+    return name, arguments, lambda y, given: cases.check_softmax(y, _without(given, "out"), log)
+
+
+def softmax_backward(draw):
+    dy, options, log, name = _rows(draw)
+    y = getattr(keepbit, name)(draw.data(dy.shape, dy.dtype), draw.noise(dy.shape) > -1, **options)
+    y = draw.arena.holding(y)
+
+    def judge(dx, given):
+        cases.check_softmax_backward(dx, given["dy"], given["y"], options, log)
+
+    return f"{name}_backward", {"dy": dy, "y": y, **options, **_destination(draw, dy)}, judge
+
+
+def attention_arguments(draw):
+    """The arguments, and the result's shape."""
+    dtype, groups, rank = draw.pick(draw.floats), draw.pick((1, 1, 2)), draw.random.randint(2, 4)
+    batch, heads = draw.pick((1, 2, 3)), groups * draw.pick((1, 1, 2, 3))
+    long = draw.size(1100)
+    queries, keys = draw.random.sample(
+        (long, draw.size((100_000 if draw.chance(0.05) else 3000) // (long + 1))), 2
+    )
+    depth, width = draw.size(draw.pick((20, 130))), draw.size(draw.pick((20, 130)))
+    shapes = {
+        "q": (batch, heads, queries, depth),
+        "k": (draw.pick((1, batch)), groups, keys, depth),
+        "v": (draw.pick((1, batch)), groups, keys, width),
+    }
+    scores = (batch, heads, queries, keys)[-rank:]
+    arguments = {name: draw.data(shape[-rank:], dtype) for name, shape in shapes.items()}
+    arguments |= {"dropout_p": draw.p(), **draw.masks(scores, rank - 1), **draw.stream(scores, rank - 1)}
+    return arguments, (*scores[:-1], width)
+
+
+def _assert_close(actual, expected, dtype):
+    """The accuracy tests have the tight bounds. This one tells a right element from a misplaced one."""
+    tolerance = max(float(reference.finfo(kind.name).eps) for kind in (actual.dtype, dtype)) ** 0.5
+    size = np.abs(expected).max(initial=1)
+    np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=0, atol=tolerance * size)
+
+
+def attention(draw):
+    def judge(out, given):
+        _assert_close(out, reference.attention(**given), out.dtype)
+
+    return "attention", attention_arguments(draw)[0], judge
+
+
+def attention_backward(draw):
+    arguments, shape = attention_arguments(draw)
+    arguments["dy"] = draw.data(shape, arguments["q"].dtype)
+    arguments["return_dbias"] = "bias" in arguments and draw.chance(0.7)
+
+    def judge(gradients, given):
+        assert len(gradients) == 3 + given["return_dbias"]
+        expected = reference.attention_backward(**_without(given, "return_dbias"))
+        for actual, exact in zip(gradients, expected, strict=False):
+            _assert_close(actual, exact, given["q"].dtype)
+
+    return "attention_backward", arguments, judge
+
+
+DROPOUT = [dropout, dropout, keep_mask, apply_mask]
+ALL = [*DROPOUT, softmax, softmax, softmax_backward, attention, attention_backward]
+
+ODD_VALUES = [
+    None,
+    -1,
+    0,
+    1.5,
+    2**63,
+    -(2**70),
+    1e308,
+    np.nan,
+    np.inf,
+    "x",
+    b"",
+    (),
+    (0, 0),
+    [[1]],
+    True,
+    1j,
+    ...,
+]
+
+
+def spoil(draw, arguments):
+    """Replace one argument with something that is most likely wrong."""
+    name = draw.pick(sorted(arguments))
+    shape = list(getattr(arguments[name], "shape", ()))
+    if name == "shard" or not shape or draw.chance(0.3):
+        other = draw.shape(draw.random.randint(0, 4))
+        shard = keepbit.Shard(other, [draw.pick((-1, 0, 5, 2**62)) for _ in other])
+        return arguments | {name: draw.pick((*ODD_VALUES, shard, draw.data(other)))}
+    axis = draw.random.randrange(len(shape))
+    shape[axis] = draw.pick((0, 1, max(shape[axis] - 1, 0), shape[axis] + 1))
+    if isinstance(arguments[name], keepbit.BitMask):
+        return arguments | {name: draw.bitmask(draw.noise(shape) > 0)}
+    dtype = draw.pick([arguments[name].dtype] * 4 + [*draw.floats, "int32", "bool", "complex64", ">f4"])
+    return arguments | {name: draw.data(tuple(shape[draw.pick((0, 0, 1)) :]), dtype)}
