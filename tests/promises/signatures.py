@@ -1,0 +1,54 @@
+"""The public signatures as data. `python -m tests.promises.signatures` stores today's additions."""
+
+import importlib
+import inspect
+import json
+from pathlib import Path
+
+MODULES = ["keepbit", "keepbit.torch", "keepbit.jax", "keepbit.flax"]
+STORED = Path(__file__).with_name("signatures.json")
+
+
+def public_objects(module_name):
+    """Each public name, and the methods and properties that keepbit's own classes define."""
+    module = importlib.import_module(module_name)
+    for name in module.__all__:
+        value = getattr(module, name)
+        yield name, value
+        for member, raw in vars(value).items() if inspect.isclass(value) else ():
+            is_public = member == "__call__" or not member.startswith("_")
+            if is_public and (inspect.isfunction(raw) or isinstance(raw, (property, classmethod))):
+                yield f"{name}.{member}", raw.fget if isinstance(raw, property) else getattr(value, member)
+
+
+def signature(value):
+    """A class's is its constructor's, whatever its metaclass says."""
+    if inspect.isclass(value) and inspect.isfunction(value.__init__):
+        return inspect.Signature(list(inspect.signature(value.__init__).parameters.values())[1:])
+    return inspect.signature(value)
+
+
+def describe(value):
+    """The signature without its types."""
+    parameters = signature(value).parameters.values()
+    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
+
+
+def _parameters(description):
+    return list(inspect.signature(eval(f"lambda {description[1:-1]}: None")).parameters.values())
+
+
+def is_compatible(old, new):
+    """Whether each call that fitted the `old` description means the same under the `new` one."""
+    before, after = _parameters(old), _parameters(new)
+    positional = [each for each in before if each.kind < each.KEYWORD_ONLY]
+    return (
+        after[: len(positional)] == positional
+        and all(each in after for each in before)
+        and all(each in before or each.default is not each.empty for each in after)
+    )
+
+
+if __name__ == "__main__":
+    today = {module: {name: describe(value) for name, value in public_objects(module)} for module in MODULES}
+    STORED.write_text(json.dumps(today, indent=2) + "\n")

@@ -1,0 +1,56 @@
+"""The public names may grow, but not break, and each explains itself."""
+
+import inspect
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.promises.signatures import MODULES, STORED, describe, is_compatible, public_objects, signature
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_no_stored_signature_is_broken(module):
+    today = dict(public_objects(module))
+    for name, stored in json.loads(STORED.read_text())[module].items():
+        assert name in today, f"{name} is gone"
+        assert is_compatible(stored, describe(today[name])), f"{name}{stored} is now {describe(today[name])}"
+
+
+@pytest.mark.parametrize(
+    ("new", "compatible"),
+    [
+        ("(x, p=0.5, added=1, *, more=2, seed=None)", True),
+        ("(x, added=1, p=0.5, *, seed=None)", False),
+        ("(x, p=0.5, *, seed=None, needed)", False),
+        ("(x, p=0.1, *, seed=None)", False),
+        ("(input, p=0.5, *, seed=None)", False),
+        ("(x, *, p=0.5, seed=None)", False),
+        ("(x, p=0.5)", False),
+    ],
+)
+def test_what_counts_as_a_break(new, compatible):
+    assert is_compatible("(x, p=0.5, *, seed=None)", new) == compatible
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_every_public_name_has_a_docstring_and_types(module):
+    faults = []
+    for name, value in public_objects(module):
+        # A method may inherit its docstring, as `forward` does.
+        if not (inspect.getdoc(value) if "." in name else value.__doc__):
+            faults.append(f"{name} has no docstring")
+        types = {each.name: each.annotation for each in signature(value).parameters.values()}
+        if not inspect.isclass(value):
+            types["the result"] = signature(value).return_annotation
+        types.pop("self", None)
+        faults += [f"{name}: {part} has no type" for part in types if types[part] is inspect.Parameter.empty]
+    assert not faults
+
+
+@pytest.mark.parametrize(("extra", "missing"), [("torch", "torch"), ("jax", "jax"), ("flax", "flax")])
+def test_a_missing_framework_names_its_extra(extra, missing):
+    script = f"import sys; sys.modules[{missing!r}] = None; import keepbit.{extra}"
+    child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=300)
+    assert child.stderr.endswith(f"run `pip install 'keepbit[{extra}]'`\n"), child.stderr
