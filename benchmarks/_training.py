@@ -46,16 +46,22 @@ def loss_of(model: nn.Module, batch: Batch) -> torch.Tensor:
     return output.loss if "loss" in output else output.last_hidden_state[:, 0].float().square().mean()
 
 
+def _first_tokens(value: Any) -> Any:
+    if not torch.is_tensor(value):
+        return value
+    return value[:1] if value.is_floating_point() else value[:1, :16].contiguous()
+
+
 def sides_of(yardstick: nn.Module, stock: nn.Module, batch: Batch) -> dict[str, nn.Module]:
     """Add the patched side, and make sure that it is the same model and that keepbit serves all of it."""
     patched = kb.patch(twin(stock))
-    first_row = {name: value[:1] if torch.is_tensor(value) else value for name, value in batch.items()}
-    sites = kb.coverage(patched, **first_row)
+    sample = {name: _first_tokens(value) for name, value in batch.items()}
+    sites = kb.coverage(patched, **sample)
     if not sites or any(site.served_by != "keepbit" or site.reason for site in sites):
         raise AssertionError(f"keepbit does not serve every site in full:\n{sites}")
     with torch.no_grad():
         check_agreement(
-            "the patched model in eval", loss_of(patched.eval(), first_row), loss_of(yardstick, first_row)
+            "the patched model in eval", loss_of(patched.eval(), sample), loss_of(yardstick, sample)
         )
     return {"yardstick": yardstick, "keepbit": patched.train(), "stock": stock.train()}
 

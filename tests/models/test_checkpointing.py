@@ -43,6 +43,24 @@ class ForeignCheckpoint(torch.autograd.Function):
         return None, x.grad
 
 
+class ForeignWithoutContext(ForeignCheckpoint):
+    """The newer style, in which `forward` gets no context, and here under a decorator."""
+
+    @staticmethod
+    @torch.no_grad()
+    def forward(function, x, state):
+        return function(x)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.again, x, ctx.state = inputs
+        ctx.save_for_backward(x)
+
+    @staticmethod
+    def backward(ctx, dy):
+        return *ForeignCheckpoint.backward(ctx, dy), None
+
+
 def save_products(context, operator, *args, **kwargs):
     return CheckpointPolicy.MUST_SAVE if "mm" in operator.name() else CheckpointPolicy.PREFER_RECOMPUTE
 
@@ -127,6 +145,19 @@ def test_a_foreign_checkpoint_gives_right_gradients(other, foreign_is_outer):
     assert_gradient_fits_the_output(kb.patch(Block(*(reversed(pair) if foreign_is_outer else pair))))
 
 
+def test_a_foreign_checkpoint_in_the_newer_style():
+    model = Block(lambda function, x: ForeignWithoutContext.apply(function, x, torch.get_rng_state()))
+    assert_gradient_fits_the_output(kb.patch(model))
+
+
+def test_a_checkpoint_by_hooks_on_a_module_added_after_patch_raises():
+    model = kb.patch(Block())
+    model.dropout = checkpoint_by_hooks(nn.Dropout())
+    with pytest.raises(torch.utils.checkpoint.CheckpointError):
+        step(model, BATCH)
+    assert_gradient_fits_the_output(kb.patch(model))
+
+
 def test_only_the_bare_calls_in_a_foreign_checkpoint_stay_with_pytorch():
     sites = kb.coverage(kb.patch(Block(inner=ForeignCheckpoint.apply)), **BATCH)
     left = [site for site in sites if site.served_by == "torch"]
@@ -192,7 +223,7 @@ def test_backward_after_unpatch_raises(reentrant):
     model = kb.patch(Block())
     y = checkpoint(model, BATCH["x"].clone().requires_grad_(), use_reentrant=reentrant)
     kb.unpatch(model)
-    with pytest.raises(RuntimeError, match="call backward first"):
+    with pytest.raises(RuntimeError, match="call backward first" if reentrant else "recomputation"):
         y.sum().backward()
 
 

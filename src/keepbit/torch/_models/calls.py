@@ -78,7 +78,7 @@ _OFF_BY_DEFAULT = Option(2, "training", False)
 _QUERY = Option(0, "query")
 
 DROPOUT = Dropper(F.dropout, dropout)
-_DROPPERS = (
+DROPPERS = (
     DROPOUT,
     Dropper(F.dropout1d, dropout1d),
     Dropper(F.dropout2d, dropout2d),
@@ -105,8 +105,8 @@ _DROPPERS = (
 )
 # By name, since the compiler misses some functions in a dictionary that has functions as keys.
 _BY_NAME = {
-    name: tuple(dropper for dropper in _DROPPERS if dropper.function.__name__ == name)
-    for name in {dropper.function.__name__ for dropper in _DROPPERS}
+    name: tuple(dropper for dropper in DROPPERS if dropper.function.__name__ == name)
+    for name in {dropper.function.__name__ for dropper in DROPPERS}
 }
 
 

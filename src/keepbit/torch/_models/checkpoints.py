@@ -8,19 +8,20 @@ looks up the Python stack for checkpoints, and wraps the function that each will
 Everything that keepbit knows of `torch.utils.checkpoint`'s insides is in this file.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol
 
+import torch.utils.checkpoint
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.autograd import Function
-from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
 TRACED = tag_activation_checkpoint  # what the compiler calls in the place of `checkpoint`
 
-_APPLY = Function.apply.__code__
-_NON_REENTRANT = inspect.unwrap(checkpoint).__code__
+_REENTRANT = torch.utils.checkpoint.CheckpointFunction.forward.__code__
+_CHECKPOINT_GLOBALS = vars(torch.utils.checkpoint)
 
 
 class Scope(Protocol):
@@ -71,31 +72,40 @@ def callers() -> Iterator[FrameType]:
         yield frame
 
 
-def _running(scope_code: CodeType) -> tuple[list[_Checkpoint], list[_Checkpoint], str]:
+@functools.lru_cache(maxsize=4096)
+def _autograd_function_of(code: CodeType) -> str:
+    """The name of the autograd function whose `forward` this is, or empty. `apply` may leave no frame."""
+    kinds = Function.__subclasses__()
+    for kind in kinds:
+        if getattr(inspect.unwrap(kind.forward), "__code__", None) == code:
+            return kind.__name__
+        kinds.extend(kind.__subclasses__())
+    return ""
+
+
+def _running(scope_code: CodeType, look_outside: bool) -> tuple[list[_Checkpoint], list[_Checkpoint], str]:
     """The checkpoints inside and outside the innermost scope, and any other autograd function inside it."""
     inner: list[_Checkpoint] = []
     outer: list[_Checkpoint] = []
-    found, stranger, callee = inner, "", None
+    found, stranger = inner, ""
     for frame in callers():
-        code = frame.f_code
-        if code is scope_code:
+        if frame.f_code is scope_code:
+            if not look_outside:
+                break
             found = outer
-        elif code is _NON_REENTRANT:
+        elif frame.f_code is _REENTRANT:
+            found.append(_Checkpoint(frame.f_locals["ctx"], "run_function"))
+        elif frame.f_globals is _CHECKPOINT_GLOBALS:
             if generator := frame.f_locals.get("gen"):
                 found.append(_Checkpoint(generator.gi_frame.f_locals["new_frame"], "recompute_fn"))
-        elif code is _APPLY and callee is not None:
-            kind = frame.f_locals["cls"]
-            if kind is CheckpointFunction:
-                found.append(_Checkpoint(callee.f_locals["ctx"], "run_function"))
-            elif found is inner:
-                stranger = kind.__name__
-        callee = frame
+        elif found is inner:
+            stranger = stranger or _autograd_function_of(frame.f_code)
     return inner, outer, stranger
 
 
 def obstacle(scope_code: CodeType) -> str:
     """Why the call in hand could not be routed again in backward; empty if it can."""
-    stranger = _running(scope_code)[2]
+    stranger = _running(scope_code, look_outside=False)[2]
     return stranger and f"it is inside the autograd function {stranger}, which may run it again in backward"
 
 
@@ -104,7 +114,9 @@ def follow(scope: Scope, scope_code: CodeType) -> bool:
 
     Other libraries' checkpoints are autograd functions that keep their function where they please.
     """
-    inner, outer, stranger = _running(scope_code)
+    # Checkpoints further out need only refuse to run after the scope has ended. The non-reentrant kind
+    # notices that by itself, and the other turns grad off, so plain training skips the long walk.
+    inner, outer, stranger = _running(scope_code, look_outside=not torch.is_grad_enabled())
     if stranger:
         return False
     for running in inner:

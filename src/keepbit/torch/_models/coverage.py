@@ -29,7 +29,7 @@ from keepbit.torch._models.routing import SCOPE_CODE
 from keepbit.torch._sdpa import scaled_dot_product_attention
 
 _OWN_OPERATORS = {
-    inspect.unwrap(operator).__code__
+    id(inspect.unwrap(operator).__code__)  # Hashing the code itself would be slow.
     for operator in (
         attention,
         drop_path,
@@ -81,12 +81,13 @@ class _Watcher(TorchFunctionMode):
             self.names |= {id(linear): self.names[id(drop)] for drop, linear in lora.pairs(layer)}
         self.sites = Sites()
         self.own_call: FrameType | None = None  # the latest call to one of keepbit's operators
+        self.unlisted: str | None = "TorchScript"  # the function in hand, unless it is a site already
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        own_calls = [frame for frame in checkpoints.callers() if frame.f_code in _OWN_OPERATORS]
+        own_calls = [frame for frame in checkpoints.callers() if id(frame.f_code) in _OWN_OPERATORS]
         dropper = calls.find(function)
         drops = dropper is not None and dropper.drops(args, kwargs)
         if own_calls:
@@ -96,10 +97,12 @@ class _Watcher(TorchFunctionMode):
         elif dropper is not None and drops:
             reason = self._routing_obstacle() or dropper.obstacle(args, kwargs)
             self.add(function.__name__, dropper.p.read(args, kwargs), "torch", reason)
-        else:
-            with _MaskWatcher(self, getattr(function, "__name__", "TorchScript")):
-                return function(*args, **kwargs)
-        return function(*args, **kwargs)
+        enclosing = self.unlisted
+        self.unlisted = None if own_calls or drops else getattr(function, "__name__", "")
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.unlisted = enclosing
 
     def modules(self) -> list[nn.Module]:
         """The model's modules that are running, from the inside out."""
@@ -140,18 +143,17 @@ class _MaskWatcher(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, watcher: _Watcher, function_name: str) -> None:
+    def __init__(self, watcher: _Watcher) -> None:
         super().__init__()
         self.watcher = watcher
-        self.function_name = function_name
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
         p = self._chance_to_drop(operator.name().removeprefix("aten::").partition(".")[0], args, kwargs)
-        if p is not None and p != 0:
-            self.watcher.add(self.function_name, p, "torch", "its mask is not drawn by a dropout function")
+        if p and self.watcher.unlisted is not None:
+            self.watcher.add(self.watcher.unlisted, p, "torch", "its mask is drawn out of keepbit's reach")
         return operator(*args, **kwargs)
 
     def _chance_to_drop(self, name: str, args: Args, kwargs: Kwargs) -> float | None:
@@ -174,15 +176,23 @@ def _is_patched(module: nn.Module) -> bool:
     return forward is not None and forward.patched
 
 
+def _set_buffers(module: nn.Module, buffers: dict[str, Any]) -> None:
+    """Item by item, which is all that TorchScript's table of buffers allows."""
+    for name in set(module._buffers.keys()) - set(buffers):
+        del module._buffers[name]
+    for name, buffer in buffers.items():
+        module._buffers[name] = buffer
+
+
 @contextmanager
 def _training_on_trial(model: nn.Module) -> Iterator[None]:
     """Put the model in training, on copies of its buffers, and then leave no trace."""
-    saved = [(module, module.training, dict(module._buffers)) for module in model.modules()]
+    saved = [(module, module.training, dict(module._buffers.items())) for module in model.modules()]
     copies = {id(buffer): buffer.clone() for buffer in model.buffers() if not nn.parameter.is_lazy(buffer)}
     was_training, python_state, numpy_state = model.training, random.getstate(), np.random.get_state()
     try:
         for module, _, buffers in saved:
-            module._buffers.update({name: copies.get(id(buffer), buffer) for name, buffer in buffers.items()})
+            _set_buffers(module, {name: copies.get(id(buffer), buffer) for name, buffer in buffers.items()})
         model.train()
         with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
             yield
@@ -190,8 +200,7 @@ def _training_on_trial(model: nn.Module) -> Iterator[None]:
         model.train(was_training)
         for module, training, buffers in saved:
             module.training = training
-            module._buffers.clear()
-            module._buffers.update(buffers)
+            _set_buffers(module, buffers)
         random.setstate(python_state)
         np.random.set_state(numpy_state)
 
@@ -203,6 +212,12 @@ def coverage(model: nn.Module, /, *args: Any, **kwargs: Any) -> list[Site]:
     """
     check_model(model)
     watcher = _Watcher(model)
-    with _training_on_trial(model), torch.compiler.set_stance("force_eager"), torch.enable_grad(), watcher:
+    with (
+        _training_on_trial(model),
+        torch.compiler.set_stance("force_eager"),
+        torch.enable_grad(),
+        _MaskWatcher(watcher),
+        watcher,
+    ):
         model(*args, **kwargs)
     return watcher.sites

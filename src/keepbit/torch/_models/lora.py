@@ -20,16 +20,19 @@ from keepbit.torch._dropout import dropout_linear
 from keepbit.torch._models.calls import DROPOUT, Args, Kwargs
 from keepbit.torch._models.checkpoints import callers
 
+WATCHED = (F.linear, Tensor.to)  # what `Fusion.call` must see
+
 _PACKAGE = "peft.tuners.lora."
 _KNOWN_USE = "lora_A(dropout(x))"
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 _understood: set[Callable[..., Any]] = set()
 
 
 def is_layer(module: nn.Module) -> bool:
     children = module._modules
-    return "lora_dropout" in children and "lora_A" in children and isinstance(module.lora_A, nn.ModuleDict)
+    return (
+        "lora_dropout" in children and "lora_A" in children and isinstance(children["lora_A"], nn.ModuleDict)
+    )
 
 
 def pairs(layer: Any) -> list[tuple[nn.Module, nn.Module]]:
@@ -50,7 +53,16 @@ def study(kind: type[nn.Module]) -> None:
 
 
 def _is_hooked(module: nn.Module) -> bool:
-    return any(len(getattr(module, name)) + len(getattr(torch_module, "_global" + name)) for name in _HOOKS)
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_backward_pre_hooks
+        or torch_module._global_backward_hooks
+    )
 
 
 def obstacle(layer: Any, own_forward: Callable[[nn.Module], bool]) -> str:
@@ -59,20 +71,23 @@ def obstacle(layer: Any, own_forward: Callable[[nn.Module], bool]) -> str:
         return "keepbit does not know this layer's forward, or this version of PEFT"
     if not own_forward(layer):
         return "the layer's forward is wrapped"
+    dropouts, linears = layer.lora_dropout, layer.lora_A
     for adapter in layer.active_adapters:
-        if adapter not in layer.lora_A:
+        if adapter not in linears:
             continue
         if adapter in layer.lora_variant:
             return f"adapter {adapter} is a {type(layer.lora_variant[adapter]).__name__}, not plain LoRA"
-        for name, kinds in (("lora_dropout", (nn.Dropout, nn.Identity)), ("lora_A", (nn.Linear,))):
-            part = getattr(layer, name)[adapter]
+        for name, part, kinds in (
+            ("lora_dropout", dropouts[adapter], (nn.Dropout, nn.Identity)),
+            ("lora_A", linears[adapter], (nn.Linear,)),
+        ):
             if type(part) not in kinds:
                 return f"{name} is a {type(part).__name__}, not an nn.{kinds[0].__name__}"
             if not own_forward(part):
                 return f"the forward of {name} is wrapped"
             if _is_hooked(part):
                 return f"a hook on {name} may need the dropped copy"
-            if getattr(part, "inplace", False):
+            if type(part) is nn.Dropout and part.inplace:
                 return f"{name} works in place"
     return ""
 
@@ -82,12 +97,13 @@ class Fusion:
 
     def __init__(self, layer: Any, x: Tensor) -> None:
         self.layer = layer
+        self.dropouts = layer.lora_dropout.values()
         self.x = x  # as the layer has it now
         self.uncast = x  # as it was before the latest cast
         self.owed_p: float | None = None  # of a dropout that was let pass
 
     def includes(self, module: nn.Module) -> bool:
-        return any(module is dropout for dropout in self.layer.lora_dropout.values())
+        return any(module is dropout for dropout in self.dropouts)
 
     def defers(self, args: Args, kwargs: Kwargs) -> bool:
         """Take over this call to `F.dropout`, if it is the adapter's."""

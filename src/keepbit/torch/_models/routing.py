@@ -7,11 +7,13 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from keepbit.torch._models import calls, checkpoints, lora, mode_stack
 from keepbit.torch._models.calls import Args, Kwargs
 
+_WATCHED = frozenset(map(id, (*(dropper.function for dropper in calls.DROPPERS), *lora.WATCHED)))
 _PYTHON_METHODS = {name: method for name, method in vars(torch.Tensor).items() if inspect.isfunction(method)}
 
 
@@ -45,7 +47,7 @@ class Router(TorchFunctionMode):
         self.owner = owner
         self.sampling = owner.sampling
         self.fusion = fusion
-        self.made_in_graph = torch.compiler.is_dynamo_compiling()
+        self.made_in_graph = is_dynamo_compiling()
         self.entered_in_graph = False
 
     def has_ended(self) -> bool:
@@ -67,12 +69,14 @@ class Router(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if not is_dynamo_compiling() and id(function) not in _WATCHED:  # nearly every call
+            return function(*args, **kwargs)
         dropper = calls.find(function)
         if dropper is not None:
             return self._drop(dropper, args, kwargs)
         if self.fusion is not None:
             return self.fusion.call(function, args, kwargs)
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             return self._trace(function, args, kwargs)
         return function(*args, **kwargs)
 
@@ -81,7 +85,7 @@ class Router(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         if function is _PYTHON_METHODS.get(name):  # It cannot trace the insides of `unflatten`, say.
             return getattr(args[0], name)(*args[1:], **kwargs)
-        if function is checkpoints.TRACED and self.entered_in_graph:  # Its body would run with no mode.
+        if function is checkpoints.TRACED and self._follows_into_backward():  # Its body would see no mode.
             body, owner = args[0], self.owner
             args = (lambda *inputs, **options: Router(owner, None).run(body, inputs, options), *args[1:])
         return function(*args, **kwargs)
@@ -105,7 +109,7 @@ class Router(TorchFunctionMode):
 
     def _follows_into_backward(self) -> bool:
         """See to it that a checkpoint would route the call in hand again, or return False."""
-        if not torch.compiler.is_dynamo_compiling():
+        if not is_dynamo_compiling():
             return self._follow_checkpoints()
         if self.entered_in_graph:
             return True  # A checkpoint inside the graph is traced once, for both passes.
@@ -114,7 +118,7 @@ class Router(TorchFunctionMode):
         return self.made_in_graph and torch.compiler.disable(self._follow_checkpoints)()
 
     def _follow_checkpoints(self) -> bool:
-        if self.owner.patched:
+        if self.owner.patched and self.fusion is None:
             lora.warn_of_unpatched_layer(self.owner.module, SCOPE_CODE)
         return checkpoints.follow(self, SCOPE_CODE)
 
@@ -130,7 +134,7 @@ def run_under(router: Router | None, function: Callable[..., Any], args: Args, k
     inner = outer[1:] if router is None else [*outer[1:], router]
     if router is not None:
         # The compiler cannot break a graph inside `try`, so it traces either all of this function or none.
-        router.entered_in_graph = torch.compiler.is_dynamo_compiling()
+        router.entered_in_graph = is_dynamo_compiling()
     mode_stack.exchange(outer, inner)
     try:
         return function(*args, **kwargs)
