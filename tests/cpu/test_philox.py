@@ -7,7 +7,7 @@ import pytest
 
 from keepbit._cpu import records
 from keepbit._cpu.dropout.launch import DropoutCall, drop_rule
-from keepbit._cpu.philox import decide_words, philox4x32_10
+from keepbit._cpu.philox import decide_words, no_errand, philox4x32_10
 from keepbit._cpu.simd.bridge import routine, traced
 from keepbit._cpu.simd.lanes import splat
 from keepbit._cpu.simd.memory import pointer, read, write
@@ -52,7 +52,7 @@ def _forced_planes(index, group, seed):
 
 @routine
 def _decide(words, call, buffers, scratch):
-    decide_words(pointer(U32, words), WORDS, call, buffers, scratch, (0, 0), _forced_planes)
+    decide_words(pointer(U32, words), WORDS, call, buffers, scratch, no_errand, 0, _forced_planes)
 
 
 @functools.cache

@@ -4,8 +4,8 @@ from typing import Any
 
 from keepbit._cpu.philox import decide_words, list_words, stream_planes
 from keepbit._cpu.simd.bridge import hot_routine, routine, traced
-from keepbit._cpu.simd.lanes import divide, from_bits, minimum, select, splat, transpose_bits
-from keepbit._cpu.simd.memory import address, load_stored, on_stack, pointer, read, store
+from keepbit._cpu.simd.lanes import divide, from_bits, lanes, minimum, select, splat, transpose_bits
+from keepbit._cpu.simd.memory import address, load, load_stored, on_stack, pointer, read, store
 from keepbit._cpu.simd.values import I64, U8, U32, U64, Element, Pointer, Value
 from keepbit._cpu.walks import for_each_run, is_one_run, offset_of, run_stride
 
@@ -86,21 +86,29 @@ def _list_run(context: Any, listed: int, offset: int, done: int, length: int) ->
 @routine
 def _splice_run(context: Any, used: int, offset: int, done: int, length: int) -> int:
     destination, words, first_index = context
-    lead, first = (first_index + offset) & 31, 0
-    while first < length:
-        _append(destination, done + first, bits_at(words, 32 * used + lead + first))
-        first += _PIECE
+    lead = (first_index + offset) & 31
+    _append(destination, done, bits_at(words, 32 * used + lead))
+    if length > _PIECE:
+        first = -done & 7  # from here on, the destination is in whole bytes
+        while first < length:
+            source = 32 * used + lead + first
+            low, high = (
+                pointer(U64, pointer(U8, words) + (source >> 3)),
+                pointer(U64, pointer(U8, words) + (source >> 3) + 1),
+            )
+            moved = load(low) >> (source & 7) | load(high) << 8 - (source & 7)
+            store(pointer(U64, destination + (done + first >> 3)), moved)
+            first += 64 * lanes(U64)
     return used + ((lead + length + 31) >> 5)
 
 
 @hot_routine
-def draw_bits(plan: Any, call: Any, scratch: int, start: int, count: int, ahead: Any) -> Any:
-    """Draw `count` elements of the box from `start`, and return where in the scratch they lie."""
+def draw_bits(plan: Any, call: Any, scratch: int, start: int, count: int, meanwhile: Any, errand: Any) -> Any:
+    """Draw `count` elements of the box from `start`, and return where they lie. See `decide_words`."""
     stream, box, first_index = scratch + plan.buffers.stream, plan.box, call.first_index
     indices, words = pointer(I64, stream + plan.stream.indices), pointer(U32, stream + plan.stream.words)
     listed = for_each_run(box, start, count, _list_run, (indices, first_index))
-    data, size = ahead
-    decide_words(words, listed, call, plan.stream, stream, (data, size // listed), stream_planes)
+    decide_words(words, listed, call, plan.stream, stream, meanwhile, errand, stream_planes)
     if is_one_run(box) and first_index & 31 == 0:
         return pointer(U8, words)
     spliced = pointer(U8, scratch + plan.buffers.bits)

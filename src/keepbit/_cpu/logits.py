@@ -47,7 +47,7 @@ def visible_range(call: Any, query: int, length_offset: int, length_type: int, k
 def logits_at(line: Any, at: int, model: Any) -> Any:
     """`line` is (scores, bias, where, caps, scale), with a null pointer for what is absent.
 
-    Caps stand for `where` at a third of the cost. They turn a visible NaN into +inf, which spoils a row alike.
+    Caps stand for `where` at a third of the cost. They turn a visible NaN into +inf, which spoils alike.
     """
     scores, bias, where, caps, scale = line
     raw = load_like(scores + at, model)

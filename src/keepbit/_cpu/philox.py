@@ -4,15 +4,13 @@ from typing import Any
 
 from keepbit._cpu.simd.bridge import NO, YES, hot_routine, routine, traced
 from keepbit._cpu.simd.lanes import any_lane, lanes, narrow, positions, splat, to_bits, trailing_zeros
-from keepbit._cpu.simd.memory import fill_bytes, load, pointer, prefetch, store
+from keepbit._cpu.simd.memory import fill_bytes, load, pointer, store
 from keepbit._cpu.simd.values import I64, U32, U64, Pointer, Value, as_value
-from keepbit._layout.schedule import CACHE_LINE
 
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 _TAG = 0x6B656570  # "keep"
 _LOW = 0xFFFFFFFF
-_BURST = 4 * CACHE_LINE
 
 
 def philox4x32_10(counter: list[Any], key: list[Any]) -> list[Value]:
@@ -55,16 +53,12 @@ def _load_batch(words: Pointer) -> Value:
 
 @hot_routine
 def _start_words(
-    words: Any, count: int, call: Any, lists: Any, ahead: Any, planes: Any, two_groups: Any
+    words: Any, count: int, call: Any, lists: Any, meanwhile: Any, errand: Any, planes: Any, two_groups: Any
 ) -> None:
     """Compare every word's first four or eight planes."""
-    (indices, undecided), (next_line, bytes_for_word) = lists, ahead
-    seed, threshold = call.seed, call.threshold
+    (indices, undecided), seed, threshold = lists, call.seed, call.threshold
     for first in range(0, count, lanes(U32)):
-        end_line = next_line + lanes(U32) * bytes_for_word
-        while next_line < end_line:
-            prefetch(next_line, _BURST)
-            next_line += _BURST
+        meanwhile(errand, first)
         index, keep = load(indices + first, 2), splat(-1, U32)
         keep, left = _compare(planes(index, 0, seed), 0, threshold, keep, keep)
         if two_groups:
@@ -98,20 +92,26 @@ def _finish_words(words: Any, count: int, call: Any, lists: Any, pending: Any, p
 
 
 @routine
+def no_errand(errand: Any, first: int) -> None:
+    """A `meanwhile` for those who have nothing to do."""
+
+
+@routine
 def decide_words(
-    words: Any, count: int, call: Any, buffers: Any, scratch: int, ahead: Any, planes: Any
+    words: Any, count: int, call: Any, buffers: Any, scratch: int, meanwhile: Any, errand: Any, planes: Any
 ) -> None:
     """Fill `words` with the mask words whose indices lie in the scratch, and a vector beyond with junk.
 
-    `ahead` is (address, bytes for each word): memory to fetch while the arithmetic runs.
+    `meanwhile(errand, first)` is called before each vector of words, if any are drawn. Memory traffic put
+    there overlaps with the arithmetic.
     """
     lists = pointer(U64, scratch + buffers.indices), pointer(U32, scratch + buffers.undecided)
     if call.threshold == 0:  # p=0, or p=1 with its threshold of 2**64
         fill_bytes(words, 255 if call.keep_scale != 0 else 0, 4 * count)
     elif call.threshold << 4 == 0:
-        _start_words(words, count, call, lists, ahead, planes, NO)
+        _start_words(words, count, call, lists, meanwhile, errand, planes, NO)
     else:
-        _start_words(words, count, call, lists, ahead, planes, YES)
+        _start_words(words, count, call, lists, meanwhile, errand, planes, YES)
         if call.threshold << 8 != 0:
             _finish_words(words, count, call, lists, pointer(U32, scratch + buffers.pending), planes)
 

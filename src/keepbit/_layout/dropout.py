@@ -22,9 +22,9 @@ from keepbit._layout.axes import (
     type_code,
     walk,
 )
-from keepbit._layout.schedule import STREAMING_BYTES, WIDEST_STEP, Schedule, carve, schedule
+from keepbit._layout.schedule import CACHE_LINE, STREAMING_BYTES, WIDEST_STEP, Schedule, carve, schedule
 
-BLOCK = 4096  # elements; a block's data is still in L1 once its mask is drawn
+BLOCK = 4096  # elements; a block's data is still in the cache once its mask is drawn
 TILES_IN_CHUNK = 128
 
 
@@ -62,6 +62,7 @@ class StreamBuffers(NamedTuple):
 class Buffers(NamedTuple):
     stream: int
     bits: int
+    earlier_bits: int
     x: int
     bias: int
     residual: int
@@ -177,9 +178,16 @@ def plan_dropout(
         ceil_div(count, chunk_size),
     )
     stream, stream_bytes = stream_buffers(BLOCK + 2)  # a box one element wide takes a word for each
-    stage = BLOCK * item_size
+    stage, bits = BLOCK * item_size, BLOCK // 8 + 2 * CACHE_LINE
     buffers, own_bytes = carve(
-        Buffers, stream=stream_bytes, bits=BLOCK // 8 + 16, x=stage, bias=stage, residual=stage, out=stage
+        Buffers,
+        stream=stream_bytes,
+        bits=bits,
+        earlier_bits=bits,
+        x=stage,
+        bias=stage,
+        residual=stage,
+        out=stage,
     )
     return DropoutPlan(
         schedule=schedule(chunks, own_bytes, logical_bytes + transposition.size),

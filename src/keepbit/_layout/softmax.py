@@ -22,7 +22,7 @@ from keepbit._layout.axes import (
 )
 from keepbit._layout.schedule import STREAMING_BYTES, WIDEST_STEP, Schedule, carve, schedule
 
-_SHORT_ROW = 32  # below this, lanes along a row would mostly idle
+_SHORT_ROW = 16  # below this, lanes along a row would mostly idle
 _FEW_ROWS = 16  # and below this, lanes across rows
 _TILE = 4096  # elements, so that a tile stays in L1
 _TILE_LIMIT = 2**18  # elements of scratch; longer rows are read three times instead

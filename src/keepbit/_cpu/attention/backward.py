@@ -27,6 +27,7 @@ from keepbit._cpu.simd.lanes import (
     compute_type,
     convert,
     divide,
+    is_finite,
     lanes,
     minimum,
     multiply_add,
@@ -55,11 +56,11 @@ def _load_rows(plan: Any, call: Any, scratch: int, element: Any, at: int, span: 
             products = multiply_add(load(dy + column), load(outputs + (number * pitch + column)), products)
         rows.top[row], rows.total[row], rows.delta[row] = stats[0], stats[1], add_lanes(products)
         # What an empty or spoiled row holds must not reach, as 0 times NaN, the keys hidden from it.
-        if not stats[1] > 0:
+        if not (stats[1] > 0 and is_finite(rows.delta[row])):
             clear((rows.q + row * plan.depth_pitch, plan.depth_pitch), 1)
+            clear((dy, pitch), 1)
             rows.top[row] = math.nan
         if stats[1] == 0:
-            clear((dy, pitch), 1)
             rows.start[row] = rows.end[row] = 0
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from keepbit._cpu.attention.scratch import block_in, keys_in, rows_in
 from keepbit._cpu.logits import HIDDEN, form_logits
-from keepbit._cpu.philox import decide_words, list_words, stream_planes
+from keepbit._cpu.philox import decide_words, list_words, no_errand, stream_planes
 from keepbit._cpu.products import AS_IS, multiply, panel_width
 from keepbit._cpu.simd.bridge import hot_routine, routine
 from keepbit._cpu.simd.exp import positive_in
@@ -156,5 +156,5 @@ def draw_block(plan: Any, call: Any, scratch: int, element: Any, block: Any, rea
         own.first_bit[row] = 32 * listed + (index & 31) - at
         if at < end:
             listed = list_words(indices, listed, index, end - at)
-    decide_words(words, listed, call, plan.stream, stream, (0, 0), stream_planes)
+    decide_words(words, listed, call, plan.stream, stream, no_errand, 0, stream_planes)
     return words

@@ -42,12 +42,31 @@ def _drop(values: Value, word: Value, scale: Value) -> Value:
     return select(from_bits(word, values), values * scale, 0.0)
 
 
-@hot_routine
-def _apply(out: Any, x: Any, words: Any, count: int, keep_scale: float, streaming: bool) -> None:
+@routine
+def _apply_words(block: Any, first: int, end: int) -> None:
+    """`block` is (out, x, words, their count, keep_scale, streaming)."""
+    out, x, words, count, keep_scale, streaming = block
     scale = splat(keep_scale, x)
-    for word in range((count + 31) >> 5):
+    for word in range(first, minimum(end, count)):
         _prefetch_word(shifted(x + 32 * word, _BYTES_AHEAD))
         put(out + 32 * word, _drop(_load_word(x + 32 * word), words[word], scale), streaming)
+
+
+@routine
+def _apply_step(block: Any, first: int) -> None:
+    _apply_words(block, first, first + lanes(U32))
+
+
+@hot_routine
+def _apply(block: Any) -> None:
+    _apply_words(block, 0, block[3])
+
+
+@routine
+def _block_of(plan: Any, call: Any, out: Any, x: Any, bits: Any, count: int) -> Any:
+    aligned = address(out) & lanes(x) * item_size(x) - 1 == 0
+    streaming = plan.streams_out and plan.out.direct and aligned and call.out != call.x
+    return out, x, pointer(U32, bits), (count + 31) >> 5, call.keep_scale, streaming
 
 
 @hot_routine
@@ -120,22 +139,13 @@ def _find_bits(plan: Any, call: Any, scratch: Any, start: int, count: int) -> An
 
 
 @routine
-def _apply_block(plan: Any, call: Any, scratch: Any, start: int, count: int, element: Any) -> None:
-    own, buffers, size = scratch.own, plan.buffers, item_size(element)
-    if plan.fused:
-        ahead = (call.x + start * size, count * size if plan.x.direct else 0)
-        bits = draw_bits(plan, call, own, start, count, ahead)
-        if call.bits != 0:
-            _save_bits(call.bits, bits, start, count)
-    else:
-        bits = _find_bits(plan, call, scratch, start, count)
+def _apply_block(plan: Any, call: Any, own: int, bits: Any, start: int, count: int, element: Any) -> None:
+    """Any block, through stages where it needs them."""
+    buffers, direct = plan.buffers, plan.out.direct and count & 31 == 0
     x = _fetch(plan.x, call.x, start, count, pointer(element, own + buffers.x))
-    direct = plan.out.direct and count & 31 == 0
-    out = pointer(element, call.out + start * size if direct else own + buffers.out)
+    out = pointer(element, call.out) + start if direct else pointer(element, own + buffers.out)
     if call.bias == 0 and call.residual == 0:
-        aligned = address(out) & (lanes(element) * size - 1) == 0
-        streaming = direct and aligned and plan.streams_out and call.out != call.x
-        _apply(out, x, pointer(U32, bits), count, call.keep_scale, streaming)
+        _apply(_block_of(plan, call, out, x, bits, count))
     else:
         bias = _fetch(plan.bias, call.bias, start, count, pointer(element, own + buffers.bias))
         residual = _fetch(
@@ -147,21 +157,54 @@ def _apply_block(plan: Any, call: Any, scratch: Any, start: int, count: int, ele
 
 
 @routine
+def _draw_range(plan: Any, call: Any, scratch: Any, first: int, end: int, element: Any) -> None:
+    """Draw the mask, and apply it too if the plan is fused.
+
+    A plain block waits, and is applied while the next is drawn, so that memory and arithmetic are both busy.
+    """
+    mask, x, out = (
+        address(_logical_mask(plan, call, scratch)[0]),
+        pointer(element, call.x),
+        pointer(element, call.out),
+    )
+    earlier_bits = pointer(U8, scratch.own + plan.buffers.earlier_bits)
+    plain = (
+        plan.x.direct and plan.out.direct and call.bias == 0 and call.residual == 0 and call.threshold != 0
+    )
+    waiting = nothing = _block_of(plan, call, out, x, earlier_bits, 0)
+    for start in range(first, end, BLOCK):
+        count = minimum(BLOCK, end - start)
+        bits = draw_bits(plan, call, scratch.own, start, count, _apply_step, waiting)
+        waiting = nothing
+        if call.bits != 0 or not plan.fused:
+            _save_bits(mask, bits, start, count)
+        if plan.fused and plain and start + 2 * BLOCK <= end:
+            copy_bytes(earlier_bits, bits, BLOCK // 8)
+            waiting = _block_of(plan, call, out + start, x + start, earlier_bits, BLOCK)
+        elif plan.fused:
+            _apply_block(plan, call, scratch.own, bits, start, count, element)
+
+
+@routine
 def dropout(plan: Any, call: Any, chunk: int, scratch: Any, element: Any) -> None:
     drawn, transposed = plan.schedule.pass_ends[0], plan.schedule.pass_ends[1]
-    mask, size = _logical_mask(plan, call, scratch)
-    if chunk < drawn:
-        end = minimum((chunk + 1) * plan.chunk_size, plan.mask_count)
-        for start in range(chunk * plan.chunk_size, end, BLOCK):
-            count = minimum(BLOCK, end - start)
-            _save_bits(address(mask), draw_bits(plan, call, scratch.own, start, count, (0, 0)), start, count)
+    if chunk < drawn or plan.fused:
+        first = chunk * plan.chunk_size
+        _draw_range(plan, call, scratch, first, minimum(first + plan.chunk_size, plan.mask_count), element)
     elif chunk < transposed:
-        tiles, first = plan.transposition, (chunk - drawn) * TILES_IN_CHUNK
+        (mask, size), tiles, first = (
+            _logical_mask(plan, call, scratch),
+            plan.transposition,
+            (chunk - drawn) * TILES_IN_CHUNK,
+        )
         destination = pointer(U32, scratch.shared + tiles.offset)
         transpose_tiles(tiles, destination, mask, size, first, minimum(first + TILES_IN_CHUNK, tiles.tiles))
     else:
         first = (chunk - transposed) * plan.chunk_size
         end = minimum(first + plan.chunk_size, plan.elements)
         for start in range(first, end, BLOCK):
-            _apply_block(plan, call, scratch, start, minimum(BLOCK, end - start), element)
-        fence()
+            count = minimum(BLOCK, end - start)
+            _apply_block(
+                plan, call, scratch.own, _find_bits(plan, call, scratch, start, count), start, count, element
+            )
+    fence()

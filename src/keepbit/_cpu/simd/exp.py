@@ -109,7 +109,7 @@ def rate_for_rows(rate: tuple[Value, Value], length: Any) -> tuple[tuple[Value, 
 
 @traced
 def quick_exp_from(logits: Value, origin: tuple[Any, ...], rate: tuple[Any, Any]) -> Value:
-    """`exp_from` for a shift of 0, in three fewer operations. At the floor, the power of 2 has the bits of 0."""
+    """`exp_from` for a shift of 0, in three fewer operations. At the floor, the power of 2 is 0."""
     return _exponential(select(logits < origin[2], origin[2], logits), origin[1], rate[0])[0]
 
 

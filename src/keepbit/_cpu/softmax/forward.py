@@ -52,7 +52,7 @@ def _form(plan: Any, call: Any, scratch: int, rows: Any, place: Any) -> Any:
 @routine
 def _weigh(plan: Any, rows: Any, place: Any, rate: Any, mode: Any, coming: Any) -> None:
     if plan.across:
-        across.weigh(plan, rows, place[0][2], place[1], rate, mode)
+        across.weigh(plan, rows, place[0][2], place[1], rate, mode, coming)
     elif mode[1]:
         along.weigh(plan, rows, place[0][2], place[1], rate, mode[0], coming, YES)
     else:
@@ -77,7 +77,7 @@ def _forward_tile(plan: Any, call: Any, scratch: int, element: Any, tile: Any) -
     for start in range(0, plan.length, plan.segment):
         x = _form(plan, call, scratch, rows, (tile, segment_at(plan, start), element))
     quick = not set_origins(rows, count, rate) and rate_is_quick
-    next_x = line_of(x, count), x[1]
+    next_x = x[0] + count if plan.across else line_of(x, count), x[1]
     for start in range(0, plan.length, plan.segment):
         place = tile, segment_at(plan, start), element
         if segmented:
