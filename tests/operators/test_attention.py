@@ -174,6 +174,19 @@ def test_what_takes_no_part_stays_zero_beside_a_visible_nan(front, name):
     assert not any(part.any() for part in (out[5], dq[5], dk[::3], dv[::3]))
 
 
+@with_and_without_dropout
+@pytest.mark.parametrize("name", ["q", "dy"])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_spoiled_row_leaves_hidden_keys_their_zero_gradients(front, drop, name, value):
+    arguments, where = attention_case(20, 50, heads=(), **drop).arguments(), np.arange(50) % 3 != 0
+    dy = cases.output_gradient(front.attention(**arguments)[0])
+    {"q": arguments["q"], "dy": dy}[name][4, 0] = value
+    dq, dk, dv = front.attention(**arguments, where=where)[1](dy)[:3]
+    assert not dk[~where].any() and not dv[~where].any()
+    assert np.isnan(dq[4]).all() and np.isnan(dk[where]).all()
+    assert np.isfinite(np.delete(dq, 4, axis=0)).all()
+
+
 def test_a_hidden_bias_may_be_nan(front):
     arguments, where = attention_case(20, 50, **DROP).arguments(), np.arange(50) % 3 != 0
     check(front, {**arguments, "where": where, "bias": np.where(where, 0.5, np.nan)})
