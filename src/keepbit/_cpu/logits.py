@@ -36,7 +36,7 @@ def _read_length(place: int, type_code: int) -> int:
 @routine
 def visible_range(call: Any, query: int, length_offset: int, length_type: int, keys: int) -> tuple[int, int]:
     """The start and end that `causal`, `window` and `lengths` leave of a row."""
-    end = minimum(query + call.band_high + 1, keys)
+    end = keys if call.band_high >= keys - query else query + call.band_high + 1  # so that no sum overflows
     if call.lengths != 0:
         end = minimum(end, _read_length(call.lengths + length_offset, length_type))
     end = maximum(end, 0)

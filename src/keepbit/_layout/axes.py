@@ -103,6 +103,8 @@ def walk(shape: Sequence[int], strides: Sequence[int], axes: Sequence[int] | Non
     """The shortest walk over `axes`, or over all axes. It has two axes or more: rows and a run."""
     if axes is not None:
         shape, strides = pick(shape, axes), pick(strides, axes)
+    if 0 in shape:  # nothing is visited, and the other strides may not even fit 64 bits
+        shape, strides = (), ()
     sizes, (steps,) = merge_axes(shape, strides)
     missing = max(2 - len(sizes), 0)
     return Walk(len(sizes) + missing, (1,) * missing + sizes, (0,) * missing + steps)

@@ -11,9 +11,8 @@ from keepbit._contract.softmax import Band, aligned_lengths_shape, check_softmax
 from keepbit._cpu.program import run
 from keepbit._cpu.softmax.launch import (
     SoftmaxBackwardCall,
-    SoftmaxCall,
-    band_limits,
     softmax_backward_program,
+    softmax_call,
     softmax_program,
 )
 from keepbit._cpu.threads.teams import default_team
@@ -62,8 +61,7 @@ def _forward(log: bool, x: Any, where: Any, lengths: Any, bias: Any, out: Any, *
     )
     arrays = x, destination.array, bias, where, lengths
     program = softmax_program(*map(optional_layout, arrays), options.axis, options.band != Band())
-    numbers = options.scale, options.temperature, log, *band_limits(options.band)
-    run(program, SoftmaxCall(*numbers, *map(address, arrays)), default_team())
+    run(program, softmax_call(options, log, *map(address, arrays)), default_team())
     return destination.result()
 
 

@@ -16,9 +16,8 @@ from keepbit._cpu.dropout.launch import DropoutCall, drop_rule, dropout_program
 from keepbit._cpu.program import PLAN_CACHE_SIZE, Program, run
 from keepbit._cpu.softmax.launch import (
     SoftmaxBackwardCall,
-    SoftmaxCall,
-    band_limits,
     softmax_backward_program,
+    softmax_call,
     softmax_program,
 )
 from keepbit._cpu.threads.teams import framework_team, framework_threads
@@ -101,8 +100,7 @@ def softmax(
 ) -> None:
     tensors = x, out, bias, where, lengths
     program = softmax_program(*map(_layout, tensors), options.axis, options.band != Band())
-    numbers = options.scale, options.temperature, log, *band_limits(options.band)
-    _run(program, SoftmaxCall(*numbers, *map(_address, tensors)))
+    _run(program, softmax_call(options, log, *map(_address, tensors)))
 
 
 def softmax_backward(dy: Tensor, y: Tensor, out: Tensor, options: SoftmaxOptions, log: bool) -> None:

@@ -3,12 +3,12 @@
 import functools
 from typing import NamedTuple
 
-from keepbit._contract.softmax import Band
+from keepbit._contract.softmax import Band, SoftmaxOptions
 from keepbit._cpu.program import PLAN_CACHE_SIZE, Program, make_program
 from keepbit._layout.axes import Strided
 from keepbit._layout.softmax import plan_softmax
 
-_NO_LIMIT = 2**62
+_NO_LIMIT = 2**63 - 1
 
 
 class SoftmaxCall(NamedTuple):
@@ -38,7 +38,13 @@ class SoftmaxBackwardCall(NamedTuple):
 
 def band_limits(band: Band) -> tuple[int, int]:
     """A call's `band_low` and `band_high`."""
-    return -_NO_LIMIT if band.low is None else band.low, _NO_LIMIT if band.high is None else band.high
+    return -_NO_LIMIT if band.low is None else max(
+        band.low, -_NO_LIMIT
+    ), _NO_LIMIT if band.high is None else band.high
+
+
+def softmax_call(options: SoftmaxOptions, log: bool, *addresses: int) -> SoftmaxCall:
+    return SoftmaxCall(options.scale, options.temperature, log, *band_limits(options.band), *addresses)
 
 
 @functools.lru_cache(PLAN_CACHE_SIZE)
