@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import keepbit
 from keepbit import Shard
 from tests import cases, reference
 from tests.cases import Array, Case, assert_same_bits
@@ -111,3 +112,14 @@ def test_attention_cut_across_batch_heads_and_queries(front, data, lengths, band
     exact = expected[box], dq[box], dk[box[:2]], dv[box[:2]]
     for actual, wanted in zip((out, *backward(dy[box])), exact, strict=True):
         np.testing.assert_allclose(actual, wanted, rtol=0, atol=1e-13)
+
+
+@pytest.mark.parametrize("causal", [False, "upper_left"])
+def test_the_last_queries_of_the_longest_whole_see_their_key(causal):
+    q, v = np.ones((2, 4), np.float32), np.full((1, 4), 3, np.float32)
+    out = keepbit.attention(q, v, v, causal=causal, shard=Shard((2**63 - 1, 1), (2**63 - 3, 0)))
+    np.testing.assert_array_equal(out, np.full((2, 4), 3))
+
+
+def test_an_empty_mask_may_have_huge_other_axes():
+    assert keepbit.keep_mask((0, 2**62, 4, 4), 0.5, seed=0).nbytes == 0

@@ -13,9 +13,8 @@ from keepbit._cpu.attention.launch import attention_call, attention_program
 from keepbit._cpu.dropout.launch import DropoutCall, drop_rule, dropout_program
 from keepbit._cpu.softmax.launch import (
     SoftmaxBackwardCall,
-    SoftmaxCall,
-    band_limits,
     softmax_backward_program,
+    softmax_call,
     softmax_program,
 )
 from keepbit._cpu.threads.teams import get_num_threads
@@ -58,7 +57,7 @@ def keep_mask(operands: Operands, box: MaskBox, p: float) -> Results:
 def softmax(operands: Operands, options: SoftmaxOptions, log: bool) -> Results:
     x, masks = _layout(operands["x"]), _layouts(operands, "bias", "where", "lengths")
     program = softmax_program(x, x, *masks, options.axis, options.band != Band())
-    call = SoftmaxCall(options.scale, options.temperature, log, *band_limits(options.band))
+    call = softmax_call(options, log)
     return custom_call(f"softmax {x.dtype}", program, call, operands, {"out": operands["x"]})
 
 
