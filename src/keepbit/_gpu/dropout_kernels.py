@@ -68,9 +68,10 @@ def _drop_block(
     values = tl.where(keep, values * scale, 0.0)
     if data.residual.pointer is not None:
         values += load_float(_places(data.residual, first, lane), in_bounds, scale.dtype)
-    if data.out.pointer.dtype.element_ty.is_fp16():
+    targets = _places(data.out, first, lane)
+    if targets.dtype.element_ty.is_fp16():
         values = already_rounded(values)
-    store_float(_places(data.out, first, lane), values, in_bounds)
+    store_float(targets, values, in_bounds)
 
 
 @triton.jit
