@@ -4,8 +4,7 @@ import argparse
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from keepbit._cli.info import info
-from keepbit._cli.warmup import OPERATORS, warmup
+from keepbit._cli import info, warmup
 from keepbit._contract.arrays import FLOATS
 
 
@@ -25,7 +24,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Compile the CPU kernels into the cache folder, which KEEPBIT_CACHE_DIR sets. The exit "
         "status is 1 if they could not be stored there.",
     )
-    for option, choices in (("--dtype", sorted(FLOATS)), ("--operator", list(OPERATORS))):
+    for option, choices in (("--dtype", sorted(FLOATS)), ("--operator", list(warmup.OPERATORS))):
         warming.add_argument(
             option, nargs="+", action="extend", choices=choices, help="compile only these (default: all)"
         )
@@ -36,5 +35,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     options = _parser().parse_args(arguments)
     if options.command == "info":
-        return info()
-    return warmup(options.operator or list(OPERATORS), options.dtype or sorted(FLOATS))
+        return info.run()
+    return warmup.run(options.operator or list(warmup.OPERATORS), options.dtype or sorted(FLOATS))

@@ -46,7 +46,7 @@ def _self_test() -> bool:
     return passed
 
 
-def info() -> int:
+def run() -> int:
     from keepbit._cpu.simd import target
 
     compiled = len(list(cache_folder().glob(f"*-{fingerprint()}.bin")))

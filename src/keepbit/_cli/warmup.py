@@ -49,7 +49,7 @@ def _is_stored(kernel: str) -> bool:
     return (cache.cache_folder() / f"{kernel}-{cache.fingerprint()}.bin").is_file()
 
 
-def warmup(operators: Sequence[str], dtypes: Sequence[str]) -> int:
+def run(operators: Sequence[str], dtypes: Sequence[str]) -> int:
     folder = cache.cache_folder()
     try:
         folder.mkdir(parents=True, exist_ok=True)
