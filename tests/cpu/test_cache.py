@@ -90,10 +90,10 @@ def test_no_new_shape_or_number_compiles_again():
         keepbit.attention_backward(x, x, x, x, dropout_p=p, seed=columns)
 
     use(4, 4, 0.5)
-    loaded = cache._load.cache_info().misses
+    loaded = len(cache._addresses)
     for rows, columns, p in ((1, 1, 1.0), (7, 300, 0.1), (600, 3, 0.25), (65, 64, 0.9)):
         use(rows, columns, p)
-    assert cache._load.cache_info().misses == loaded
+    assert len(cache._addresses) == loaded
 
 
 def test_the_plan_cache_is_bounded():

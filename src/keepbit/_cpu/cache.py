@@ -9,18 +9,37 @@ import functools
 import hashlib
 import importlib
 import os
+import signal
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent.parent
 _SYMBOL = "keepbit_entry"
 _lock = threading.RLock()
+_addresses: dict[tuple[object, ...], int] = {}
 
 # A child must not inherit a compilation that is half done.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Hold the lock, and hold Ctrl-C back: Numba or llvmlite, once half imported, stays broken."""
+    handler, held = signal.getsignal(signal.SIGINT), []
+    holding = callable(handler) and threading.current_thread() is threading.main_thread()
+    with _lock:
+        if holding:
+            signal.signal(signal.SIGINT, lambda number, frame: held.append(number))
+        try:
+            yield
+        finally:
+            if holding:
+                signal.signal(signal.SIGINT, handler)
+    if held:
+        signal.raise_signal(signal.SIGINT)
 
 
 def cache_folder() -> Path:
@@ -71,7 +90,6 @@ def _compile(module: str, name: str, parameters: Sequence[type], dtype: str | No
     return compile_object(routine, _SYMBOL, parameters, *([FLOAT_ELEMENTS[dtype]] if dtype else []))
 
 
-@functools.cache
 def _load(module: str, name: str, parameters: tuple[type, ...], dtype: str | None) -> int:
     from keepbit._cpu.simd import target
 
@@ -89,5 +107,16 @@ def function_address(module: str, name: str, parameters: tuple[type, ...], dtype
     Each parameter is `int`, or the class of a record that it points to. With `dtype`, the routine also
     gets that element type, last.
     """
-    with _lock:
-        return _load(module, name, parameters, dtype)
+    if (key := (module, name, parameters, dtype)) not in _addresses:
+        with _undisturbed():
+            _addresses[key] = _addresses.get(key) or _load(*key)
+    return _addresses[key]
+
+
+@functools.cache
+def provide_symbol(name: str, address: int) -> None:
+    """Let kernels refer to something that the dynamic linker may not show them."""
+    with _undisturbed():
+        from keepbit._cpu.simd import target
+
+        target.add_symbol(name, address)

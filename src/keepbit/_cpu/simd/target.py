@@ -1,6 +1,5 @@
 """The processor that kernels are compiled for, and loading their machine code."""
 
-import functools
 import os
 from typing import Any
 
@@ -36,9 +35,7 @@ def machine() -> Any:
     return target.create_target_machine(cpu=CPU, features=FEATURES, opt=3, codemodel="jitdefault", jit=True)
 
 
-@functools.cache
-def provide_symbol(name: str, address: int) -> None:
-    """Let kernels call a C function that the dynamic linker may not show them."""
+def add_symbol(name: str, address: int) -> None:
     llvm.add_symbol(name, address)
 
 

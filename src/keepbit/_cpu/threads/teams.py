@@ -7,7 +7,7 @@ import threading
 
 from keepbit._contract.scalars import check_thread_count
 from keepbit._cpu import records
-from keepbit._cpu.cache import function_address
+from keepbit._cpu.cache import function_address, provide_symbol
 from keepbit._cpu.threads.records import HELPER_BYTES, IDLE, MAX_THREADS, Helper, Job, Team
 
 _WORD = ctypes.c_void_p
@@ -62,10 +62,8 @@ def get_num_threads() -> int:
 
 
 def runner_address(name: str, *parameters: type) -> int:
-    from keepbit._cpu.simd import target
-
     for symbol in ("PyThread_acquire_lock", "PyThread_release_lock"):
-        target.provide_symbol(symbol, ctypes.cast(getattr(ctypes.pythonapi, symbol), _WORD).value or 0)
+        provide_symbol(symbol, ctypes.cast(getattr(ctypes.pythonapi, symbol), _WORD).value or 0)
     return function_address("threads.kernel", name, parameters)
 
 
