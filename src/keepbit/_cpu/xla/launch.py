@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from keepbit._cpu import records
-from keepbit._cpu.cache import fingerprint, function_address
+from keepbit._cpu.cache import fingerprint, function_address, provide_symbol
 from keepbit._cpu.program import Program, run_address
 from keepbit._cpu.threads.teams import default_team
 from keepbit._cpu.xla.records import (
@@ -44,11 +44,9 @@ def _keep_for_good(data: bytes) -> int:
 
 @functools.cache
 def _registry() -> int:
-    from keepbit._cpu.simd import target
-
     messages = _keep_for_good(_UNKNOWN_KERNEL), _keep_for_good(_NO_MEMORY)
     place = _keep_for_good(records.pack_flat(Registry(run_address(), default_team(), 0, *messages)))
-    target.provide_symbol(REGISTRY_SYMBOL, place)
+    provide_symbol(REGISTRY_SYMBOL, place)
     return place
 
 
