@@ -6,6 +6,7 @@ rest. So a stale file is never found, and a damaged one is compiled again.
 
 import contextlib
 import functools
+import gc
 import hashlib
 import importlib
 import os
@@ -96,7 +97,13 @@ def _load(module: str, name: str, parameters: tuple[type, ...], dtype: str | Non
     path = cache_folder() / f"{name}-{dtype or 'any'}-{fingerprint()}.bin"
     object_code = _read(path)
     if object_code is None:
-        object_code = _compile(module, name, parameters, dtype)
+        collecting = gc.isenabled()
+        gc.disable()  # the compiler's objects mostly live on, and searching them takes a tenth of the time
+        try:
+            object_code = _compile(module, name, parameters, dtype)
+        finally:
+            if collecting:
+                gc.enable()
         _write(path, object_code)
     return target.load_function(object_code, _SYMBOL)
 
