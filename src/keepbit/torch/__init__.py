@@ -1,15 +1,18 @@
 """One-bit dropout, safe masked softmax and fused attention on CPU and CUDA tensors, with autograd."""
 
 from keepbit import BitMask, Shard, get_num_threads, set_num_threads
-from keepbit.torch._attention import attention
-from keepbit.torch._channels import drop_path, dropout1d, dropout2d, dropout3d
-from keepbit.torch._dropout import dropout, dropout_add, dropout_linear
-from keepbit.torch._masks import apply_mask, keep_mask
-from keepbit.torch._models import Site, coverage, mc_dropout, patch, unpatch
-from keepbit.torch._modules import Dropout, Dropout1d, Dropout2d, Dropout3d, DropPath
-from keepbit.torch._sdpa import scaled_dot_product_attention
-from keepbit.torch._seeds import draw_seed
-from keepbit.torch._softmax import masked_log_softmax, masked_softmax
+from keepbit._contract.extras import needs_extra as _needs_extra
+
+with _needs_extra("torch", "torch"):
+    from keepbit.torch._attention import attention
+    from keepbit.torch._channels import drop_path, dropout1d, dropout2d, dropout3d
+    from keepbit.torch._dropout import dropout, dropout_add, dropout_linear
+    from keepbit.torch._masks import apply_mask, keep_mask
+    from keepbit.torch._models import Site, coverage, mc_dropout, patch, unpatch
+    from keepbit.torch._modules import Dropout, Dropout1d, Dropout2d, Dropout3d, DropPath
+    from keepbit.torch._sdpa import scaled_dot_product_attention
+    from keepbit.torch._seeds import draw_seed
+    from keepbit.torch._softmax import masked_log_softmax, masked_softmax
 
 __all__ = [
     "BitMask",
