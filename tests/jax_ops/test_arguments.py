@@ -153,3 +153,9 @@ def test_plain_messages_while_tracing(call):
 def test_a_bad_argument_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize(("lengths", "seen"), [([2**70, 1], [4, 1]), ([2**63, -1], [4, 0]), ([], [])])
+def test_python_integers_of_any_size_are_lengths(lengths, seen):
+    y = kb.masked_softmax(jnp.ones((len(seen), 4)), lengths=lengths)
+    assert jnp.count_nonzero(y, axis=1).tolist() == seen

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from keepbit._contract.arrays import ArrayInfo, Shape, check_float
 from keepbit._contract.dropout import MaskBox, check_mask_box, check_shared_axes
 from keepbit._contract.scalars import check_flag, check_positive, check_probability
+from keepbit._contract.shard import check_shard
 from keepbit._contract.softmax import Band, check_band, check_masks
 
 
@@ -80,7 +81,12 @@ def check_attention(
             f"shared_axes is {shared_axes!r}, which shares the mask along the keys; share other axes, "
             "or drop whole queries from the output with dropout(..., shared_axes=-1)"
         )
-    return AttentionOptions(scores, scale, check_band(causal, window, whole, key_axis), query_start, p, box)
+    band = check_band(causal, window, whole, key_axis)
+    if band.low is None and band.high is None:
+        query_start = 0
+    elif shard is not None:  # the band needs the queries' start, even if they share the mask
+        check_shard(shard, scores, tuple(axis for axis in axes if axis != key_axis - 1))
+    return AttentionOptions(scores, scale, band, query_start, p, box)
 
 
 def check_bias_gradient(return_dbias: Any, has_bias: bool) -> bool:

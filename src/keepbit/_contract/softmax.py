@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from keepbit._contract.arrays import (
     FLOATS,
     INTEGERS,
@@ -12,7 +14,7 @@ from keepbit._contract.arrays import (
     check_alike,
     check_float,
 )
-from keepbit._contract.scalars import check_axis, check_flag, check_integer, check_positive
+from keepbit._contract.scalars import MAX_ELEMENTS, check_axis, check_flag, check_integer, check_positive
 
 _DIAGONALS = ("upper_left", "lower_right")
 
@@ -47,6 +49,13 @@ def _check_where(where: ArrayInfo, name: str, shape: Shape) -> None:
             f"where has shape {tuple(where.shape)}, which does not broadcast to {tuple(shape)}, the shape "
             f"of {name}; each axis must have that size or 1"
         )
+
+
+def fitted_lengths(lengths: Any) -> Any:
+    """Clamp Python's ints, alone or in lists, to what int64 holds. Anything else stays as it is."""
+    if isinstance(lengths, (list, tuple)):
+        return [fitted_lengths(length) for length in lengths] if lengths else np.empty(0, np.int64)
+    return min(max(lengths, 0), MAX_ELEMENTS) if type(lengths) is int else lengths
 
 
 def aligned_lengths_shape(lengths: Shape, rank: int, axis: int) -> Shape:
@@ -109,7 +118,7 @@ def check_band(causal: Any, window: Any, shape: Shape, axis: int) -> Band:
     if not causal and window is None:
         return Band()
     left, right = (None, None) if window is None else _check_window(window)
-    given = f"causal={causal!r}" if causal else f"window={window!r}"
+    given = f"causal={causal!r}" if causal else "window"  # its sides may be symbolic, and so have no text
     if len(shape) < 2 or axis != len(shape) - 1:
         raise ValueError(
             f"{given} is for the last axis of an array with 2 axes or more, but axis is {axis} and the "

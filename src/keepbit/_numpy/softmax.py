@@ -2,12 +2,17 @@
 
 from typing import Any, Literal
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from keepbit._contract.arrays import check_accumulate
 from keepbit._contract.scalars import check_flag
-from keepbit._contract.softmax import Band, aligned_lengths_shape, check_softmax, check_softmax_backward
+from keepbit._contract.softmax import (
+    Band,
+    aligned_lengths_shape,
+    check_softmax,
+    check_softmax_backward,
+    fitted_lengths,
+)
 from keepbit._cpu.program import run
 from keepbit._cpu.softmax.launch import (
     SoftmaxBackwardCall,
@@ -34,14 +39,7 @@ Window = tuple[int | None, int | None] | None
 
 
 def as_lengths(lengths: Any) -> Array | None:
-    array = as_optional_input("lengths", lengths)
-    if array is None or array.dtype.kind in "iu" or not isinstance(lengths, (int, list, tuple)):
-        return array
-    # Python's ints may fit no one NumPy type, and an empty list comes out as float.
-    numbers = np.asarray(lengths, object)
-    if any(type(number) is not int for number in numbers.flat):
-        return array
-    return np.asarray(np.clip(numbers, 0, 2**63 - 1), np.int64)
+    return as_optional_input("lengths", fitted_lengths(lengths))
 
 
 def aligned(lengths: Array | None, rank: int, axis: int) -> Array | None:

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from keepbit._contract.attention import AttentionOptions, check_attention
 from keepbit._contract.shard import Shard
-from keepbit._contract.softmax import Band
+from keepbit._contract.softmax import Band, fitted_lengths
 from keepbit.jax._arguments import (
     Given,
     given,
@@ -77,7 +77,7 @@ def attention(
     speak of the scores, `(..., H, Q, K)`. A query that sees nothing gives zeros.
     """
     q, k, v = given("q", q), given("k", k), given("v", v)
-    masks = optional("where", where), optional("lengths", lengths), optional("bias", bias)
+    masks = optional("where", where), optional("lengths", fitted_lengths(lengths)), optional("bias", bias)
     options = check_attention(
         info(q),
         info(k),

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from keepbit._contract.softmax import check_softmax
+from keepbit._contract.softmax import check_softmax, fitted_lengths
 from keepbit.jax._arguments import given, info, optional, optional_info, static, visibility_operands
 from keepbit.jax._primitive import run
 from keepbit.jax._softmax_tasks import Softmax
@@ -14,7 +14,11 @@ from keepbit.jax._softmax_tasks import Softmax
 
 def _softmax(log: bool, x: Any, where: Any, lengths: Any, bias: Any, **given_options: Any) -> jax.Array:
     x = given("x", x)
-    where, lengths, bias = optional("where", where), optional("lengths", lengths), optional("bias", bias)
+    where, lengths, bias = (
+        optional("where", where),
+        optional("lengths", fitted_lengths(lengths)),
+        optional("bias", bias),
+    )
     options = check_softmax(
         info(x),
         optional_info(where),

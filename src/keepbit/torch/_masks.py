@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from keepbit._contract.arrays import ArrayInfo, check_float
-from keepbit._contract.bitmask import BitMask, rebuild_bitmask
+from keepbit._contract.bitmask import BitMask, check_bits, rebuild_bitmask
 from keepbit._contract.dropout import check_keep, check_mask_box
 from keepbit._contract.scalars import check_probability, check_shape
 from keepbit._contract.shard import Shard
@@ -71,6 +71,7 @@ def apply_mask(input: Tensor, keep: BitMask | Tensor | None, p: float) -> Tensor
         keep = BitMask.from_bool(without_broadcast(keep))
     check_keep(ArrayInfo(keep.shape, "bool"), tuple(input.shape))
     bits = keep.bits
+    check_bits(bits, keep.shape)  # a mask that went through a pytree, or was resized, is unchecked
     if isinstance(bits, np.ndarray):
         bits = torch.tensor(np.ascontiguousarray(bits), device=input.device)
     check_beside("input", input, keep=bits)

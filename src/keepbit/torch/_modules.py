@@ -1,10 +1,30 @@
 """The dropout modules. Each names its public path as its module, so that pickles do too."""
 
-from torch import Tensor, nn
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, fx, nn
 
 from keepbit._contract.scalars import as_tuple, check_flag, check_integer
 from keepbit.torch._channels import drop_path, dropout1d, dropout2d, dropout3d
 from keepbit.torch._dropout import Axes, dropout, namesake_probability
+
+
+def _fx_leaf(forward: Callable[[Any, Tensor], Tensor]) -> Callable[[Any, Tensor], Tensor]:
+    """`torch.fx` records a call of `torch.nn`'s modules, but would trace into these and fix `training`."""
+
+    @functools.wraps(forward)
+    def call(self: nn.Module, input: Any) -> Any:
+        if (
+            isinstance(input, fx.Proxy)
+            and isinstance(input.tracer, fx.Tracer)
+            and input.tracer.root is not self
+        ):
+            return input.tracer.create_proxy("call_module", input.tracer.path_of_module(self), (input,), {})
+        return forward(self, input)
+
+    return call
 
 
 class Dropout(nn.Dropout):
@@ -21,6 +41,7 @@ class Dropout(nn.Dropout):
             check_integer("an axis in shared_axes", axis) for axis in as_tuple(shared_axes)
         )
 
+    @_fx_leaf
     def forward(self, input: Tensor) -> Tensor:
         return dropout(input, self.p, self.training, self.inplace, shared_axes=self.shared_axes)
 
@@ -37,6 +58,7 @@ class Dropout1d(nn.Dropout1d):
         namesake_probability("p", p)
         super().__init__(p, inplace)
 
+    @_fx_leaf
     def forward(self, input: Tensor) -> Tensor:
         return dropout1d(input, self.p, self.training, self.inplace)
 
@@ -50,6 +72,7 @@ class Dropout2d(nn.Dropout2d):
         namesake_probability("p", p)
         super().__init__(p, inplace)
 
+    @_fx_leaf
     def forward(self, input: Tensor) -> Tensor:
         return dropout2d(input, self.p, self.training, self.inplace)
 
@@ -63,6 +86,7 @@ class Dropout3d(nn.Dropout3d):
         namesake_probability("p", p)
         super().__init__(p, inplace)
 
+    @_fx_leaf
     def forward(self, input: Tensor) -> Tensor:
         return dropout3d(input, self.p, self.training, self.inplace)
 
@@ -77,6 +101,7 @@ class DropPath(nn.Module):
         self.p = namesake_probability("p", p)
         self.scale_by_keep = check_flag("scale_by_keep", scale_by_keep)
 
+    @_fx_leaf
     def forward(self, input: Tensor) -> Tensor:
         return drop_path(input, self.p, self.training, scale_by_keep=self.scale_by_keep)
 

@@ -13,6 +13,7 @@ from keepbit._contract.scalars import check_seed
 from keepbit.torch import _cpu
 from keepbit.torch._backend import backend_for
 from keepbit.torch._internals import is_bare_cpu_call, one_level_apply
+from keepbit.torch._operators.base import saved_unchanged
 from keepbit.torch._operators.masks import APPLY_MASK, Scaling
 from keepbit.torch._seeds import draw_on_host
 
@@ -25,12 +26,12 @@ class ContiguousDropout(torch.autograd.Function):
         y, bits = torch.empty_like(x), x.new_empty((x.numel() + 7) // 8, dtype=torch.uint8)
         _cpu.contiguous_dropout(x, y, bits, p, seed)
         ctx.save_for_backward(bits)
-        ctx.p = p
+        ctx.p, ctx.saved_as = p, [(torch.uint8, bits.shape)]
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        return APPLY_MASK(Scaling(tuple(dy.shape), ctx.p), (dy, *ctx.saved_tensors)), None, None
+        return APPLY_MASK(Scaling(tuple(dy.shape), ctx.p), (dy, *saved_unchanged(ctx))), None, None
 
 
 _recorded = one_level_apply(ContiguousDropout)

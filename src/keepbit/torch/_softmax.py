@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from keepbit._contract.softmax import aligned_lengths_shape, check_softmax
+from keepbit._contract.softmax import aligned_lengths_shape, check_softmax, fitted_lengths
 from keepbit.torch._operators.softmax import MASKED_SOFTMAX, SoftmaxForm
 from keepbit.torch._tensors import check_beside, check_tensor, info, is_dtensor, on_dtensors, optional_info
 
@@ -17,9 +18,9 @@ Lengths = Tensor | int | Sequence[int]
 
 def lengths_beside(x: Tensor, lengths: Any) -> Any:
     """Make a tensor of Python integers. Anything else is left for the checks."""
-    if not isinstance(lengths, (int, list, tuple)):
+    if not isinstance(lengths, (int, np.integer, list, tuple)):
         return lengths
-    return torch.tensor(lengths, device="cpu").to(x.device, non_blocking=True)
+    return torch.tensor(fitted_lengths(lengths), device="cpu").to(x.device, non_blocking=True)
 
 
 def aligned(lengths: Tensor | None, rank: int, axis: int) -> Tensor | None:

@@ -145,6 +145,21 @@ def _tangent(dual: Tensor) -> Tensor:
     return torch.zeros_like(dual) if tangent is None else tangent
 
 
+def _types_and_shapes(tensors: Sequence[Tensor | None]) -> list[Any]:
+    return [None if tensor is None else (tensor.dtype, tensor.shape) for tensor in tensors]
+
+
+def saved_unchanged(ctx: Any) -> tuple[Tensor, ...]:
+    """The saved tensors. Kernels trust them, and a hook or `.data =` may have swapped one for another."""
+    saved: tuple[Tensor, ...] = ctx.saved_tensors
+    if (found := _types_and_shapes(saved)) != ctx.saved_as:
+        raise RuntimeError(
+            f"the tensors saved for backward were {ctx.saved_as}, and came back as {found}; "
+            "a saved-tensor hook must restore each one's type and shape"
+        )
+    return saved
+
+
 class _Recorded(torch.autograd.Function):
     """Each operator has a subclass, so that its nodes in the graph carry its name."""
 
@@ -154,6 +169,7 @@ class _Recorded(torch.autograd.Function):
         needs = ctx.needs_input_grad[1:] if records else (False,) * len(tensors)
         results, saved = operator.record(run, options, tensors, needs)
         ctx.save_for_backward(*saved)
+        ctx.saved_as = _types_and_shapes(saved)
         ctx.set_materialize_grads(False)
         for index in operator.constant_results:
             ctx.mark_non_differentiable(results[index])
@@ -166,7 +182,7 @@ class _Recorded(torch.autograd.Function):
         operator, needs = ctx.call.operator, ctx.needs_input_grad
         if all(grad is None for grad in grads):
             return (None,) * len(needs)
-        return None, *operator.backward(ctx.call.options, ctx.saved_tensors, needs[1:], grads)
+        return None, *operator.backward(ctx.call.options, saved_unchanged(ctx), needs[1:], grads)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
