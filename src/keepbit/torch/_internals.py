@@ -17,6 +17,7 @@ from torch.utils import _pytree
 
 __all__ = [
     "TRACER_TYPES",
+    "OneLevelFunction",
     "are_bare",
     "below_autograd",
     "broadcast_from_first",
@@ -26,7 +27,6 @@ __all__ = [
     "is_bare_call",
     "is_bare_cpu_call",
     "may_recompute_anything",
-    "one_level_apply",
     "one_transform_level",
     "overrides_operators",
     "register_tree",
@@ -114,9 +114,10 @@ def broadcast_from_first(tensor: Tensor, mesh: Any, mesh_axis: int) -> Tensor:
     return collectives.wait_tensor(collectives.broadcast(tensor, 0, (mesh, mesh_axis)))
 
 
-def one_level_apply(function: type[Any]) -> Callable[..., Any]:
-    """`function.apply` as a C++ operator's autograd step behaves: it records the current level alone."""
-    return super(torch.autograd.Function, function).apply
+class OneLevelFunction(torch.autograd.function._SingleLevelFunction):
+    """A `Function` that, like a C++ operator's autograd step, records the current level alone."""
+
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from torch import Tensor
 from keepbit._contract.scalars import check_seed
 from keepbit.torch import _cpu
 from keepbit.torch._backend import backend_for
-from keepbit.torch._internals import is_bare_cpu_call, one_level_apply
+from keepbit.torch._internals import OneLevelFunction, is_bare_cpu_call
 from keepbit.torch._operators.base import saved_unchanged
 from keepbit.torch._operators.masks import APPLY_MASK, Scaling
 from keepbit.torch._seeds import draw_on_host
@@ -20,7 +20,7 @@ from keepbit.torch._seeds import draw_on_host
 _FLOAT_SIZES = {torch.float16: 2, torch.bfloat16: 2, torch.float32: 4, torch.float64: 8}
 
 
-class ContiguousDropout(torch.autograd.Function):
+class ContiguousDropout(OneLevelFunction):
     @staticmethod
     def forward(ctx: Any, x: Tensor, p: float, seed: int) -> Tensor:
         y, bits = torch.empty_like(x), x.new_empty((x.numel() + 7) // 8, dtype=torch.uint8)
@@ -32,9 +32,6 @@ class ContiguousDropout(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         return APPLY_MASK(Scaling(tuple(dy.shape), ctx.p), (dy, *saved_unchanged(ctx))), None, None
-
-
-_recorded = one_level_apply(ContiguousDropout)
 
 
 def try_dropout(x: Any, p: Any, seed: Any) -> Tensor | None:
@@ -52,7 +49,7 @@ def try_dropout(x: Any, p: Any, seed: Any) -> Tensor | None:
         return None
     seed = draw_on_host() % 2**64 if seed is None else check_seed(seed)
     if x.requires_grad and torch.is_grad_enabled():
-        return _recorded(x, p, seed)
+        return ContiguousDropout.apply(x, p, seed)
     y = torch.empty_like(x)
     _cpu.contiguous_dropout(x, y, None, p, seed)
     return y

@@ -51,7 +51,8 @@ class Operator(ABC):
 
     def __init__(self) -> None:
         self.operand_names = [operand.split()[-1] for operand in self.operands]
-        self._apply = _internals.one_level_apply(type(type(self).__name__, (_Recorded,), {}))
+        function: Any = type(type(self).__name__, (_Recorded,), {})
+        self._apply = function.apply
         arguments = ", ".join([*self.operands, *schema.declare(self.options_type)])
         results = ", ".join(["Tensor"] * self.results)
         tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
@@ -160,7 +161,7 @@ def saved_unchanged(ctx: Any) -> tuple[Tensor, ...]:
     return saved
 
 
-class _Recorded(torch.autograd.Function):
+class _Recorded(_internals.OneLevelFunction):
     """Each operator has a subclass, so that its nodes in the graph carry its name."""
 
     @staticmethod
