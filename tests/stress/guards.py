@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 
 PAGE = mmap.PAGESIZE
-ROOM = 32 * 2**20
+ROOM = 2**28  # only the pages in use take memory
 PROT_NONE = 0
 
 _libc = ctypes.CDLL(None, use_errno=True)

@@ -118,7 +118,7 @@ def test_a_request_too_large_for_memory_is_refused_quickly():
 
 
 def ever_changing_shapes(count):
-    data = np.ones(2**16, np.float32)
+    data = np.ones(2**17, np.float32)
     operators = [
         lambda x: keepbit.dropout(x, 0.1, seed=1, return_mask=True),
         lambda x: keepbit.masked_softmax_backward(x, keepbit.masked_softmax(x)),
