@@ -59,6 +59,9 @@ class Site(NamedTuple):
     """Why PyTorch serves it, or why a LoRA layer is not fused; otherwise empty."""
 
 
+Site.__module__ = "keepbit.torch"  # pickles name the public path
+
+
 class Sites(list[Site]):
     """A list that prints as a table."""
 

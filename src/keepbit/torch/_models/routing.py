@@ -47,7 +47,8 @@ class Router(TorchFunctionMode):
         self.owner = owner
         self.sampling = owner.sampling
         self.fusion = fusion
-        self.made_in_graph = is_dynamo_compiling()
+        # Through `torch`, because the compiler skips a frame that has no tensor and does not name that.
+        self.made_in_graph = torch.compiler.is_dynamo_compiling()
         self.entered_in_graph = False
 
     def has_ended(self) -> bool:
