@@ -3,6 +3,7 @@
 import os
 import shutil
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 
@@ -17,12 +18,15 @@ os.environ.setdefault("TRITON_INTERPRET", "1")
 
 if find_spec("hypothesis"):  # `make gpu-check` installs nothing
     from hypothesis import HealthCheck, settings
+    from hypothesis.internal.conjecture import providers
 
     # The same examples at every run, and no deadline, since a first call compiles its kernel.
     settings.register_profile(
         "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
     )
     settings.load_profile("seeded")
+    # Hypothesis also draws constants from whichever modules a worker happens to have imported.
+    mock.patch.object(providers, "_get_local_constants", lambda: providers._local_constants).start()
 
 
 def pytest_runtest_setup(item):

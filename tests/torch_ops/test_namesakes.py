@@ -100,7 +100,7 @@ def test_channel_dropout_hands_over_too():
 
 
 def test_symbolic_tracing_sees_pytorch_s_dropout():
-    graph = torch.fx.symbolic_trace(nn.Sequential(kt.Dropout(0.5))).graph
+    graph = torch.fx.symbolic_trace(lambda x: kt.dropout(x, 0.5)).graph
     assert F.dropout in [node.target for node in graph.nodes]
 
 
