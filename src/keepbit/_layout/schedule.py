@@ -9,7 +9,7 @@ from keepbit._layout.axes import round_up
 CACHE_LINE = 64
 # Plans are the same on every processor, so they pad for the widest step: 4 vectors of 16 lanes.
 WIDEST_STEP = 64
-STREAMING_BYTES = 16 * 2**20  # an output this large would leave the caches before anyone read it
+STREAMING_BYTES = 12 * 2**20  # an output this large would leave the caches before anyone read it
 
 _Offsets = TypeVar("_Offsets")
 

@@ -49,6 +49,8 @@ def _apply_words(block: Any, first: int, end: int) -> None:
     scale = splat(keep_scale, x)
     for word in range(first, minimum(end, count)):
         _prefetch_word(shifted(x + 32 * word, _BYTES_AHEAD))
+        if not streaming:
+            _prefetch_word(shifted(out + 32 * word, _BYTES_AHEAD))
         put(out + 32 * word, _drop(_load_word(x + 32 * word), words[word], scale), streaming)
 
 
@@ -74,6 +76,8 @@ def _apply_and_add(out: Any, x: Any, bias: Any, residual: Any, words: Any, count
     scale = splat(call.keep_scale, x)
     has_bias, has_residual, accumulate = call.bias != 0, call.residual != 0, call.accumulate
     for word in range((count + 31) >> 5):
+        _prefetch_word(shifted(x + 32 * word, _BYTES_AHEAD))
+        _prefetch_word(shifted(out + 32 * word, _BYTES_AHEAD))
         values = _load_word(x + 32 * word)
         if has_bias:
             values += _load_word(bias + 32 * word)
@@ -81,6 +85,7 @@ def _apply_and_add(out: Any, x: Any, bias: Any, residual: Any, words: Any, count
         if accumulate:
             values = rounded_as(values, out)
         if has_residual:
+            _prefetch_word(shifted(residual + 32 * word, _BYTES_AHEAD))
             values += _load_word(residual + 32 * word)
         store(out + 32 * word, values)
 

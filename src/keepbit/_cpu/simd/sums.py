@@ -33,9 +33,15 @@ def add_to_stored_sum(high: Pointer, low: Pointer, terms: Value) -> None:
 
 
 @traced
+def sum_of_lanes(total: tuple[Value, Value], model: Value) -> Value:
+    """`model` has the type of the terms."""
+    return add_lanes(total[0] + total[1] if model.element == F64 else total[0])
+
+
+@traced
 def add_lanes_to_stored_sum(high: Pointer, low: Pointer, total: tuple[Value, Value], model: Value) -> None:
     """Add all lanes of `total` to one sum in memory. `model` has the type of the terms."""
     if model.element == F64:
-        add_to_stored_sum(high, low, add_lanes(total[0] + total[1]))
+        add_to_stored_sum(high, low, sum_of_lanes(total, model))
     else:
-        store(high, read(high, 0) + add_lanes(total[0]))
+        store(high, read(high, 0) + sum_of_lanes(total, model))

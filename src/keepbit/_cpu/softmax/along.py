@@ -3,11 +3,11 @@
 from typing import Any
 
 from keepbit._cpu.logits import HIDDEN, form_logits
-from keepbit._cpu.simd.bridge import hot_routine, routine
+from keepbit._cpu.simd.bridge import YES, hot_routine, routine
 from keepbit._cpu.simd.lanes import clamp, lanes, max_lanes, maximum, minimum, select, splat
 from keepbit._cpu.simd.memory import address, load_like, pointer, prefetch, prefetch_like, put, store
-from keepbit._cpu.simd.sums import add_lanes_to_stored_sum, add_to_sum, empty_sum
-from keepbit._cpu.softmax.rows import log_probabilities, probabilities, weights_of
+from keepbit._cpu.simd.sums import add_lanes_to_stored_sum, add_to_sum, empty_sum, sum_of_lanes
+from keepbit._cpu.softmax.rows import log_probabilities, probabilities, reciprocal, weights_of
 from keepbit._cpu.softmax.tiles import line_of
 
 
@@ -109,3 +109,29 @@ def write(
             inside = minimum(at, writable - lanes(hidden))
             put(out + inside, _result(source + inside, numbers, is_log, hidden), streaming)
             at += lanes(hidden)
+
+
+@hot_routine
+def weigh_and_stream(plan: Any, rows: Any, count: int, rate: Any, next_x: Any, lines: Any) -> bool:
+    """`weigh` and `write` at once, for rows of whole steps that need only the quick exponential.
+
+    Each row is streamed out while the next is weighed, so that memory and arithmetic are both busy. Return
+    false if a row is spoiled, and must be written again.
+    """
+    length, pitch, wide, all_sound = plan.length, plan.pitch, splat(0.0, rows.top, 4), True
+    factor = factor_low = rows.top[0]
+    for row in range(count + 1):
+        logits, coming, out = rows.logits + row * pitch, line_of(next_x, row), line_of(lines, row - 1)
+        origin, total = (rows.shift[row], rows.bias[row], rows.floor[row]), empty_sum(wide)
+        for at in range(0, length, lanes(wide)):
+            if row > 0:
+                put(out + at, probabilities(load_like(logits + (at - pitch), wide), factor, factor_low), True)
+            if row < count:
+                prefetch_like(coming + at, wide)
+                step = weights_of(load_like(logits + at, wide), origin, rate, YES)
+                store(logits + at, step)
+                total = add_to_sum(total, step)
+        row_total = sum_of_lanes(total, wide)
+        factor, factor_low = reciprocal(row_total, wide)
+        all_sound &= row_total == row_total
+    return all_sound

@@ -5,7 +5,7 @@ from typing import Any
 from keepbit._cpu.logits import visible_range
 from keepbit._cpu.simd.bridge import NO, YES, hot_routine, routine
 from keepbit._cpu.simd.exp import exp_rate, positive_in, rate_for_rows
-from keepbit._cpu.simd.lanes import compute_type
+from keepbit._cpu.simd.lanes import compute_type, lanes
 from keepbit._cpu.simd.memory import pointer
 from keepbit._cpu.simd.values import FLAG
 from keepbit._cpu.softmax import across, along
@@ -61,7 +61,7 @@ def _weigh(plan: Any, rows: Any, place: Any, rate: Any, mode: Any, coming: Any) 
 
 @routine
 def _streams(plan: Any, call: Any, out: Any, place: Any) -> bool:
-    return call.out != call.x and can_stream(plan, out, place[1][1])
+    return call.out != call.x and call.out != call.bias and can_stream(plan, out, place[1][1])
 
 
 @routine
@@ -78,6 +78,12 @@ def _forward_tile(plan: Any, call: Any, scratch: int, element: Any, tile: Any) -
         x = _form(plan, call, scratch, rows, (tile, segment_at(plan, start), element))
     quick = not set_origins(rows, count, rate) and rate_is_quick
     next_x = x[0] + count if plan.across else line_of(x, count), x[1]
+    place = tile, segment_at(plan, 0), element
+    out, in_steps = destination(plan, call.out, place, scratch), plan.length & 4 * lanes(element) - 1 == 0
+    if quick and in_steps and not (is_log or segmented or plan.limited) and _streams(plan, call, out, place):
+        if along.weigh_and_stream(plan, rows, count, rate, next_x, out):
+            return
+        _form(plan, call, scratch, rows, place)
     for start in range(0, plan.length, plan.segment):
         place = tile, segment_at(plan, start), element
         if segmented:

@@ -65,6 +65,17 @@ def weights_of(logits: Any, origin: Any, rate: Any, quick: Any) -> Any:
     return select(logits == HIDDEN, 0.0, exp_from(logits, origin, rate))  # in a spoiled row too
 
 
+@traced
+def reciprocal(total: Value, model: Value) -> tuple[Value, Value]:
+    """`1 / total` in `model`'s type, or 1 for an empty or spoiled row.
+
+    Two numbers make a quotient all but correctly rounded, so that a lone element gives 1.
+    """
+    total = select(total > 0, total, 1.0)
+    factor = convert(convert(1.0 / total, model), F64)
+    return convert(factor, model), convert(fma(-factor, total, 1.0) * factor, model)
+
+
 @routine
 def set_factors(rows: Any, count: int, rate: Any, is_log: bool, quick: bool) -> bool:
     """Return whether a row is spoiled by NaN or +inf. Its origin is then NaN, and so are all its weights."""
@@ -78,11 +89,9 @@ def set_factors(rows: Any, count: int, rate: Any, is_log: bool, quick: bool) -> 
             logarithm = log(total / convert(weights_of(top, origins_at(rows, at), rate, quick), F64))
             store(rows.factor + at, select(sound, logarithm, total))
         else:
-            # Two numbers make the quotient all but correctly rounded, so that a lone element gives 1.
-            total = select(sound, total, 1.0)
-            factor = convert(convert(1.0 / total, top), F64)
+            factor, factor_low = reciprocal(total, top)
             store(rows.factor + at, factor)
-            store(rows.factor_low + at, fma(-factor, total, 1.0) * factor)
+            store(rows.factor_low + at, factor_low)
             store(rows.shift + at, select(spoiled, math.nan, load(rows.shift + at)))
             any_spoiled |= any_lane(spoiled & lanes_within(top, 0, count - at))
     return any_spoiled
