@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -37,7 +37,7 @@ TRACER_TYPES = (FakeTensor, FunctionalTensor)
 
 forward_mode = forward_ad._set_fwd_grad_enabled
 forward_mode_is_enabled = torch._C._is_fwd_grad_enabled
-checkpoints_are_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled
+checkpoints_are_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 one_transform_level = enable_single_level_autograd_function
 
 
@@ -117,6 +117,7 @@ def broadcast_from_first(tensor: Tensor, mesh: Any, mesh_axis: int) -> Tensor:
 class OneLevelFunction(torch.autograd.function._SingleLevelFunction):
     """A `Function` that, like a C++ operator's autograd step, records the current level alone."""
 
+    apply: ClassVar[Callable[..., Any]]  # inherited from C++, whose stub lacks it
     _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
 
