@@ -1,5 +1,6 @@
 """`dropout_linear` against the unfused form that it stands for."""
 
+import functools
 import itertools
 
 import pytest
@@ -37,12 +38,15 @@ def assert_same_as_unfused(tensors, **options):
 )
 def test_with_any_operand_frozen(wanted):
     assert_same_as_unfused(operands(wanted=wanted), p=0.3, seed=7)
+    if any(wanted[:2]):
+        assert_same_as_unfused(operands(wanted=wanted)[:2], p=0.3, seed=7)
 
 
 @pytest.mark.parametrize("x_type", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 @pytest.mark.parametrize("weight_type", [torch.bfloat16, torch.float32, torch.float64])
-def test_types(x_type, weight_type):
-    assert_same_as_unfused(operands(x_type=x_type, weight_type=weight_type), p=0.3, seed=7)
+@pytest.mark.parametrize("count", [2, 3], ids=["no bias", "bias"])
+def test_types(x_type, weight_type, count):
+    assert_same_as_unfused(operands(x_type=x_type, weight_type=weight_type)[:count], p=0.3, seed=7)
 
 
 @pytest.mark.parametrize("shape", [(37,), (5, 37), (0, 37), (2, 3, 2, 64)])
@@ -58,13 +62,45 @@ def test_options(options):
     assert_same_as_unfused(operands(), p=0.3, seed=7, **options)
 
 
-def test_autocast():
+@pytest.mark.parametrize("count", [2, 3], ids=["no bias", "bias"])
+def test_autocast(count):
     with torch.autocast("cpu", torch.bfloat16):
-        assert_same_as_unfused(operands(), p=0.3, seed=7)
+        assert_same_as_unfused(operands()[:count], p=0.3, seed=7)
 
 
-def test_backward_keeps_the_input_as_it_came_the_weight_and_the_bits():
+def test_backward_alone_under_autocast_stays_in_float32():
+    x, weight, _ = operands()
+    y = kb.dropout_linear(x, weight, p=0.3).square().sum()
+    expected = torch.autograd.grad(y, (x, weight), retain_graph=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(torch.autograd.grad(y, (x, weight)), expected, rtol=0, atol=0)
+
+
+def test_second_derivatives_and_batched_gradients_with_no_bias():
+    tensors = operands((2, 5), torch.float64, torch.float64)[:2]
+    function = functools.partial(kb.dropout_linear, p=0.3, seed=7)
+    assert torch.autograd.gradcheck(function, tensors, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(function, tensors)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("x_type", [torch.bfloat16, torch.float32])
+def test_a_drawn_mask_is_dropouts_and_the_input_stays_as_it_was(x_type, grad):
+    x, weight, _ = operands(x_type=x_type)
+    before, results = x.clone(), []
+    for function in (kb.dropout_linear, unfused):
+        torch.manual_seed(1)
+        with torch.set_grad_enabled(grad):
+            results.append(function(x, weight, p=0.3).add_(1))
+        if grad:
+            results[-1].sum().backward()
+    assert torch.equal(*results) and torch.equal(x, before)
+
+
+@pytest.mark.parametrize("with_bias", [False, True])
+def test_backward_keeps_the_input_as_it_came_the_weight_and_the_bits(with_bias):
     x, weight, bias = operands((8, 40), x_type=torch.bfloat16)
+    bias = bias if with_bias else None
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor), lambda _: None):
         kb.dropout_linear(x, weight, bias, p=0.3)

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from accelerate.hooks import ModelHook, add_hook_to_module
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import keepbit.torch as kb
 from tests.models import families
@@ -110,7 +111,7 @@ def test_several_adapters_added_before_or_after_patch(patch_first, dtype):
         model = with_more_adapters(kb.patch(two_layers(dtype)))
     else:
         model = kb.patch(with_more_adapters(two_layers(dtype)))
-    assert_same_step(step(model, BATCH), expected, tolerance=1e-5 if dtype == torch.float32 else 2**-7)
+    assert_same_step(step(model, BATCH), expected)
     assert outcomes(model) == [FUSED] * 3
 
 
@@ -193,11 +194,39 @@ def test_hooks_that_need_no_dropped_copy_leave_the_layer_fused():
     assert outcomes(model) == [FUSED] * 2
 
 
-def test_a_dropout_that_never_reaches_lora_a_raises():
-    model = kb.patch(two_layers())
-    model.first.lora_B.default.register_forward_hook(lambda *_: [F.dropout(BATCH["x"]), None][1])
-    with pytest.raises(RuntimeError, match="did not hand its dropped input to lora_A"):
-        model(**BATCH)
+def test_a_forward_that_uses_the_dropped_copy_twice_is_not_fused():
+    class Twice(peft.tuners.lora.Linear):
+        def forward(self, x):
+            lora_A, dropout = self.lora_A["default"], self.lora_dropout["default"]
+            return self.base_layer(dropout(x)) + self.lora_B["default"](lora_A(dropout(x)))
+
+    Twice.forward.__module__ = peft.tuners.lora.Linear.__module__  # as if a later PEFT had it
+    stock, model = two_layers(), two_layers()
+    stock.second.__class__ = model.second.__class__ = Twice
+    assert [op for op, _, _ in outcomes(kb.patch(model))] == ["dropout_linear", "dropout", "dropout"]
+    assert_same_step(step(model, BATCH), unfused_step(stock, BATCH))
+
+
+@pytest.mark.parametrize("change", [lambda drop: drop.eval(), lambda drop: setattr(drop, "p", 1)])
+def test_a_fused_layer_follows_its_dropout_module(change):
+    stock, model = two_layers(), kb.patch(two_layers())
+    for layer in (stock.second, model.second):
+        change(layer.lora_dropout.default)
+    assert_same_step(step(model, BATCH), unfused_step(stock, BATCH))
+
+
+def test_a_nested_input_goes_to_pytorchs_dropout():
+    layer = kb.patch(two_layers(lora_dropout=1.0)).first
+    x = torch.nested.nested_tensor([torch.ones(2, 16), torch.ones(3, 16)], layout=torch.jagged)
+    assert torch.equal(layer(x).values(), layer.base_layer(x).values())
+
+
+def test_a_reentrant_checkpoint_refuses_to_run_again_after_unpatch():
+    layer = kb.patch(two_layers()).first
+    y = checkpoint(layer, BATCH["x"].clone().requires_grad_(), use_reentrant=True)
+    kb.unpatch(layer)
+    with pytest.raises(RuntimeError, match="call backward first"):
+        y.sum().backward()
 
 
 def test_mc_dropout_samples_the_adapters():

@@ -29,10 +29,15 @@ def check_shared_axes(shared_axes: Any, rank: int) -> tuple[int, ...]:
     return axes
 
 
+def is_whole_mask(shared_axes: Any, shard: Any) -> bool:
+    """Whether both options are at their defaults, which need no check."""
+    return shard is None and type(shared_axes) is tuple and not shared_axes
+
+
 def check_mask_box(shape: Shape, shared_axes: Any, shard: Any) -> MaskBox:
     """Check `shared_axes` and `shard` for data of `shape`."""
     origin = (0,) * len(shape)
-    if shard is None and type(shared_axes) is tuple and not shared_axes:
+    if is_whole_mask(shared_axes, shard):
         return MaskBox(shape, shape, origin)
     axes = check_shared_axes(shared_axes, len(shape))
 

@@ -23,6 +23,7 @@ from keepbit._cpu.softmax.launch import (
 from keepbit._cpu.threads.teams import framework_team, framework_threads
 from keepbit._layout.attention_records import Gradients, Inputs
 from keepbit._layout.axes import Strided
+from keepbit.torch._tensors import DTYPE_NAMES
 
 # 0 where PyTorch was built without OpenMP, or hides it; keepbit's own pool serves then.
 _OPENMP = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0), ctypes.c_void_p).value or 0
@@ -30,8 +31,7 @@ _OPENMP = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0
 
 @functools.lru_cache(PLAN_CACHE_SIZE)
 def _strided(dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> Strided:
-    name = str(dtype).removeprefix("torch.")
-    return Strided(name, tuple(shape), tuple(stride * dtype.itemsize for stride in strides))
+    return Strided(DTYPE_NAMES[dtype], tuple(shape), tuple(stride * dtype.itemsize for stride in strides))
 
 
 def _layout(tensor: Tensor | None) -> Any:
@@ -73,15 +73,15 @@ def dropout(
 
 
 @functools.lru_cache(PLAN_CACHE_SIZE)
-def _contiguous_program(dtype: torch.dtype, count: int, has_bits: bool) -> Program:
+def _contiguous_program(dtype: torch.dtype, count: int, draws: bool, has_bits: bool) -> Program:
     flat = _strided(dtype, torch.Size([count]), (1,))
-    return dropout_program(flat, flat, None, None, flat.shape, flat.shape, has_bits)
+    return dropout_program(flat, flat, None, None, flat.shape, flat.shape if draws else None, has_bits)
 
 
-def contiguous_dropout(x: Tensor, out: Tensor, bits: Tensor | None, p: float, seed: int) -> None:
-    """`dropout` for the commonest call, where Python's own time counts: contiguous, unshared and whole."""
-    call = DropoutCall(*drop_rule(p), seed, 0, x.data_ptr(), out.data_ptr(), _address(bits))
-    _run(_contiguous_program(x.dtype, x.numel(), bits is not None), call)
+def contiguous_dropout(x: Tensor, out: Tensor, bits: Tensor | None, p: float, seed: int | None) -> None:
+    """`dropout` of a contiguous tensor with a whole mask, in few steps. With no seed, `apply_mask`."""
+    call = DropoutCall(*drop_rule(p), seed or 0, 0, x.data_ptr(), out.data_ptr(), _address(bits))
+    _run(_contiguous_program(x.dtype, x.numel(), seed is not None, bits is not None), call)
 
 
 def apply_mask(x: Tensor, out: Tensor, bits: Tensor, mask_shape: Shape, p: float) -> None:

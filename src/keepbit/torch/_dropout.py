@@ -10,7 +10,7 @@ from torch import Tensor
 
 from keepbit._contract.arrays import check_float, check_writable
 from keepbit._contract.bitmask import BitMask
-from keepbit._contract.dropout import check_addends, check_linear, check_mask_box
+from keepbit._contract.dropout import check_addends, check_linear, check_mask_box, is_whole_mask
 from keepbit._contract.scalars import as_tuple, check_flag, check_probability
 from keepbit._contract.shard import Shard
 from keepbit._layout.overlap import overlaps_itself
@@ -19,7 +19,7 @@ from keepbit.torch._operators.dropout import DROPOUT, DROPOUT_WITH_BITS, dropout
 from keepbit.torch._operators.linear import DROPOUT_LINEAR, LinearCall
 from keepbit.torch._operators.masks import KEEP_MASK, Draw, device_of
 from keepbit.torch._seeds import Seed, resolve_seed
-from keepbit.torch._shortcut import try_dropout
+from keepbit.torch._shortcut import try_dropout, try_dropout_linear
 from keepbit.torch._tensors import (
     autocast_type,
     check_beside,
@@ -118,8 +118,7 @@ def dropout(
         shard: Where `input` lies in a larger whole, whose mask it then gets. It needs a `seed`.
         return_mask: Return `(output, keep)`, where `keep` is a `BitMask`, or None in eval.
     """
-    whole_mask = shard is None and type(shared_axes) is tuple and not shared_axes
-    if whole_mask and training is True and inplace is False and return_mask is False:
+    if training is True and inplace is False and return_mask is False and is_whole_mask(shared_axes, shard):
         y = try_dropout(input, p, seed)
         if y is not None:
             return y
@@ -214,6 +213,10 @@ def dropout_linear(
     Backward keeps `input` as it came, the weight and one bit an element. `weight` is
     `(out_features, in_features)`. The keywords are `dropout`'s, and speak of `input`.
     """
+    if training is True and bias is None and is_whole_mask(shared_axes, shard):
+        y = try_dropout_linear(input, weight, p, seed)
+        if y is not None:
+            return y
     check_tensor("input", input)
     check_tensor("weight", weight)
     check_beside("input", input, weight=weight, bias=bias)

@@ -25,7 +25,7 @@ __all__ = [
     "forward_mode",
     "forward_mode_is_enabled",
     "is_bare_call",
-    "is_bare_cpu_call",
+    "is_bare_on_cpu",
     "may_recompute_anything",
     "one_transform_level",
     "overrides_operators",
@@ -72,9 +72,9 @@ def are_bare(tensors: Sequence[Tensor | None]) -> bool:
     return True
 
 
-def is_bare_cpu_call(x: Any) -> bool:
-    """`is_bare_call`, and `are_bare` for one CPU tensor."""
-    return type(x) is Tensor and is_bare_call() and not _dispatch_keys(x).raw_repr() & _UNUSUAL_ON_CPU
+def is_bare_on_cpu(x: Any) -> bool:
+    """`are_bare` for one dense CPU tensor. Anything else gives False."""
+    return (type(x) is Tensor or type(x) is Parameter) and not _dispatch_keys(x).raw_repr() & _UNUSUAL_ON_CPU
 
 
 def overrides_operators(kind: type[Any]) -> bool:

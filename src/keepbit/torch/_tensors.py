@@ -11,7 +11,7 @@ from keepbit._contract.arrays import FLOATS, INTEGERS, ArrayInfo
 from keepbit.torch._internals import TRACER_TYPES, overrides_operators
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in (*FLOATS, *INTEGERS, "bool")}
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class OperandError(ValueError, RuntimeError):
@@ -19,7 +19,7 @@ class OperandError(ValueError, RuntimeError):
 
 
 def type_name(tensor: Tensor) -> str:
-    return _NAMES.get(tensor.dtype) or str(tensor.dtype).removeprefix("torch.")
+    return DTYPE_NAMES.get(tensor.dtype) or str(tensor.dtype).removeprefix("torch.")
 
 
 def info(tensor: Tensor) -> ArrayInfo:

@@ -77,9 +77,8 @@ _TRAIN = Option(2, "train")
 _OFF_BY_DEFAULT = Option(2, "training", False)
 _QUERY = Option(0, "query")
 
-DROPOUT = Dropper(F.dropout, dropout)
 DROPPERS = (
-    DROPOUT,
+    Dropper(F.dropout, dropout),
     Dropper(F.dropout1d, dropout1d),
     Dropper(F.dropout2d, dropout2d),
     Dropper(F.dropout3d, dropout3d),

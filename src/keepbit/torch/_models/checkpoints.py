@@ -83,30 +83,39 @@ def _autograd_function_of(code: CodeType) -> str:
     return ""
 
 
-def _running(scope_code: CodeType, look_outside: bool) -> tuple[list[_Checkpoint], list[_Checkpoint], str]:
-    """The checkpoints inside and outside the innermost scope, and any other autograd function inside it."""
-    inner: list[_Checkpoint] = []
-    outer: list[_Checkpoint] = []
-    found, stranger = inner, ""
+def _checkpoint_in(frame: FrameType) -> _Checkpoint | None:
+    if frame.f_code is _REENTRANT:
+        return _Checkpoint(frame.f_locals["ctx"], "run_function")
+    if frame.f_globals is _CHECKPOINT_GLOBALS and (generator := frame.f_locals.get("gen")):
+        return _Checkpoint(generator.gi_frame.f_locals["new_frame"], "recompute_fn")
+    return None
+
+
+def _in_innermost_scope(scope_code: CodeType) -> tuple[list[_Checkpoint], str]:
+    """The checkpoints that run there, or else the name of another autograd function that does."""
+    found: list[_Checkpoint] = []
     for frame in callers():
         if frame.f_code is scope_code:
-            if not look_outside:
-                break
-            found = outer
-        elif frame.f_code is _REENTRANT:
-            found.append(_Checkpoint(frame.f_locals["ctx"], "run_function"))
-        elif frame.f_globals is _CHECKPOINT_GLOBALS:
-            if generator := frame.f_locals.get("gen"):
-                found.append(_Checkpoint(generator.gi_frame.f_locals["new_frame"], "recompute_fn"))
-        elif found is inner:
-            stranger = stranger or _autograd_function_of(frame.f_code)
-    return inner, outer, stranger
+            break
+        if checkpoint := _checkpoint_in(frame):
+            found.append(checkpoint)
+        elif stranger := _autograd_function_of(frame.f_code):
+            return [], stranger
+    return found, ""
 
 
 def obstacle(scope_code: CodeType) -> str:
     """Why the call in hand could not be routed again in backward; empty if it can."""
-    stranger = _running(scope_code, look_outside=False)[2]
+    stranger = _in_innermost_scope(scope_code)[1]
     return stranger and f"it is inside the autograd function {stranger}, which may run it again in backward"
+
+
+def guard(scope: Scope) -> None:
+    """Have every running checkpoint refuse to run again once `scope` has ended."""
+    # The non-reentrant kind notices by itself, and the other turns grad off: plain training skips the walk.
+    if not torch.is_grad_enabled():
+        for running in filter(None, map(_checkpoint_in, callers())):
+            running.replay().inside.append(scope)
 
 
 def follow(scope: Scope, scope_code: CodeType) -> bool:
@@ -114,13 +123,11 @@ def follow(scope: Scope, scope_code: CodeType) -> bool:
 
     Other libraries' checkpoints are autograd functions that keep their function where they please.
     """
-    # Checkpoints further out need only refuse to run after the scope has ended. The non-reentrant kind
-    # notices that by itself, and the other turns grad off, so plain training skips the long walk.
-    inner, outer, stranger = _running(scope_code, look_outside=not torch.is_grad_enabled())
+    inner, stranger = _in_innermost_scope(scope_code)
     if stranger:
         return False
     for running in inner:
         running.replay().around = scope
-    for running in inner + outer:
         running.replay().inside.append(scope)
+    guard(scope)
     return True

@@ -24,6 +24,7 @@ from keepbit.torch._dropout import dropout, dropout_add, dropout_linear
 from keepbit.torch._models import calls, checkpoints, lora
 from keepbit.torch._models.calls import Args, Kwargs
 from keepbit.torch._models.forward import installed, own_forward
+from keepbit.torch._models.module_state import buffers_of, set_buffers
 from keepbit.torch._models.patching import check_model
 from keepbit.torch._models.routing import SCOPE_CODE
 from keepbit.torch._sdpa import scaled_dot_product_attention
@@ -79,9 +80,6 @@ class _Watcher(TorchFunctionMode):
 
     def __init__(self, model: nn.Module) -> None:
         self.names = {id(module): name for name, module in model.named_modules()}
-        # A fused site goes by the name that it has when it is not fused.
-        for layer in filter(lora.is_layer, model.modules()):
-            self.names |= {id(linear): self.names[id(drop)] for drop, linear in lora.pairs(layer)}
         self.sites = Sites()
         self.own_call: FrameType | None = None  # the latest call to one of keepbit's operators
         self.unlisted: str | None = "TorchScript"  # the function in hand, unless it is a site already
@@ -109,7 +107,7 @@ class _Watcher(TorchFunctionMode):
 
     def modules(self) -> list[nn.Module]:
         """The model's modules that are running, from the inside out."""
-        selves: Iterator[Any] = (frame.f_locals.get("self") for frame in checkpoints.callers())
+        selves = (lora.module_behind(frame.f_locals.get("self")) for frame in checkpoints.callers())
         return list({id(module): module for module in selves if id(module) in self.names}.values())
 
     def add(self, op: str, p: Any, served_by: Literal["keepbit", "torch"], reason: str) -> None:
@@ -179,23 +177,15 @@ def _is_patched(module: nn.Module) -> bool:
     return forward is not None and forward.patched
 
 
-def _set_buffers(module: nn.Module, buffers: dict[str, Any]) -> None:
-    """Item by item, which is all that TorchScript's table of buffers allows."""
-    for name in set(module._buffers.keys()) - set(buffers):
-        del module._buffers[name]
-    for name, buffer in buffers.items():
-        module._buffers[name] = buffer
-
-
 @contextmanager
 def _training_on_trial(model: nn.Module) -> Iterator[None]:
     """Put the model in training, on copies of its buffers, and then leave no trace."""
-    saved = [(module, module.training, dict(module._buffers.items())) for module in model.modules()]
+    saved = [(module, module.training, buffers_of(module)) for module in model.modules()]
     copies = {id(buffer): buffer.clone() for buffer in model.buffers() if not nn.parameter.is_lazy(buffer)}
     was_training, python_state, numpy_state = model.training, random.getstate(), np.random.get_state()
     try:
         for module, _, buffers in saved:
-            _set_buffers(module, {name: copies.get(id(buffer), buffer) for name, buffer in buffers.items()})
+            set_buffers(module, {name: copies.get(id(buffer), buffer) for name, buffer in buffers.items()})
         model.train()
         with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
             yield
@@ -203,7 +193,7 @@ def _training_on_trial(model: nn.Module) -> Iterator[None]:
         model.train(was_training)
         for module, training, buffers in saved:
             module.training = training
-            _set_buffers(module, buffers)
+            set_buffers(module, buffers)
         random.setstate(python_state)
         np.random.set_state(numpy_state)
 

@@ -34,18 +34,17 @@ class PatchedForward:
         module, forward = self.module, self._call_own
         if not self.patched and self.sampling is None:
             return forward(*args, **kwargs)
-        outer = current_router()
         if not module.training and self.sampling is None:
             # Any function mode turns off the fast path of torch.nn's transformers, and so changes bits.
-            return forward(*args, **kwargs) if outer is None else run_under(None, forward, args, kwargs)
-        if outer is not None and outer.fusion is not None and outer.fusion.includes(module):
-            return Router(self, outer.fusion).run(forward, args, kwargs)
+            return (
+                forward(*args, **kwargs)
+                if current_router() is None
+                else run_under(None, forward, args, kwargs)
+            )
         if lora.is_layer(module) and len(args) == 1 and not kwargs and not lora.obstacle(module, own_forward):
-            fusion = lora.Fusion(module, args[0])
-            result = Router(self, fusion).run(forward, args, kwargs)
-            fusion.finish()
-            return result
-        return Router(self, None).run(forward, args, kwargs)
+            Router(self).guard_checkpoints()
+            return run_under(None, lora.fused_forward, (module, *args), kwargs)
+        return Router(self).run(forward, args, kwargs)
 
     def _call_own(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.replaced is not None:
@@ -118,6 +117,8 @@ def install(module: nn.Module) -> PatchedForward:
 
 
 def own_forward(module: nn.Module) -> bool:
-    """Whether the module runs its class's `forward`, wrapped by nobody but keepbit."""
+    """Whether the module runs its class's `forward`, wrapped by nothing but `patch`."""
     forward = module.forward
-    return forward.replaced is None if isinstance(forward, PatchedForward) else "forward" not in vars(module)
+    if isinstance(forward, PatchedForward):
+        return forward.replaced is None and forward.sampling is None
+    return "forward" not in vars(module)

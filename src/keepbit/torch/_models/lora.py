@@ -1,7 +1,7 @@
 """Give `dropout_linear` to PEFT's LoRA layers, with no import of PEFT and no copy of its `forward`.
 
-A layer casts its input, drops it and hands it to `lora_A`. The router sees those three calls. It lets the
-dropout pass, and answers `lora_A`'s `F.linear` with `dropout_linear` on the input from before the cast.
+A layer casts its input, drops it and hands it to `lora_A`. Here the layer's own `forward` runs on a stand-in
+for the layer, in which those three steps are one. The layer itself is never changed.
 """
 
 import contextlib
@@ -12,57 +12,45 @@ from itertools import takewhile
 from types import CodeType
 from typing import Any
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
-from keepbit.torch._dropout import dropout_linear
-from keepbit.torch._models.calls import DROPOUT, Args, Kwargs
+from keepbit.torch._dropout import dropout, dropout_linear
 from keepbit.torch._models.checkpoints import callers
-
-WATCHED = (F.linear, Tensor.to)  # what `Fusion.call` must see
+from keepbit.torch._models.module_state import children_of, is_hooked
+from keepbit.torch._tensors import uncovered
 
 _PACKAGE = "peft.tuners.lora."
-_KNOWN_USE = "lora_A(dropout(x))"
 
 _understood: set[Callable[..., Any]] = set()
 
 
 def is_layer(module: nn.Module) -> bool:
-    children = module._modules
+    children = children_of(module)
     return (
         "lora_dropout" in children and "lora_A" in children and isinstance(children["lora_A"], nn.ModuleDict)
     )
 
 
-def pairs(layer: Any) -> list[tuple[nn.Module, nn.Module]]:
-    """Each adapter's dropout, and the module that it feeds."""
-    return [(layer.lora_dropout[name], linear) for name, linear in layer.lora_A.items()]
-
-
 def study(kind: type[nn.Module]) -> None:
-    """Note whether the class's `forward` is PEFT's, and hands the dropped copy straight to `lora_A`.
+    """Note whether the class's `forward` is PEFT's, and hands the dropped copy to `lora_A` alone.
 
     This happens ahead of the call, where the compiler could not read source.
     """
     forward = kind.forward
     if (forward.__module__ or "").startswith(_PACKAGE) and forward not in _understood:
         with contextlib.suppress(OSError):
-            if _KNOWN_USE in inspect.getsource(forward):
+            source = inspect.getsource(forward)
+            uses = {source.count(text) for text in ("lora_A(dropout(x))", "lora_A(", "dropout(")}
+            if uses == {1} and "super(" not in source:  # `super` would refuse a stand-in
                 _understood.add(forward)
 
 
-def _is_hooked(module: nn.Module) -> bool:
-    return bool(
-        module._forward_pre_hooks
-        or module._forward_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_forward_hooks
-        or torch_module._global_backward_pre_hooks
-        or torch_module._global_backward_hooks
-    )
+def _active_adapters(layer: Any) -> list[tuple[str, Any, Any]]:
+    """Each one's name, dropout and first linear layer."""
+    children = children_of(layer)
+    dropouts, linears = children_of(children["lora_dropout"]), children_of(children["lora_A"])
+    return [(name, dropouts[name], linears[name]) for name in layer.active_adapters if name in linears]
 
 
 def obstacle(layer: Any, own_forward: Callable[[nn.Module], bool]) -> str:
@@ -71,68 +59,75 @@ def obstacle(layer: Any, own_forward: Callable[[nn.Module], bool]) -> str:
         return "keepbit does not know this layer's forward, or this version of PEFT"
     if not own_forward(layer):
         return "the layer's forward is wrapped"
-    dropouts, linears = layer.lora_dropout, layer.lora_A
-    for adapter in layer.active_adapters:
-        if adapter not in linears:
-            continue
+    for adapter, drop, linear in _active_adapters(layer):
         if adapter in layer.lora_variant:
             return f"adapter {adapter} is a {type(layer.lora_variant[adapter]).__name__}, not plain LoRA"
         for name, part, kinds in (
-            ("lora_dropout", dropouts[adapter], (nn.Dropout, nn.Identity)),
-            ("lora_A", linears[adapter], (nn.Linear,)),
+            ("lora_dropout", drop, (nn.Dropout, nn.Identity)),
+            ("lora_A", linear, (nn.Linear,)),
         ):
             if type(part) not in kinds:
                 return f"{name} is a {type(part).__name__}, not an nn.{kinds[0].__name__}"
             if not own_forward(part):
                 return f"the forward of {name} is wrapped"
-            if _is_hooked(part):
+            if is_hooked(part):
                 return f"a hook on {name} may need the dropped copy"
-            if type(part) is nn.Dropout and part.inplace:
-                return f"{name} works in place"
+        if type(drop) is nn.Dropout and drop.inplace:
+            return "lora_dropout works in place"
     return ""
 
 
-class Fusion:
-    """Follows one call to a LoRA layer that has no `obstacle`."""
+class _Undropped:
+    """What the stand-in's dropout gives. It is no tensor, so any use of it but `lora_A`'s raises."""
 
-    def __init__(self, layer: Any, x: Tensor) -> None:
+    def __init__(self, x: Tensor) -> None:
+        self.x = x
+
+
+class _FusedAdapter:
+    """Stands in for one adapter's `lora_A`, and does its dropout too."""
+
+    def __init__(self, drop: Any, linear: nn.Linear) -> None:
+        self.drop, self.weight, self.bias = drop, linear.weight, linear.bias
+
+    def __call__(self, undropped: _Undropped) -> Tensor:
+        x, weight, drop = undropped.x, self.weight, self.drop
+        p = drop.p if type(drop) is nn.Dropout and drop.training else 0.0
+        if type(p) is not float or uncovered("x", x) or uncovered("lora_A's weight", weight):
+            return nn.functional.linear(dropout(x.to(weight.dtype), p), weight, self.bias)
+        return dropout_linear(x, weight, self.bias, p=p)
+
+
+class _FusedLayer:
+    """The layer, as its `forward` sees it during one call."""
+
+    def __init__(self, layer: Any) -> None:
         self.layer = layer
-        self.dropouts = layer.lora_dropout.values()
-        self.x = x  # as the layer has it now
-        self.uncast = x  # as it was before the latest cast
-        self.owed_p: float | None = None  # of a dropout that was let pass
+        self.lora_A = {name: _FusedAdapter(drop, linear) for name, drop, linear in _active_adapters(layer)}
+        self.lora_dropout = dict.fromkeys(self.lora_A, _Undropped)
 
-    def includes(self, module: nn.Module) -> bool:
-        return any(module is dropout for dropout in self.dropouts)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.layer, name)
 
-    def defers(self, args: Args, kwargs: Kwargs) -> bool:
-        """Take over this call to `F.dropout`, if it is the adapter's."""
-        if DROPOUT.data.read(args, kwargs) is not self.x:
-            return False
-        self._check_nothing_owed()
-        self.owed_p = DROPOUT.p.read(args, kwargs)
-        return True
+    def _cast_input_dtype(self, x: Tensor, dtype: torch.dtype) -> Any:
+        """A widening cast is left to `dropout_linear`, which then keeps the smaller input.
 
-    def call(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        if self.owed_p is not None and function is F.linear and args[0] is self.x:
-            p, self.owed_p = self.owed_p, None
-            x = self.uncast if self.x.dtype == args[1].dtype else self.x
-            return dropout_linear(x, *args[1:], **kwargs, p=p)
-        result = function(*args, **kwargs)
-        if function is Tensor.to and args[0] is self.x and len(args) == 1 and list(kwargs) == ["dtype"]:
-            self.uncast, self.x = self.x, result
-        return result
+        Several adapters share PEFT's cast, so that their gradients are summed before they are narrowed.
+        """
+        widens = x.is_floating_point() and x.itemsize < dtype.itemsize
+        if x.dtype == dtype or (widens and len(self.lora_A) == 1):
+            return x
+        return self.layer._cast_input_dtype(x, dtype)
 
-    def finish(self) -> None:
-        del self.x, self.uncast  # A checkpoint may hold on to the router, and must not hold activations.
-        self._check_nothing_owed()
 
-    def _check_nothing_owed(self) -> None:
-        if self.owed_p is not None:
-            raise RuntimeError(
-                f"{type(self.layer).__name__} did not hand its dropped input to lora_A, so keepbit cannot "
-                "fuse the two; call keepbit.torch.unpatch on that layer"
-            )
+def fused_forward(layer: nn.Module, x: Tensor) -> Any:
+    """Run a LoRA layer that has no `obstacle`."""
+    return type(layer).forward(_FusedLayer(layer), x)
+
+
+def module_behind(value: Any) -> Any:
+    """The dropout module whose work `value` does, or else `value` itself."""
+    return value.drop if type(value) is _FusedAdapter else value
 
 
 def warn_of_unpatched_layer(innermost: nn.Module, scope_code: CodeType) -> None:

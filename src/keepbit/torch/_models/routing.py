@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
@@ -13,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from keepbit.torch._models import calls, checkpoints, lora, mode_stack
 from keepbit.torch._models.calls import Args, Kwargs
 
-_WATCHED = frozenset(map(id, (*(dropper.function for dropper in calls.DROPPERS), *lora.WATCHED)))
+_WATCHED = frozenset(id(dropper.function) for dropper in calls.DROPPERS)
 _PYTHON_METHODS = {name: method for name, method in vars(torch.Tensor).items() if inspect.isfunction(method)}
 
 
@@ -43,10 +42,9 @@ class Router(TorchFunctionMode):
     it lies, and what serves a call never depends on who called the module, which a checkpoint changes.
     """
 
-    def __init__(self, owner: Owner, fusion: lora.Fusion | None) -> None:
+    def __init__(self, owner: Owner) -> None:
         self.owner = owner
         self.sampling = owner.sampling
-        self.fusion = fusion
         # Through `torch`, because the compiler skips a frame that has no tensor and does not name that.
         self.made_in_graph = torch.compiler.is_dynamo_compiling()
         self.entered_in_graph = False
@@ -66,6 +64,11 @@ class Router(TorchFunctionMode):
         finally:
             module.training = False
 
+    def guard_checkpoints(self) -> None:
+        """For a module that calls keepbit's operators itself, and so needs no mode."""
+        if not is_dynamo_compiling():
+            checkpoints.guard(self)
+
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
@@ -75,11 +78,7 @@ class Router(TorchFunctionMode):
         dropper = calls.find(function)
         if dropper is not None:
             return self._drop(dropper, args, kwargs)
-        if self.fusion is not None:
-            return self.fusion.call(function, args, kwargs)
-        if is_dynamo_compiling():
-            return self._trace(function, args, kwargs)
-        return function(*args, **kwargs)
+        return self._trace(function, args, kwargs)
 
     def _trace(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """Pass a call on under the compiler, which would have treated these two otherwise with no mode."""
@@ -88,7 +87,7 @@ class Router(TorchFunctionMode):
             return getattr(args[0], name)(*args[1:], **kwargs)
         if function is checkpoints.TRACED and self._follows_into_backward():  # Its body would see no mode.
             body, owner = args[0], self.owner
-            args = (lambda *inputs, **options: Router(owner, None).run(body, inputs, options), *args[1:])
+            args = (lambda *inputs, **options: Router(owner).run(body, inputs, options), *args[1:])
         return function(*args, **kwargs)
 
     def _drop(self, dropper: calls.Dropper, args: Args, kwargs: Kwargs) -> Any:
@@ -104,8 +103,6 @@ class Router(TorchFunctionMode):
         if dropper.stand_in is calls.open_multi_head_attention:
             with self:
                 return dropper.stand_in(*args, **kwargs)
-        if self.fusion is not None and function is F.dropout and self.fusion.defers(args, kwargs):
-            return dropper.data.read(args, kwargs)
         return dropper.stand_in(*args, **kwargs)
 
     def _follows_into_backward(self) -> bool:
@@ -119,7 +116,7 @@ class Router(TorchFunctionMode):
         return self.made_in_graph and torch.compiler.disable(self._follow_checkpoints)()
 
     def _follow_checkpoints(self) -> bool:
-        if self.owner.patched and self.fusion is None:
+        if self.owner.patched:
             lora.warn_of_unpatched_layer(self.owner.module, SCOPE_CODE)
         return checkpoints.follow(self, SCOPE_CODE)
 

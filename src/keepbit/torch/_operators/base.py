@@ -150,6 +150,12 @@ def _types_and_shapes(tensors: Sequence[Tensor | None]) -> list[Any]:
     return [None if tensor is None else (tensor.dtype, tensor.shape) for tensor in tensors]
 
 
+def save_checked(ctx: Any, tensors: Sequence[Tensor | None]) -> None:
+    """Save `tensors` for `saved_unchanged`."""
+    ctx.save_for_backward(*tensors)
+    ctx.saved_as = _types_and_shapes(tensors)
+
+
 def saved_unchanged(ctx: Any) -> tuple[Tensor, ...]:
     """The saved tensors. Kernels trust them, and a hook or `.data =` may have swapped one for another."""
     saved: tuple[Tensor, ...] = ctx.saved_tensors
@@ -169,8 +175,7 @@ class _Recorded(_internals.OneLevelFunction):
         operator, options, run, records, may_have_tangents = ctx.call = call
         needs = ctx.needs_input_grad[1:] if records else (False,) * len(tensors)
         results, saved = operator.record(run, options, tensors, needs)
-        ctx.save_for_backward(*saved)
-        ctx.saved_as = _types_and_shapes(saved)
+        save_checked(ctx, saved)
         ctx.set_materialize_grads(False)
         for index in operator.constant_results:
             ctx.mark_non_differentiable(results[index])

@@ -31,7 +31,7 @@ def _product(call: LinearCall, dropped: Tensor, weight: Tensor, bias: Tensor | N
         return F.linear(dropped.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
 
 
-def _as_rows(tensor: Tensor) -> Tensor:
+def as_rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
@@ -94,13 +94,13 @@ class DropoutLinear(Operator):
             scaling = Scaling(options.draw.box.shape, options.draw.p)
             return values if bits is None else APPLY_MASK(scaling, (values, bits))
 
-        rows = _as_rows(dy)
+        rows = as_rows(dy)
         dx = dweight = None
         with without_autocast(dy):
             if needs[0]:
                 dx = masked(dy @ weight.to(dy.dtype))
             if needs[1]:
-                dweight = rows.mT @ _as_rows(masked(x).to(dy.dtype))
+                dweight = rows.mT @ as_rows(masked(x).to(dy.dtype))
         return dx, dweight, rows.sum(0) if needs[2] else None, None
 
 
