@@ -130,6 +130,12 @@ ATTENTION = [
         attention_case(queries, keys, heads=(1, 1), **DROP)
         for queries, keys in [(1, 5000), (3, 2100), (1000, 3)]
     ),
+    # The half types sum backward's deltas from the scores, in a pass of their own past one tile.
+    *(
+        attention_case(queries, keys, heads=(1, 1), dtype="bfloat16", scale=1.0, dropout_p=0.9, seed=1)
+        for queries, keys in [(40, 3), (3, 700), (300, 270)]
+    ),
+    attention_case(9, 300, dtype="float16", bias=Array((9, 300)), where=mask((2, 1, 1, 300)), **DROP),
     attention_case(1, 3000, heads=(1, 4), groups=(1, 1), lengths=Array((1,), "int64", fill=range(900, 999))),
     attention_case(600, 600, heads=(1, 1), causal=True, **DROP),
     attention_case(600, 600, heads=(1, 1), window=(70, 33), **DROP),

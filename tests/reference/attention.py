@@ -1,7 +1,7 @@
 """Attention step by step, holding all the scores.
 
 Results are float64. With `compute=np.float32` they instead show how much plain arithmetic errs: every
-step is in that type, and backward reads the output as rounded to the input's type, as fused kernels do.
+step is in that type.
 """
 
 from types import SimpleNamespace
@@ -70,10 +70,9 @@ def attention(q, k, v, where=None, **options):
 def attention_backward(dy, q, k, v, where=None, *, compute=np.float64, **options):
     """`(dq, dk, dv, dbias)`; the last is None without a bias."""
     saved = _forward(q, k, v, where, compute=compute, **options)
-    out = saved.out if compute is np.float64 else saved.out.astype(q.dtype).astype(compute)
     dy = dy.astype(compute)
     dweights = apply_mask(dy @ saved.v.mT, saved.keep, saved.p)
-    dscores = saved.weights * (dweights - (dy * out).sum(-1, keepdims=True))
+    dscores = saved.weights * (dweights - (dy * saved.out).sum(-1, keepdims=True))
     bias = options.get("bias")
     return (
         sum_to_shape(dscores @ saved.k * saved.scale, q.shape),

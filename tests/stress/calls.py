@@ -102,11 +102,11 @@ def attention_arguments(draw):
     return arguments, (*scores[:-1], width)
 
 
-def _assert_close(actual, expected, dtype, allowance=0):
+def _assert_close(actual, expected, dtype):
     """The accuracy tests have the tight bounds. This one tells a right element from a misplaced one."""
     tolerance = max(float(reference.finfo(kind.name).eps) for kind in (actual.dtype, dtype)) ** 0.5
     size = np.abs(expected).max(initial=1)
-    np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=0, atol=tolerance * size + allowance)
+    np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=0, atol=tolerance * size)
 
 
 def attention(draw):
@@ -124,13 +124,8 @@ def attention_backward(draw):
     def judge(gradients, given):
         assert len(gradients) == 3 + given["return_dbias"]
         given = _without(given, "return_dbias")
-        exact = reference.attention_backward(**given)
-        # Backward reads the output as it was rounded, which shows where a gradient's terms cancel.
-        rounded = reference.attention_backward(**given, compute=np.float32)
-        for i, actual in enumerate(gradients):
-            _assert_close(
-                actual, exact[i], given["q"].dtype, 2 * np.abs(rounded[i] - exact[i]).max(initial=0)
-            )
+        for actual, exact in zip(gradients, reference.attention_backward(**given), strict=False):
+            _assert_close(actual, exact, given["q"].dtype)
 
     return "attention_backward", arguments, judge
 

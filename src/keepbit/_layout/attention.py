@@ -185,15 +185,18 @@ def plan_attention(inputs: Inputs, gradients: Gradients | None, threads: int) ->
     def by_row_of(array: Strided | None) -> Operand:
         return axes.by_row(strides_of(array, axes.rank), type_code(array))
 
+    sums_deltas, deltas_offset = inputs.q.dtype != compute, 0
     if gradients is None:
         planned = [Gradient(by_row_of(None), False, 0, 0, 0, 0, -1, walk((), ()), 0)] * 4
         chunks = groups * slices
         partial_bytes = chunks * parts * chunk_rows * (width_pitch + 2) * item_size if parts > 1 else 0
         passes = schedule([chunks * parts, chunks if parts > 1 else 0], own_bytes, partial_bytes)
     else:
-        planned, shared_bytes, summing = _plan_gradients(axes, inputs, gradients, slices, parts, teams)
+        planned, deltas_offset, summing = _plan_gradients(axes, inputs, gradients, slices, parts, teams)
         clearing = ceil_div(planned[3].copies * planned[3].elements, SUM_CHUNK)
-        passes = schedule([clearing, units * teams * slices * parts, summing], own_bytes, shared_bytes)
+        chunks, early = units * teams * slices * parts, sums_deltas and keys > key_tile
+        shared_bytes = deltas_offset + early * groups * slices * parts * chunk_rows * item_size
+        passes = schedule([clearing, early * chunks, chunks, summing], own_bytes, shared_bytes)
     dq, dk, dv, dbias = planned
     return AttentionPlan(
         schedule=passes,
@@ -214,6 +217,8 @@ def plan_attention(inputs: Inputs, gradients: Gradients | None, threads: int) ->
         members=axes.members,
         teams=teams,
         team_stride=dbias.copies // teams * dbias.elements * item_size,
+        sums_deltas=sums_deltas,
+        deltas_offset=deltas_offset,
         q=by_row_of(inputs.q),
         k=axes.by_key(strides_of(inputs.k, axes.rank), type_code(inputs.k)),
         v=axes.by_key(strides_of(inputs.v, axes.rank), type_code(inputs.v)),

@@ -107,6 +107,8 @@ class AttentionPlan(NamedTuple):
     members: int  # groups that add to the same dbias, and so take turns
     teams: int  # chunks that share out the members, each with a copy of dbias
     team_stride: int
+    sums_deltas: bool  # from the scores, because the output is rounded
+    deltas_offset: int  # in the shared scratch
     q: Operand
     k: Operand
     v: Operand

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from keepbit._cpu.attention.blocks import clear_outside, draw_block, find_reach, form_block, row_span
+from keepbit._cpu.attention.deltas import add_to_deltas, join_deltas, shared_deltas
 from keepbit._cpu.attention.gradients import clear_dbias, sum_copies, target_of
 from keepbit._cpu.attention.keys import pack_keys
 from keepbit._cpu.attention.scratch import (
@@ -28,13 +29,14 @@ from keepbit._cpu.simd.lanes import (
     convert,
     divide,
     is_finite,
+    item_size,
     lanes,
     minimum,
     multiply_add,
     select,
     splat,
 )
-from keepbit._cpu.simd.memory import load, load_like, pointer, store
+from keepbit._cpu.simd.memory import copy_bytes, load, load_like, pointer, store
 
 
 @hot_routine
@@ -54,9 +56,11 @@ def _load_rows(plan: Any, call: Any, scratch: int, element: Any, at: int, span: 
         dy = rows.dy + row * pitch
         for column in range(0, plan.width, lanes(dy)):
             products = multiply_add(load(dy + column), load(outputs + (number * pitch + column)), products)
-        rows.top[row], rows.total[row], rows.delta[row] = stats[0], stats[1], add_lanes(products)
+        delta = add_lanes(products)
+        rows.top[row], rows.total[row] = stats[0], stats[1]
+        rows.delta[row] = select(plan.sums_deltas, 0.0, delta)
         # What an empty or spoiled row holds must not reach, as 0 times NaN, the keys hidden from it.
-        if not (stats[1] > 0 and is_finite(rows.delta[row])):
+        if not (stats[1] > 0 and is_finite(delta)):
             clear((rows.q + row * plan.depth_pitch, plan.depth_pitch), 1)
             clear((dy, pitch), 1)
             rows.top[row] = math.nan
@@ -88,7 +92,8 @@ def _add_line(destination: Any, source: Any, start: int, end: int) -> None:
 
 
 @hot_routine
-def _add_block(plan: Any, call: Any, scratch: int, element: Any, block: Any, reach: Any) -> None:
+def _add_block(plan: Any, call: Any, scratch: int, element: Any, block: Any, reach: Any, early: bool) -> None:
+    """The `early` pass adds to the deltas alone."""
     rows, own = rows_in(plan.buffers, scratch, element), block_in(plan.buffers, scratch, element)
     keys, (first, count, first_key, _), (low, high) = keys_in(plan.buffers, scratch, element), block, reach
     pitch, depth_pitch, width_pitch = plan.key_pitch, plan.depth_pitch, plan.width_pitch
@@ -97,6 +102,10 @@ def _add_block(plan: Any, call: Any, scratch: int, element: Any, block: Any, rea
     words = draw_block(plan, call, scratch, element, block, reach)
     form_block(plan, call, scratch, element, block, reach)
     multiply(dscores, dy, (keys.v_transposed + low, pitch), count, (high - low, plan.width, False), AS_IS)
+    if plan.sums_deltas and (early or plan.keys <= plan.key_tile):
+        add_to_deltas(plan, call, rows, own, block, reach, words)
+    if early:
+        return
     narrow, wide = splat(0.0, element), splat(0.0, element, 2)
     keep_scale, one = convert(call.keep_scale, element), convert(1.0, element)
     # A bias that is constant along the keys changes nothing, so its gradient stays 0.
@@ -129,7 +138,23 @@ def _own_block(plan: Any, group: int, own_slice: int, at: int) -> tuple[int, int
 
 
 @routine
-def _backward_group(plan: Any, call: Any, scratch: Any, element: Any, group: int, split: Any) -> None:
+def _add_tile(plan: Any, call: Any, scratch: int, element: Any, tile: Any, count: int, early: bool) -> None:
+    """`tile` is (group, first key, keys), and `count` the chunk's rows."""
+    packed = False
+    for first in range(0, count, plan.block_rows):
+        block = first, minimum(plan.block_rows, count - first), tile[1], tile[2]
+        reach = find_reach(plan, call, scratch, element, block)
+        if reach[0] < reach[1]:
+            if not packed:
+                pack_keys(plan, call, scratch, element, tile, True)
+                packed = True
+            _add_block(plan, call, scratch, element, block, reach, early)
+
+
+@routine
+def _backward_group(
+    plan: Any, call: Any, scratch: Any, element: Any, group: int, split: Any, early: bool
+) -> None:
     (team, own_slice, part), own, shared = split, scratch.own, scratch.shared
     rows, keys = rows_in(plan.buffers, own, element), keys_in(plan.buffers, own, element)
     scale, count = positive_in(call.scale, element), 0
@@ -139,67 +164,47 @@ def _backward_group(plan: Any, call: Any, scratch: Any, element: Any, group: int
         if span[2] > 0:
             _load_rows(plan, call, own, element, at, span, dbias)
             count += span[2]
-    dk, dv = (keys.dk, plan.depth_pitch), (keys.dv, plan.width_pitch)
+    deltas = shared_deltas(plan, rows, shared, group, own_slice)
+    if plan.sums_deltas and plan.keys > plan.key_tile and not early:
+        join_deltas(plan, rows, count, deltas)
+    dk, dk_target = (keys.dk, plan.depth_pitch), target_of(plan.dk, call.dk, shared, own_slice)
+    dv, dv_target = (keys.dv, plan.width_pitch), target_of(plan.dv, call.dv, shared, own_slice)
     for first_key in range(part * plan.key_tile, plan.keys, plan.parts * plan.key_tile):
-        tile, packed = (group, first_key, minimum(plan.key_tile, plan.keys - first_key)), False
+        tile = group, first_key, minimum(plan.key_tile, plan.keys - first_key)
         clear(dk, tile[2])
         clear(dv, tile[2])
-        for first in range(0, count, plan.block_rows):
-            block = first, minimum(plan.block_rows, count - first), first_key, tile[2]
-            reach = find_reach(plan, call, own, element, block)
-            if reach[0] < reach[1]:
-                if not packed:
-                    pack_keys(plan, call, own, element, tile, True)
-                    packed = True
-                _add_block(plan, call, own, element, block, reach)
-        for key in range(tile[2]):
-            rescale(keys.dk + key * dk[1], plan.depth, scale)
-        scatter_rows(
-            dk,
-            keys.key_at,
-            plan.dk.target,
-            target_of(plan.dk, call.dk, shared, own_slice),
-            tile,
-            plan.depth,
-            element,
-        )
-        scatter_rows(
-            dv,
-            keys.key_at,
-            plan.dv.target,
-            target_of(plan.dv, call.dv, shared, own_slice),
-            tile,
-            plan.width,
-            element,
-        )
+        _add_tile(plan, call, own, element, tile, count, early)
+        if not early:
+            for key in range(tile[2]):
+                rescale(keys.dk + key * dk[1], plan.depth, scale)
+            scatter_rows(dk, keys.key_at, plan.dk.target, dk_target, tile, plan.depth, element)
+            scatter_rows(dv, keys.key_at, plan.dv.target, dv_target, tile, plan.width, element)
+    if early:
+        copy_bytes(deltas + part * plan.chunk_rows, rows.delta, count * item_size(deltas))
+        return
     for row in range(count):
         rescale(rows.result + row * dk[1], plan.depth, scale)
+    dq_target = target_of(plan.dq, call.dq, shared, part)
     for at in range(0, count, plan.block_rows):
         dq, span = (rows.result + at * dk[1], dk[1]), _own_block(plan, group, own_slice, at)
-        scatter_rows(
-            dq,
-            rows.place_at,
-            plan.dq.target,
-            target_of(plan.dq, call.dq, shared, part),
-            span,
-            plan.depth,
-            element,
-        )
+        scatter_rows(dq, rows.place_at, plan.dq.target, dq_target, span, plan.depth, element)
 
 
 @routine
 def attention_backward(plan: Any, call: Any, chunk: int, scratch: Any, element: Any) -> None:
-    cleared, worked, compute = plan.schedule.pass_ends[0], plan.schedule.pass_ends[1], compute_type(element)
+    """Its passes clear dbias, sum the deltas, do the work, and sum the copies."""
+    ends, compute = plan.schedule.pass_ends, compute_type(element)
+    cleared, measured, worked = ends[0], ends[1], ends[2]
     if chunk < cleared:
         clear_dbias(plan.dbias, call.dbias, scratch.shared, chunk, compute)
     elif chunk < worked:
-        rest, part = divide(chunk - cleared, plan.parts)
+        early = chunk < measured
+        rest, part = divide(chunk - (cleared if early else measured), plan.parts)
         rest, own_slice = divide(rest, plan.slices)
         unit, team = divide(rest, plan.teams)
         for member in range(team, plan.members, plan.teams):
-            _backward_group(
-                plan, call, scratch, element, unit * plan.members + member, (team, own_slice, part)
-            )
+            group = unit * plan.members + member
+            _backward_group(plan, call, scratch, element, group, (team, own_slice, part), early)
     else:
         sum_copies(plan.dq, call.dq, scratch.shared, chunk - worked, compute)
         sum_copies(plan.dk, call.dk, scratch.shared, chunk - worked, compute)
