@@ -10,7 +10,7 @@ from tests import cases, reference
 from tests.cases.judges import check_bits
 
 
-def _without(arguments, *names):
+def without(arguments, *names):
     return {name: value for name, value in arguments.items() if name not in names}
 
 
@@ -20,6 +20,10 @@ def _destination(draw, x):
         return {"out": out}
     out[...] = 0
     return {"out": out, "accumulate": True}
+
+
+def call(draw, name, arguments):
+    return getattr(keepbit, name)(**arguments)
 
 
 def dropout(draw):
@@ -34,7 +38,7 @@ def dropout(draw):
         if given["return_mask"]:
             result, keep = result
             check_bits(keep.bits, given)
-        cases.assert_same_bits(result, getattr(reference, name)(**_without(given, "out", "return_mask")))
+        cases.assert_same_bits(result, getattr(reference, name)(**without(given, "out", "return_mask")))
 
     return name, arguments, judge
 
@@ -68,7 +72,7 @@ def _rows(draw):
 def softmax(draw):
     x, options, log, name = _rows(draw)
     arguments = {"x": x, **options, **draw.masks(x.shape, options["axis"]), "out": draw.out(x)}
-    return name, arguments, lambda y, given: cases.check_softmax(y, _without(given, "out"), log)
+    return name, arguments, lambda y, given: cases.check_softmax(y, without(given, "out"), log)
 
 
 def softmax_backward(draw):
@@ -123,7 +127,7 @@ def attention_backward(draw):
 
     def judge(gradients, given):
         assert len(gradients) == 3 + given["return_dbias"]
-        given = _without(given, "return_dbias")
+        given = without(given, "return_dbias")
         for actual, exact in zip(gradients, reference.attention_backward(**given), strict=False):
             _assert_close(actual, exact, given["q"].dtype)
 

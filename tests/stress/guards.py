@@ -10,6 +10,7 @@ import numpy as np
 PAGE = mmap.PAGESIZE
 ROOM = 2**28  # only the pages in use take memory
 PROT_NONE = 0
+STEPS = (1, 1, 1, 2, -1, -3)
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -26,7 +27,8 @@ def _guarded_room():
 class Arena:
     """Gives each array a room of its own, flush with the guard before it or the one after, by chance."""
 
-    def __init__(self, random):
+    def __init__(self, random, steps=STEPS):
+        self._steps = steps
         self._random, self._rooms, self._used = random, [], 0
 
     def clear(self):
@@ -50,14 +52,14 @@ class Arena:
         self._used += 1
         return np.ndarray(shape, dtype, room, self._random.choice((0, ROOM - span)) + below, strides)
 
-    def strided(self, shape, dtype, steps=(1, 1, 1, 2, -1, -3)):
+    def strided(self, shape, dtype):
         """Row-major half of the time, and otherwise with the axes in any order, spread or reversed."""
         random, rank = self._random, len(shape)
         if random.random() < 0.5:
             return self.empty(shape, dtype)
         spread = [1] * rank
         for axis in random.sample(range(rank), min(rank, 2)):
-            spread[axis] = random.choice(steps)
+            spread[axis] = random.choice(self._steps)
         return self.empty(shape, dtype, random.sample(range(rank), rank), spread)
 
     def holding(self, values):

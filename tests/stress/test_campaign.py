@@ -32,6 +32,11 @@ def test_a_short_campaign(tmp_path):
 
 
 @pytest.mark.stress
+def test_30_000_calls_through_pytorch(tmp_path):
+    campaign(tmp_path, 30_000, "--torch")
+
+
+@pytest.mark.stress
 def test_100_000_calls(tmp_path):
     campaign(tmp_path, 100_000)
 
