@@ -175,3 +175,11 @@ def test_autocast_lowers_only_the_matrix_products(call):
         assert_same((y, gradients), (expected, expected_gradients))
     with torch.autocast("cpu"):
         assert call.bound()(*call.inputs()).dtype == torch.float64
+
+
+def test_autocast_does_not_expand_a_broadcast_cache():
+    q, cache = torch.randn(64, 2, 3, 8, requires_grad=True), torch.randn(1, 2, 500, 8)
+    k = cache.expand(64, -1, -1, -1)
+    with torch.autocast("cpu"):
+        assert max(_saved_bytes(lambda: kt.attention(q, k, k))) == cache.nbytes // 2
+        assert torch.equal(kt.attention(q, k, k), kt.attention(q, k.contiguous(), k.contiguous()))

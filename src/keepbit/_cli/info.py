@@ -4,7 +4,7 @@ import platform
 from importlib.metadata import PackageNotFoundError, version
 
 from keepbit._cli.self_test import CHECKS
-from keepbit._cpu.cache import cache_folder, fingerprint
+from keepbit._cpu.cache import cache_folder, stored_count
 from keepbit._cpu.threads.teams import get_num_threads
 
 # What each extra adds, and the packages that it needs.
@@ -49,7 +49,6 @@ def _self_test() -> bool:
 def run() -> int:
     from keepbit._cpu.simd import target
 
-    compiled = len(list(cache_folder().glob(f"*-{fingerprint()}.bin")))
     _show("keepbit", version("keepbit"))
     _show("python", platform.python_version())
     _show("libraries", _versions(["numpy", "numba", "llvmlite", "ml_dtypes"]))
@@ -57,5 +56,5 @@ def run() -> int:
     _show("vector width", f"{target.VECTOR_BITS} bits")
     _show("threads", get_num_threads())
     _show("back ends", "CPU kernels: built in", *map(_extra, _EXTRAS))
-    _show("cache folder", f"{cache_folder()} ({compiled} kernels for this version and processor)")
+    _show("cache folder", f"{cache_folder()} ({stored_count()} kernels for this version and processor)")
     return 0 if _self_test() else 1

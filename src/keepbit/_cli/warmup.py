@@ -1,5 +1,6 @@
 """`keepbit warmup`. A kernel depends only on its operator and type, so one tiny call compiles it."""
 
+import itertools
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -40,13 +41,10 @@ def _compile(operators: Sequence[str], dtypes: Sequence[str]) -> None:
             step()
 
 
-def _kernels(operators: Sequence[str], dtypes: Sequence[str]) -> list[str]:
+def _missing(operators: Sequence[str], dtypes: Sequence[str]) -> list[str]:
     names = [*operators, *(f"{operator}_backward" for operator in operators if operator != "dropout")]
-    return [f"{name}-{dtype}" for name in names for dtype in dtypes]
-
-
-def _is_stored(kernel: str) -> bool:
-    return (cache.cache_folder() / f"{kernel}-{cache.fingerprint()}.bin").is_file()
+    kernels = itertools.product(names, dtypes)
+    return [f"{name}-{dtype}" for name, dtype in kernels if not cache.stored_path(name, dtype).is_file()]
 
 
 def run(operators: Sequence[str], dtypes: Sequence[str]) -> int:
@@ -58,7 +56,7 @@ def run(operators: Sequence[str], dtypes: Sequence[str]) -> int:
         return _fail(error.strerror)
     _compile(operators, dtypes)
     # The cache does without a file that it cannot write, as on a full disk.
-    if missing := [name for name in _kernels(operators, dtypes) if not _is_stored(name)]:
+    if missing := _missing(operators, dtypes):
         return _fail(f"{', '.join(missing)} could not be stored")
     print(f"The kernels are ready in {folder}")
     return 0

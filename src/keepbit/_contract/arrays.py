@@ -1,9 +1,10 @@
 """Checks on an array's type and shape."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]
+Axes = int | Sequence[int]
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
@@ -14,6 +15,11 @@ class ArrayInfo(NamedTuple):
 
     shape: Shape
     dtype: str
+
+
+def type_name(array: Any) -> str:
+    """NumPy's name for the type of any front end's array."""
+    return str(array.dtype).removeprefix("torch.")
 
 
 def compute_type(dtype: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from keepbit._contract.arrays import Shape
+from keepbit._contract.arrays import Shape, type_name
 from keepbit._contract.scalars import check_shape, is_fixed
 
 
@@ -19,7 +19,7 @@ def packed_size(shape: Shape) -> int:
 def _dtype_name(name: str, array: Any) -> str:
     if isinstance(array, np.ma.MaskedArray) or not hasattr(array, "dtype"):
         raise TypeError(f"{name} is a {type(array).__name__}; it must be a plain NumPy, PyTorch or JAX array")
-    return str(array.dtype).removeprefix("torch.")
+    return type_name(array)
 
 
 def check_bits(bits: Any, shape: Shape) -> None:

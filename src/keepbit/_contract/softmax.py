@@ -1,6 +1,6 @@
 """Masked softmax's checks, which attention shares."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from keepbit._contract.arrays import (
     check_float,
 )
 from keepbit._contract.scalars import MAX_ELEMENTS, check_axis, check_flag, check_integer, check_positive
+
+Causal = bool | Literal["upper_left", "lower_right"]
+Window = tuple[int | None, int | None]
 
 _DIAGONALS = ("upper_left", "lower_right")
 
@@ -59,9 +62,16 @@ def fitted_lengths(lengths: Any) -> Any:
 
 
 def aligned_lengths_shape(lengths: Shape, rank: int, axis: int) -> Shape:
-    """The shape that makes `lengths` broadcast to the data. Back ends take it in this shape."""
+    """The shape that makes `lengths` broadcast to the data."""
     others = (*lengths, *(1,) * (rank - 1 - len(lengths)))
     return (*others[:axis], 1, *others[axis:])
+
+
+def aligned_lengths(lengths: Any, rank: int, axis: int) -> Any:
+    """Any front end's `lengths`, or None, in the shape that back ends take."""
+    if lengths is None:
+        return None
+    return lengths.reshape(aligned_lengths_shape(tuple(lengths.shape), rank, axis))
 
 
 def _check_lengths(lengths: ArrayInfo, name: str, shape: Shape, axis: int) -> None:

@@ -60,6 +60,15 @@ def fingerprint() -> str:
     return digest.hexdigest()[:24]
 
 
+def stored_path(name: str, dtype: str | None) -> Path:
+    return cache_folder() / f"{name}-{dtype or 'any'}-{fingerprint()}.bin"
+
+
+def stored_count() -> int:
+    """The files in the cache that this version would use on this processor."""
+    return len(list(cache_folder().glob(stored_path("*", "*").name)))
+
+
 def _read(path: Path) -> bytes | None:
     try:
         stored = path.read_bytes()
@@ -94,7 +103,7 @@ def _compile(module: str, name: str, parameters: Sequence[type], dtype: str | No
 def _load(module: str, name: str, parameters: tuple[type, ...], dtype: str | None) -> int:
     from keepbit._cpu.simd import target
 
-    path = cache_folder() / f"{name}-{dtype or 'any'}-{fingerprint()}.bin"
+    path = stored_path(name, dtype)
     object_code = _read(path)
     if object_code is None:
         collecting = gc.isenabled()

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from keepbit._contract.arrays import ArrayInfo, check_alike, compute_type
+from keepbit._contract.arrays import ArrayInfo, Axes, check_alike, compute_type
 from keepbit._contract.attention import check_attention, check_bias_gradient
 from keepbit._contract.shard import Shard
+from keepbit._contract.softmax import Causal, Window, aligned_lengths
 from keepbit._cpu.attention.launch import attention_call, attention_program
 from keepbit._cpu.program import run
 from keepbit._cpu.threads.teams import default_team, get_num_threads
@@ -22,9 +23,8 @@ from keepbit._numpy.arrays import (
     optional_info,
     optional_layout,
 )
-from keepbit._numpy.dropout import Axes
 from keepbit._numpy.seeds import Seed, resolve_seed, resolve_seed_again
-from keepbit._numpy.softmax import Causal, Window, aligned, as_lengths
+from keepbit._numpy.softmax import as_lengths
 
 
 class _Attention:
@@ -35,7 +35,7 @@ class _Attention:
         where, bias = as_optional_input("where", where), as_optional_input("bias", bias)
         masks = optional_info(where), optional_info(lengths), optional_info(bias)
         self.options = check_attention(info(q), info(k), info(v), *masks, *settings)
-        self.inputs = q, k, v, bias, where, aligned(lengths, q.ndim, q.ndim - 1)
+        self.inputs = q, k, v, bias, where, aligned_lengths(lengths, q.ndim, q.ndim - 1)
         self.result = ArrayInfo((*self.options.scores[:-1], v.shape[-1]), info(q).dtype)
 
     def forward(self, seed: int) -> tuple[Array, Array]:
@@ -66,7 +66,7 @@ def attention(
     *,
     lengths: ArrayLike | None = None,
     causal: Causal = False,
-    window: Window = None,
+    window: Window | None = None,
     bias: ArrayLike | None = None,
     scale: float | None = None,
     dropout_p: float = 0.0,
@@ -105,7 +105,7 @@ def attention_backward(
     *,
     lengths: ArrayLike | None = None,
     causal: Causal = False,
-    window: Window = None,
+    window: Window | None = None,
     bias: ArrayLike | None = None,
     scale: float | None = None,
     dropout_p: float = 0.0,

@@ -6,7 +6,7 @@ from typing import Any, Literal, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from keepbit._contract.arrays import ArrayInfo, check_accumulate, check_float
+from keepbit._contract.arrays import ArrayInfo, Axes, check_accumulate, check_float
 from keepbit._contract.bitmask import BitMask, check_bits, packed_size
 from keepbit._contract.dropout import MaskBox, check_addends, check_keep, check_mask_box
 from keepbit._contract.scalars import check_flag, check_probability, check_shape
@@ -28,8 +28,6 @@ from keepbit._numpy.arrays import (
     unbroadcast,
 )
 from keepbit._numpy.seeds import Seed, resolve_seed
-
-Axes = int | Sequence[int]
 
 
 def _draw(

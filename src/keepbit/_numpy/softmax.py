@@ -1,6 +1,6 @@
 """Masked softmax on NumPy arrays."""
 
-from typing import Any, Literal
+from typing import Any
 
 from numpy.typing import ArrayLike
 
@@ -8,7 +8,9 @@ from keepbit._contract.arrays import check_accumulate
 from keepbit._contract.scalars import check_flag
 from keepbit._contract.softmax import (
     Band,
-    aligned_lengths_shape,
+    Causal,
+    Window,
+    aligned_lengths,
     check_softmax,
     check_softmax_backward,
     fitted_lengths,
@@ -34,16 +36,9 @@ from keepbit._numpy.arrays import (
     optional_layout,
 )
 
-Causal = bool | Literal["upper_left", "lower_right"]
-Window = tuple[int | None, int | None] | None
-
 
 def as_lengths(lengths: Any) -> Array | None:
     return as_optional_input("lengths", fitted_lengths(lengths))
-
-
-def aligned(lengths: Array | None, rank: int, axis: int) -> Array | None:
-    return None if lengths is None else lengths.reshape(aligned_lengths_shape(lengths.shape, rank, axis))
 
 
 def _forward(log: bool, x: Any, where: Any, lengths: Any, bias: Any, out: Any, *settings: Any) -> Array:
@@ -55,7 +50,7 @@ def _forward(log: bool, x: Any, where: Any, lengths: Any, bias: Any, out: Any, *
     check_out(out, info(x))
     destination = Destination(out, x)
     x, bias, where, lengths = map(
-        destination.safe_input, (x, bias, where, aligned(lengths, x.ndim, options.axis))
+        destination.safe_input, (x, bias, where, aligned_lengths(lengths, x.ndim, options.axis))
     )
     arrays = x, destination.array, bias, where, lengths
     program = softmax_program(*map(optional_layout, arrays), options.axis, options.band != Band())
@@ -70,7 +65,7 @@ def masked_softmax(
     axis: int = -1,
     lengths: ArrayLike | None = None,
     causal: Causal = False,
-    window: Window = None,
+    window: Window | None = None,
     bias: ArrayLike | None = None,
     scale: float = 1.0,
     temperature: float = 1.0,
@@ -104,7 +99,7 @@ def masked_log_softmax(
     axis: int = -1,
     lengths: ArrayLike | None = None,
     causal: Causal = False,
-    window: Window = None,
+    window: Window | None = None,
     bias: ArrayLike | None = None,
     scale: float = 1.0,
     temperature: float = 1.0,

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
+from keepbit._contract.arrays import Axes
 from keepbit._contract.attention import check_attention
 from keepbit._contract.shard import Shard
-from keepbit.torch._dropout import Axes
+from keepbit._contract.softmax import Causal, Window, aligned_lengths
 from keepbit.torch._operators.attention import ATTENTION, AttentionCall
 from keepbit.torch._seeds import Seed, resolve_seed
-from keepbit.torch._softmax import Causal, Lengths, Window, aligned, lengths_beside
+from keepbit.torch._softmax import Lengths, lengths_beside
 from keepbit.torch._tensors import (
     autocast_type,
     check_beside,
@@ -18,7 +19,17 @@ from keepbit.torch._tensors import (
     on_dtensors,
     optional_info,
     with_rank,
+    without_broadcast,
 )
+
+
+def _autocast(tensor: Tensor) -> Tensor:
+    dtype = autocast_type(tensor)
+    if dtype == tensor.dtype:
+        return tensor
+    if tensor.requires_grad or is_dtensor(tensor):  # each repeat has a gradient of its own
+        return tensor.to(dtype)
+    return without_broadcast(tensor).to(dtype).expand(tensor.shape)
 
 
 def attention(
@@ -52,7 +63,7 @@ def attention(
         check_tensor(name, tensor)
     lengths = lengths_beside(q, lengths)
     check_beside("q", q, k=k, v=v, where=where, lengths=lengths, bias=bias)
-    q, k, v = (tensor.to(autocast_type(tensor)) for tensor in (q, k, v))
+    q, k, v = (_autocast(tensor) for tensor in (q, k, v))
     options = check_attention(
         *(info(q), info(k), info(v), optional_info(where), optional_info(lengths), optional_info(bias)),
         *(causal, window, scale, dropout_p, shared_axes, training, shard),
@@ -65,5 +76,5 @@ def attention(
         seed_tensor, seed_number = torch.full((), seed_number, device=q.device), 0
     bias = None if bias is None else with_rank(bias, q.ndim)
     call = AttentionCall(options, seed_number, seed is not None)
-    operands = (q, k, v, bias, where, aligned(lengths, q.ndim, q.ndim - 1), seed_tensor)
+    operands = (q, k, v, bias, where, aligned_lengths(lengths, q.ndim, q.ndim - 1), seed_tensor)
     return on_dtensors().attention(call, *operands) if is_dtensor(q) else ATTENTION(call, operands)[0]

@@ -1,6 +1,5 @@
 """Dropout and its fused forms."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal, overload
 
@@ -8,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from keepbit._contract.arrays import check_float, check_writable
+from keepbit._contract.arrays import Axes, check_float, check_writable
 from keepbit._contract.bitmask import BitMask
 from keepbit._contract.dropout import check_addends, check_linear, check_mask_box, is_whole_mask
 from keepbit._contract.scalars import as_tuple, check_flag, check_probability
@@ -32,8 +31,6 @@ from keepbit.torch._tensors import (
     type_name,
     uncovered,
 )
-
-Axes = int | Sequence[int]
 
 
 def namesake_probability(name: str, p: Any) -> float:

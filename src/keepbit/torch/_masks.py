@@ -6,12 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from keepbit._contract.arrays import ArrayInfo, check_float
+from keepbit._contract.arrays import ArrayInfo, Axes, check_float
 from keepbit._contract.bitmask import BitMask, check_bits, rebuild_bitmask
 from keepbit._contract.dropout import check_keep, check_mask_box
 from keepbit._contract.scalars import check_probability, check_shape
 from keepbit._contract.shard import Shard
-from keepbit.torch._dropout import Axes
 from keepbit.torch._internals import register_tree
 from keepbit.torch._operators.masks import APPLY_MASK, KEEP_MASK, Draw, Scaling
 from keepbit.torch._seeds import Seed, resolve_seed

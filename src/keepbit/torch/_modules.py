@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
+from keepbit._contract.arrays import Axes
 from keepbit._contract.scalars import as_tuple, check_flag, check_integer
 from keepbit.torch._channels import drop_path, dropout1d, dropout2d, dropout3d
-from keepbit.torch._dropout import Axes, dropout, namesake_probability
+from keepbit.torch._dropout import dropout, namesake_probability
 
 
 def _fx_leaf(forward: Callable[[Any, Tensor], Tensor]) -> Callable[[Any, Tensor], Tensor]:

@@ -1,18 +1,16 @@
 """Masked softmax and its log form."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from keepbit._contract.softmax import aligned_lengths_shape, check_softmax, fitted_lengths
+from keepbit._contract.softmax import Causal, Window, aligned_lengths, check_softmax, fitted_lengths
 from keepbit.torch._operators.softmax import MASKED_SOFTMAX, SoftmaxForm
 from keepbit.torch._tensors import check_beside, check_tensor, info, is_dtensor, on_dtensors, optional_info
 
-Causal = bool | Literal["upper_left", "lower_right"]
-Window = tuple[int | None, int | None]
 Lengths = Tensor | int | Sequence[int]
 
 
@@ -21,10 +19,6 @@ def lengths_beside(x: Tensor, lengths: Any) -> Any:
     if not isinstance(lengths, (int, np.integer, list, tuple)):
         return lengths
     return torch.tensor(fitted_lengths(lengths), device="cpu").to(x.device, non_blocking=True)
-
-
-def aligned(lengths: Tensor | None, rank: int, axis: int) -> Tensor | None:
-    return None if lengths is None else lengths.view(aligned_lengths_shape(tuple(lengths.shape), rank, axis))
 
 
 def _one_axis(axis: Any, dim: Any) -> Any:
@@ -40,7 +34,10 @@ def _softmax(x: Tensor, where: Any, lengths: Any, bias: Any, *options: Any, log:
     checked = check_softmax(
         info(x), optional_info(where), optional_info(lengths), optional_info(bias), *options
     )
-    form, operands = SoftmaxForm(checked, log), (x, where, aligned(lengths, x.ndim, checked.axis), bias)
+    form, operands = (
+        SoftmaxForm(checked, log),
+        (x, where, aligned_lengths(lengths, x.ndim, checked.axis), bias),
+    )
     return on_dtensors().masked_softmax(form, *operands) if is_dtensor(x) else MASKED_SOFTMAX(form, operands)
 
 

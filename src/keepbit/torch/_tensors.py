@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from keepbit._contract import arrays
 from keepbit._contract.arrays import FLOATS, INTEGERS, ArrayInfo
 from keepbit.torch._internals import TRACER_TYPES, overrides_operators
 
@@ -19,7 +20,7 @@ class OperandError(ValueError, RuntimeError):
 
 
 def type_name(tensor: Tensor) -> str:
-    return DTYPE_NAMES.get(tensor.dtype) or str(tensor.dtype).removeprefix("torch.")
+    return DTYPE_NAMES.get(tensor.dtype) or arrays.type_name(tensor)
 
 
 def info(tensor: Tensor) -> ArrayInfo:
