@@ -54,3 +54,11 @@ def test_dropout(dtype):
     expected = _in_pieces(lambda x, own: kb.apply_mask(x, own, 0.1), x, keep.to_bool())
     _assert_same(y, expected)
     _assert_same(kb.apply_mask(x, keep, 0.1), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_dropout_add(dtype):
+    x = _large(dtype, 77)
+    residual, bias = x.roll(1, 0), x[5]
+    expected = residual.float() + kb.dropout(x.float() + bias.float(), 0.1, seed=5)
+    _assert_same(kb.dropout_add(x, residual, 0.1, bias=bias, seed=5), expected.to(dtype))

@@ -16,7 +16,6 @@ from keepbit._cpu.simd.memory import (
     put,
     rounded_as,
     shifted,
-    store,
 )
 from keepbit._cpu.simd.values import U8, U32, Pointer, Value
 from keepbit._cpu.stages import copy_run, gather_floats
@@ -44,14 +43,22 @@ def _drop(values: Value, word: Value, scale: Value) -> Value:
 
 @routine
 def _apply_words(block: Any, first: int, end: int) -> None:
-    """`block` is (out, x, words, their count, keep_scale, streaming)."""
-    out, x, words, count, keep_scale, streaming = block
+    """`block` comes from `_prepare_block`."""
+    (out, x, bias, residual), words, count, keep_scale, accumulate, streaming = block
     scale = splat(keep_scale, x)
     for word in range(first, minimum(end, count)):
-        _prefetch_word(shifted(x + 32 * word, _BYTES_AHEAD))
+        at = 32 * word
+        _prefetch_word(shifted(x + at, _BYTES_AHEAD))
         if not streaming:
-            _prefetch_word(shifted(out + 32 * word, _BYTES_AHEAD))
-        put(out + 32 * word, _drop(_load_word(x + 32 * word), words[word], scale), streaming)
+            _prefetch_word(shifted(out + at, _BYTES_AHEAD))
+        values = _load_word(x + at)
+        if address(bias) != 0:
+            values += _load_word(bias + at)
+        values = _drop(values, words[word], scale)
+        if address(residual) != 0:
+            _prefetch_word(shifted(residual + at, _BYTES_AHEAD))
+            values = (rounded_as(values, out) if accumulate else values) + _load_word(residual + at)
+        put(out + at, values, streaming)
 
 
 @routine
@@ -61,33 +68,7 @@ def _apply_step(block: Any, first: int) -> None:
 
 @hot_routine
 def _apply(block: Any) -> None:
-    _apply_words(block, 0, block[3])
-
-
-@routine
-def _block_of(plan: Any, call: Any, out: Any, x: Any, bits: Any, count: int) -> Any:
-    aligned = address(out) & lanes(x) * item_size(x) - 1 == 0
-    streaming = plan.streams_out and plan.out.direct and aligned and call.out != call.x
-    return out, x, pointer(U32, bits), (count + 31) >> 5, call.keep_scale, streaming
-
-
-@hot_routine
-def _apply_and_add(out: Any, x: Any, bias: Any, residual: Any, words: Any, count: int, call: Any) -> None:
-    scale = splat(call.keep_scale, x)
-    has_bias, has_residual, accumulate = call.bias != 0, call.residual != 0, call.accumulate
-    for word in range((count + 31) >> 5):
-        _prefetch_word(shifted(x + 32 * word, _BYTES_AHEAD))
-        _prefetch_word(shifted(out + 32 * word, _BYTES_AHEAD))
-        values = _load_word(x + 32 * word)
-        if has_bias:
-            values += _load_word(bias + 32 * word)
-        values = _drop(values, words[word], scale)
-        if accumulate:
-            values = rounded_as(values, out)
-        if has_residual:
-            _prefetch_word(shifted(residual + 32 * word, _BYTES_AHEAD))
-            values += _load_word(residual + 32 * word)
-        store(out + 32 * word, values)
+    _apply_words(block, 0, block[2])
 
 
 @routine
@@ -107,11 +88,13 @@ def _scatter_run(context: Any, tally: int, offset: int, done: int, length: int) 
 @hot_routine
 def _fetch(operand: Any, source: int, start: int, count: int, stage: Any) -> Any:
     """Where a block of the operand lies in whole words' worth of elements: in place, or in `stage`."""
+    if source == 0:
+        return pointer(stage, 0)
     if operand.direct and count & 31 == 0:
         return pointer(stage, source) + start
-    if source != 0:
-        context = (stage, source, operand.type_code, run_stride(operand.walk))
-        for_each_run(operand.walk, start, count, _gather_run, context)
+    for_each_run(
+        operand.walk, start, count, _gather_run, (stage, source, operand.type_code, run_stride(operand.walk))
+    )
     return stage
 
 
@@ -144,48 +127,46 @@ def _find_bits(plan: Any, call: Any, scratch: Any, start: int, count: int) -> An
 
 
 @routine
-def _apply_block(plan: Any, call: Any, own: int, bits: Any, start: int, count: int, element: Any) -> None:
-    """Any block, through stages where it needs them."""
+def _prepare_block(plan: Any, call: Any, own: int, bits: Any, start: int, count: int, element: Any) -> Any:
+    """Fetch a block's operands, through stages where they need them."""
     buffers, direct = plan.buffers, plan.out.direct and count & 31 == 0
     x = _fetch(plan.x, call.x, start, count, pointer(element, own + buffers.x))
+    bias = _fetch(plan.bias, call.bias, start, count, pointer(element, own + buffers.bias))
+    residual = _fetch(plan.residual, call.residual, start, count, pointer(element, own + buffers.residual))
     out = pointer(element, call.out) + start if direct else pointer(element, own + buffers.out)
-    if call.bias == 0 and call.residual == 0:
-        _apply(_block_of(plan, call, out, x, bits, count))
-    else:
-        bias = _fetch(plan.bias, call.bias, start, count, pointer(element, own + buffers.bias))
-        residual = _fetch(
-            plan.residual, call.residual, start, count, pointer(element, own + buffers.residual)
-        )
-        _apply_and_add(out, x, bias, residual, pointer(U32, bits), count, call)
-    if not direct:
-        for_each_run(plan.out.walk, start, count, _scatter_run, (out, call.out, run_stride(plan.out.walk)))
+    aligned = address(out) & lanes(x) * item_size(x) - 1 == 0
+    streaming = plan.streams_out and direct and aligned and call.out != call.x and call.out != call.residual
+    arrays, words = (out, x, bias, residual), pointer(U32, bits)
+    return arrays, words, (count + 31) >> 5, call.keep_scale, call.accumulate, streaming
+
+
+@routine
+def _apply_block(plan: Any, call: Any, own: int, bits: Any, start: int, count: int, element: Any) -> None:
+    block = _prepare_block(plan, call, own, bits, start, count, element)
+    _apply(block)
+    if not (plan.out.direct and count & 31 == 0):
+        context = block[0][0], call.out, run_stride(plan.out.walk)
+        for_each_run(plan.out.walk, start, count, _scatter_run, context)
 
 
 @routine
 def _draw_range(plan: Any, call: Any, scratch: Any, first: int, end: int, element: Any) -> None:
     """Draw the mask, and apply it too if the plan is fused.
 
-    A plain block waits, and is applied while the next is drawn, so that memory and arithmetic are both busy.
+    A block waits, and is applied while the next is drawn, so that memory and arithmetic are both busy.
     """
-    mask, x, out = (
-        address(_logical_mask(plan, call, scratch)[0]),
-        pointer(element, call.x),
-        pointer(element, call.out),
-    )
+    mask, null = address(_logical_mask(plan, call, scratch)[0]), pointer(element, 0)
     earlier_bits = pointer(U8, scratch.own + plan.buffers.earlier_bits)
-    plain = (
-        plan.x.direct and plan.out.direct and call.bias == 0 and call.residual == 0 and call.threshold != 0
-    )
-    waiting = nothing = _block_of(plan, call, out, x, earlier_bits, 0)
+    waiting = nothing = (null, null, null, null), pointer(U32, 0), 0, 0.0, False, False
     for start in range(first, end, BLOCK):
         count = minimum(BLOCK, end - start)
         bits = draw_bits(plan, call, scratch.own, start, count, _apply_step, waiting)
         waiting = nothing
         if call.bits != 0 or not plan.fused:
             _save_bits(mask, bits, start, count)
-        if plan.fused and plain and start + 2 * BLOCK <= end:
+        if plan.fused and plan.out.direct and call.threshold != 0 and start + 2 * BLOCK <= end:
             copy_bytes(earlier_bits, bits, BLOCK // 8)
-            waiting = _block_of(plan, call, out + start, x + start, earlier_bits, BLOCK)
+            waiting = _prepare_block(plan, call, scratch.own, earlier_bits, start, BLOCK, element)
         elif plan.fused:
             _apply_block(plan, call, scratch.own, bits, start, count, element)
 
