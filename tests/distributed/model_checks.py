@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import keepbit.torch as kt
 from examples import tensor_parallel
-from tests.distributed.operator_checks import joined, line
+from tests.distributed.meshes import joined, line
 
 
 def _encoder():

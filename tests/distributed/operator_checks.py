@@ -6,73 +6,16 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import keepbit.torch as kt
-
-R = Replicate()
-
-
-@functools.cache
-def line():
-    return init_device_mesh("cpu", (dist.get_world_size(),))
-
-
-@functools.cache
-def grid():
-    return init_device_mesh("cpu", (2, 2) if dist.get_world_size() == 4 else (1, dist.get_world_size()))
-
-
-class Communications(TorchDispatchMode):
-    """The name and bytes of each collective."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if DTensor in types:
-            return NotImplemented
-        if "c10d" in op.namespace and not any(word in op.name() for word in ("wait", "wrap")):
-            self.seen.append((op.name().split("::")[1], getattr(args[0], "nbytes", None)))
-        return op(*args, **(kwargs or {}))
-
-
-def spread(tensor, *placements):
-    """`tensor`, which all ranks have, as a `DTensor`; with no placements, as it is."""
-    if not placements:
-        return tensor.detach().requires_grad_(tensor.requires_grad)
-    mesh = line() if len(placements) == 1 else grid()
-    pieces = distribute_tensor(tensor.detach(), mesh, placements, src_data_rank=None)
-    return pieces.requires_grad_(tensor.requires_grad)
-
-
-def joined(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
-def randn(*shape):
-    return torch.randn(*shape, dtype=torch.float64, requires_grad=True)
-
-
-def compare(function, wholes, placements, *, exact=False):
-    """Outputs and gradients agree, and forward needs no communication. Returns the `DTensor` output."""
-    pieces = [spread(whole, *placed) for whole, placed in zip(wholes, placements, strict=True)]
-    with Communications() as communications:
-        y = function(*pieces)
-    assert communications.seen == []
-    expected = function(*wholes)
-    dy, tolerances = torch.randn_like(expected), {"rtol": 0, "atol": 0} if exact else {}
-    assert_close(y.full_tensor(), expected, **tolerances)
-    gradients = torch.autograd.grad(y.full_tensor(), [x for x in pieces if x.requires_grad], dy)
-    expected_gradients = torch.autograd.grad(expected, [x for x in wholes if x.requires_grad], dy)
-    assert_close([joined(gradient) for gradient in gradients], expected_gradients, **tolerances)
-    return y
+from keepbit.torch._dtensor.cuts import Operand
+from keepbit.torch._dtensor.split import Split
+from tests.distributed.meshes import Communications, R, compare, line, randn, spread
 
 
 def check_dropout_on_every_axis_with_uneven_and_empty_pieces():
@@ -98,6 +41,7 @@ def check_the_family():
         lambda x: kt.drop_path(x, 0.4, scale_by_keep=False, seed=1),
         lambda x: kt.apply_mask(x, kt.dropout(x, 0.4, seed=1, return_mask=True)[1], 0.4),
         lambda x: kt.apply_mask(x, kt.keep_mask((7, 1, 3, 2), 0.4, seed=1).to_bool(), 0.4),
+        lambda x: kt.apply_mask(x, kt.keep_mask((7, 5, 1, 2), 0.4, seed=1), 0.4),
     ]
     for function, axis in itertools.product(functions, (0, 1)):
         compare(function, [randn(7, 5, 3, 2)], [(Shard(axis),)], exact=True)
@@ -129,6 +73,21 @@ def check_dropout_linear_by_samples_rows_and_columns():
         [(Shard(2), R), (Shard(1), Shard(0)), ()],
     ):
         compare(function, wholes, placements)
+
+
+def check_one_rank_adds_the_bias_of_a_split_product():
+    bias = torch.tensor([1, -torch.inf], dtype=torch.float64, requires_grad=True)
+    for width in (0, 7):
+        wholes = [randn(3, width), randn(2, width), bias]
+        compare(functools.partial(kt.dropout_linear, p=0.4, seed=3), wholes, [(Shard(1),), (Shard(1),), (R,)])
+
+
+def check_a_broadcast_mask_is_not_expanded():
+    x = spread(randn(4, 1, 6), Shard(0))
+    where = (torch.arange(6) < 4).expand(x.shape)
+    for mask in (where, DTensor.from_local(where, line(), [R])):
+        operands = [Operand("x", x, range(3)), Operand("where", mask, range(3))]
+        assert Split(x.shape, operands, {}).local(operands[1]).untyped_storage().nbytes() == 6
 
 
 def check_softmax():
@@ -181,6 +140,9 @@ def check_partial_is_reduced_first():
         y = function(x)
         assert y.placements == (R,)
         assert torch.equal(y.to_local(), function(sum(parts)))
+    assert torch.equal(
+        kt.dropout(x.T, seed=1).T.view(-1).to_local(), kt.dropout(sum(parts).T, seed=1).T.view(-1)
+    )
     y = kt.dropout_add(x, spread(parts[0], Shard(0)), 0.5, seed=1)
     assert y.placements == (Shard(0),)
     assert torch.equal(y.full_tensor(), kt.dropout_add(sum(parts), parts[0], 0.5, seed=1))
@@ -211,13 +173,23 @@ def check_a_checkpoint_replays_the_common_seed():
 
 
 def check_a_rank_outside_the_mesh_has_nothing_to_do():
-    mesh, x = DeviceMesh("cpu", range(1, dist.get_world_size())), torch.ones(5, 9)
-    y = kt.dropout(distribute_tensor(x, mesh, [Shard(0)], src_data_rank=None), seed=1)
-    if dist.get_rank() == 0:
-        assert y.shape == x.shape
-        assert y.to_local().numel() == 0
-    else:
-        assert torch.equal(y.full_tensor(), kt.dropout(x, seed=1))
+    mesh = DeviceMesh("cpu", range(1, dist.get_world_size()))
+    whole, other, number = randn(5, 9), randn(5, 9), randn(())
+    for function in (
+        lambda x: kt.dropout_add(x, number, 0.5, seed=1),
+        lambda x: kt.dropout_linear(x, other, p=0.5, seed=1),
+        lambda x: kt.masked_softmax(x, lengths=3),
+        lambda x: kt.attention(x, other, other, causal=True, dropout_p=0.5, seed=1),
+    ):
+        x = distribute_tensor(whole.detach(), mesh, [Shard(0)], src_data_rank=None).requires_grad_()
+        y, expected = function(x), function(whole)
+        y.backward(y.detach())
+        if dist.get_rank() == 0:
+            assert (y.shape, x.grad.shape) == (expected.shape, x.shape)
+            assert y.to_local().numel() == 0
+        else:
+            assert_close(y.full_tensor(), expected)
+            assert_close(x.grad.full_tensor(), *torch.autograd.grad(expected, whole, expected))
 
 
 def check_what_cannot_be_served_is_refused_before_any_draw():
@@ -226,12 +198,19 @@ def check_what_cannot_be_served_is_refused_before_any_draw():
     strided = DTensor.from_local(torch.ones(4, 4), line(), [_StridedShard(0, split_factor=2)])
     partial = DTensor.from_local(whole, line(), [Partial()])
     q, k = spread(torch.ones(2 * ranks + 2, 2, 2), Shard(0)), spread(torch.ones(ranks + 1, 2, 2), Shard(0))
+    miscut = DTensor.from_local(whole[:1], line(), [Shard(0)], shape=whole.shape, stride=whole.stride())
+    twice, once = spread(whole, Shard(0), Shard(0)), spread(whole, R, Shard(0))
     state = torch.get_rng_state()
     for message, call in {
         "not boxes": lambda: kt.dropout(strided),
         "supplies its own": lambda: kt.dropout(rows, seed=1, shard=kt.Shard(whole.shape, (0, 0, 0))),
         "in place": lambda: kt.dropout(partial, inplace=True),
         "do not meet": lambda: kt.dropout_add(rows, columns, 0.5),
+        "on mesh axis 0 first": lambda: kt.dropout_add(twice, once, 0.5),
+        "as torch.chunk does": lambda: kt.dropout(miscut),
+        r"the data has \(24, 24, 24\)": lambda: kt.apply_mask(
+            rows, kt.keep_mask((5, 1, 1), 0.5, seed=1), 0.5
+        ),
         "one mesh": lambda: kt.dropout_add(rows, spread(whole, R, R), 0.5),
         "softmax's own axis": lambda: kt.masked_softmax(columns),
         "split the keys": lambda: kt.attention(middle, middle, middle, dropout_p=0.5),

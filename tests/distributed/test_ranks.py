@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import keepbit.torch as kt
-from tests.distributed import model_checks, operator_checks
+from tests.distributed import autograd_checks, model_checks, operator_checks
 from tests.distributed.ranks import checks_in, launch
 
 
@@ -18,5 +18,5 @@ def _cached_kernels():
 
 @pytest.mark.parametrize("count", [2, 3, 4])
 def test_operators_and_models(count, tmp_path):
-    slow = [operator_checks.compiled_calls_agree] if count == 2 else []
-    launch(count, checks_in(operator_checks, model_checks) + slow, tmp_path)
+    once = [operator_checks.compiled_calls_agree, *checks_in(autograd_checks)] if count == 2 else []
+    launch(count, checks_in(operator_checks, model_checks) + once, tmp_path)

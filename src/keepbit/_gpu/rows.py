@@ -84,7 +84,7 @@ def locate_tile(
 ) -> tl.tuple:
     """This program's sheet, its rows there as a `(ROWS, 1)` block, and the first `(1, COLUMNS)` columns."""
     program = program_index(first_program, INDEX)
-    tiles = (row_count + ROWS - 1) // ROWS
+    tiles = (row_count - 1) // ROWS + 1  # a count just below 2**31 arrives in 32 bits
     row = program % tiles * ROWS + _count_up(ROWS, STORED)[:, None]
     return program // tiles, row, _count_up(COLUMNS, STORED).to(INDEX)[None, :]
 

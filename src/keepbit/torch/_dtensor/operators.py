@@ -3,11 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
+from keepbit._contract.arrays import ArrayInfo
+from keepbit._contract.bitmask import BitMask, check_bits
+from keepbit._contract.dropout import check_keep
 from keepbit._contract.softmax import Band
-from keepbit.torch._dtensor.split import Operand, Split
+from keepbit.torch._dtensor.cuts import Operand
+from keepbit.torch._dtensor.split import Split
 from keepbit.torch._operators.attention import ATTENTION, AttentionCall
 from keepbit.torch._operators.linear import DROPOUT_LINEAR, LinearCall
 from keepbit.torch._operators.masks import Draw
@@ -47,12 +52,23 @@ def check_in_place(input: Any) -> None:
         )
 
 
+def _covers(keep: BitMask, piece: Tensor) -> bool:
+    return len(keep.shape) == piece.ndim and all(
+        own == 1 or own == size for own, size in zip(keep.shape, piece.shape, strict=True)
+    )
+
+
 def apply_mask(apply: Callable[..., Tensor], input: Tensor, keep: Any, p: float) -> Tensor:
-    """A bool `keep` is the whole's mask, and a `BitMask` is the piece's own."""
+    """`keep` is the whole's mask, or a `BitMask` of the piece's own. One that fits both means the same."""
     data, mask = _trailing(input.ndim, input=input, keep=keep if isinstance(keep, Tensor) else None)
     split = Split(tuple(input.shape), [data, mask], {})
+    piece = split.local(data)
+    if isinstance(keep, BitMask) and not _covers(keep, piece):
+        check_keep(ArrayInfo(keep.shape, "bool"), tuple(input.shape))
+        check_bits(keep.bits, keep.shape)
+        mask = Operand("keep", torch.as_tensor(keep.to_bool(), device=input.device), data.axes)
     keep = keep if mask.tensor is None else split.local(mask)
-    return split.join(apply(split.local(data), keep, p), data.axes, input)
+    return split.join(apply(piece, keep, p), data.axes, input)
 
 
 def dropout_linear(
@@ -66,12 +82,13 @@ def dropout_linear(
     ]
     split = Split((*input.shape, weight.shape[0]), operands, {})
     x, local_weight, local_bias = [split.local(operand) for operand in operands]
-    if local_bias is not None and inner in split.cuts:
-        # The result is a sum over the ranks that share a row, and just one of them adds the bias.
-        local_bias = local_bias * (split.start[inner] == 0)
+    if local_bias is not None and not split.is_first_along(inner):
+        # The ranks that share a row are summed, so one adds the bias. The rest keep it in their graphs.
+        local_bias = local_bias.where(local_bias.new_zeros((), dtype=torch.bool), 0)
     draw, seed = _local_draw(split, call.draw, seed, input)
     y = DROPOUT_LINEAR(call._replace(draw=draw), (x, local_weight, local_bias, seed))[0]
-    return split.join(y, (*range(inner), outer), None)
+    saved = [input if weight.requires_grad else None, weight if input.requires_grad else None]
+    return split.join(y, (*range(inner), outer), None, saved)
 
 
 def masked_softmax(form: SoftmaxForm, x: Tensor, where: Any, lengths: Any, bias: Any) -> Tensor:
@@ -81,7 +98,7 @@ def masked_softmax(form: SoftmaxForm, x: Tensor, where: Any, lengths: Any, bias:
     band = Band(*[None if side is None else side + split.start[-2] for side in options.band])
     pieces = [split.local(operand) for operand in operands]
     y = MASKED_SOFTMAX(SoftmaxForm(options._replace(band=band), form.log), pieces)
-    return split.join(y, operands[0].axes, x)
+    return split.join(y, operands[0].axes, x, saves_result=True)
 
 
 def _grouped_like_heads(split: Split, operand: Operand, axis: int) -> Operand:
@@ -118,4 +135,6 @@ def attention(
     draw, seed = _local_draw(split, call.draw(), seed, q)
     options = options._replace(scores=split.shape[:rank], query_start=split.start[queries], box=draw.box)
     out = ATTENTION(call._replace(attention=options), (*pieces, seed))[0]
-    return split.join(out, (*leading, queries, value_width), q)
+    return split.join(
+        out, (*leading, queries, value_width), q, (q, k, v, bias, where, lengths), saves_result=True
+    )

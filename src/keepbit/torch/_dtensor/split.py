@@ -1,11 +1,8 @@
-"""How one call on `DTensor`s is divided among the ranks of their mesh.
-
-A call has a frame: the axes that its operands are laid along. Each mesh axis cuts at most one of them.
-"""
+"""This rank's share of one call on `DTensor`s: its pieces, its box of the mask and its seed."""
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,62 +10,32 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from keepbit._contract.arrays import Shape
 from keepbit._contract.dropout import MaskBox
+from keepbit.torch._dtensor.cuts import Operand, agreed_cuts
+from keepbit.torch._dtensor.pieces import Layout, to_piece, to_whole
 from keepbit.torch._internals import broadcast_from_first
 from keepbit.torch._seeds import draw_seed
 from keepbit.torch._tensors import memory_order
 
 
-class Operand(NamedTuple):
-    name: str
-    tensor: Any  # a DTensor, a plain tensor that every rank has whole, or None
-    axes: Sequence[int]  # the frame's axis for each of its own
+def _view(whole: Tensor, box: Sequence[tuple[int, int]]) -> Tensor:
+    return whole[tuple(slice(start, start + size) for start, size in box)]
 
 
-def _cut_axis(operand: Operand, mesh_axis: int) -> int | None:
-    if not isinstance(operand.tensor, DTensor):
-        return None
-    placement = operand.tensor.placements[mesh_axis]
-    if type(placement) is Shard:
-        return operand.axes[placement.dim]
-    if placement.is_replicate() or placement.is_partial():
-        return None
-    raise ValueError(
-        f"{operand.name} has the placement {placement!r}, whose pieces are not boxes of the whole; "
-        "redistribute it to Shard or Replicate first"
-    )
+def _in_memory_order(tensor: Tensor, order: list[int]) -> Tensor:
+    permuted = tensor.permute(order)
+    if permuted.is_contiguous():
+        return tensor
+    return permuted.contiguous().permute([order.index(axis) for axis in range(tensor.ndim)])
 
 
 class Split:
     def __init__(self, frame: Shape, operands: Sequence[Operand], whole: dict[int, str]) -> None:
-        """The first operand is a `DTensor`. `whole` names the frame's axes that must not be cut."""
+        """`operands` and `whole` are `agreed_cuts`'s."""
         self.frame, self.mesh = frame, operands[0].tensor.device_mesh
-        for operand in operands:
-            if isinstance(operand.tensor, DTensor) and operand.tensor.device_mesh != self.mesh:
-                raise ValueError(
-                    f"{operand.name} is on {operand.tensor.device_mesh}, but {operands[0].name} is on "
-                    f"{self.mesh}; they must be on one mesh"
-                )
-        self.cuts = [self._agreed_cut(operands, mesh_axis, whole) for mesh_axis in range(self.mesh.ndim)]
+        self.cuts = agreed_cuts(operands, whole)
         self.coordinate = self.mesh.get_coordinate()  # None on a rank outside the mesh
         pieces = [self.piece(size, axis, self.coordinate) for axis, size in enumerate(frame)]
         self.start, self.shape = tuple(start for start, _ in pieces), tuple(size for _, size in pieces)
-
-    def _agreed_cut(self, operands: Sequence[Operand], mesh_axis: int, whole: dict[int, str]) -> int | None:
-        cut, cutter = None, operands[0]
-        for operand in operands:
-            axis = _cut_axis(operand, mesh_axis)
-            if axis is None:
-                continue
-            placed = f"{operand.name} has the placements {operand.tensor.placements}"
-            if axis in whole:
-                raise ValueError(f"{placed}, which split {whole[axis]}; redistribute it to keep that whole")
-            if cut is not None and axis != cut:
-                raise ValueError(
-                    f"{placed}, and {cutter.name} has {cutter.tensor.placements}, so their pieces do not "
-                    "meet; redistribute one, so that both are split alike or one is replicated"
-                )
-            cut, cutter = axis, operand
-        return cut
 
     def piece(self, size: int, axis: int, coordinate: Sequence[int] | None) -> tuple[int, int]:
         """The start and size of a rank's piece of `size` elements along an axis, as `torch.chunk` cuts."""
@@ -91,27 +58,58 @@ class Split:
             for rank in ranks
         )
 
+    def is_first_along(self, axis: int) -> bool:
+        """Whether this rank comes first on every mesh axis that cuts the frame's `axis`."""
+        return self.coordinate is None or all(
+            at == 0 for at, cut in zip(self.coordinate, self.cuts, strict=True) if cut == axis
+        )
+
+    def _layout(self, shape: Shape, axes: Sequence[int], uncut: tuple[Placement, Placement]) -> Layout:
+        """`uncut` places a tensor, and its gradient, on a mesh axis that cuts none of its own axes."""
+        pairs: list[tuple[Placement, Placement]] = []
+        for cut in self.cuts:
+            if cut is None:
+                pairs.append((Replicate(), Replicate()))
+            elif cut in axes and not self._broadcasts(shape[axes.index(cut)], cut):
+                pairs.append((Shard(axes.index(cut)), Shard(axes.index(cut))))
+            else:
+                pairs.append(uncut)
+        return Layout(self.mesh, shape, tuple(pair[0] for pair in pairs), tuple(pair[1] for pair in pairs))
+
+    def _broadcasts(self, size: int, axis: int) -> bool:
+        return size == 1 and self.frame[axis] != 1
+
+    def _span(self, size: int, axis: int) -> tuple[int, int]:
+        """The start and size of this rank's part of an operand's axis."""
+        if self.coordinate is not None and self._broadcasts(size, axis):
+            return 0, 1
+        return self.piece(size, axis, self.coordinate)
+
+    def _cut_out(self, tensor: Tensor, axes: Sequence[int], box: Sequence[tuple[int, int]]) -> Tensor:
+        shape, replicated = tuple(tensor.shape), (Replicate(),) * self.mesh.ndim
+        # A view where no gradient is needed: `redistribute` copies, which expands a broadcast mask.
+        if not isinstance(tensor, DTensor):
+            if self.coordinate is None or not tensor.requires_grad:
+                return _view(tensor, box)
+            tensor = to_whole(tensor, Layout(self.mesh, shape, replicated, replicated))
+        elif self.coordinate is not None and not tensor.requires_grad and tensor.placements == replicated:
+            return _view(tensor.to_local(), box)
+        # Where it is broadcast along a cut, each rank finds only a part of its gradient.
+        return to_piece(tensor, self._layout(shape, axes, uncut=(Replicate(), Partial())))
+
     def local(self, operand: Operand) -> Any:
-        """This rank's piece. Only a `Partial` operand costs communication."""
-        tensor = operand.tensor
+        """This rank's piece."""
+        name, tensor, axes = operand
         if tensor is None:
             return None
-        if not isinstance(tensor, DTensor):
-            tensor = DTensor.from_local(tensor, self.mesh, [Replicate()] * self.mesh.ndim, run_check=False)
-        placements: list[Placement] = []
-        of_gradient: list[Placement] = []
-        for cut in self.cuts:
-            own = operand.axes.index(cut) if cut in operand.axes else None
-            if cut is not None and own is not None and (tensor.shape[own] != 1 or self.frame[cut] == 1):
-                placements.append(Shard(own))
-                of_gradient.append(Shard(own))
-            else:  # broadcast along the cut, so each rank finds only a part of its gradient
-                placements.append(Replicate())
-                of_gradient.append(Replicate() if cut is None else Partial())
-        if tuple(placements) != tuple(tensor.placements):
-            tensor = tensor.redistribute(self.mesh, placements)
-        piece = tensor.to_local(grad_placements=of_gradient)
-        return piece.view([0] * tensor.ndim) if self.coordinate is None else piece
+        box = [self._span(size, axis) for size, axis in zip(tensor.shape, axes, strict=True)]
+        piece, expected = self._cut_out(tensor, axes, box), tuple(size for _, size in box)
+        if tuple(piece.shape) != expected:  # `from_local` takes any piece, and the kernels trust the box
+            raise ValueError(
+                f"{name} has a local piece of shape {tuple(piece.shape)}, but {tensor.placements} gives this "
+                f"rank {expected} of {tuple(tensor.shape)}; cut the whole as torch.chunk does"
+            )
+        return piece
 
     def local_box(self, box: MaskBox) -> MaskBox:
         """This rank's box of a mask that lies along the frame's first axes."""
@@ -130,17 +128,19 @@ class Split:
                 seed = broadcast_from_first(seed, self.mesh, mesh_axis)
         return seed
 
-    def join(self, piece: Tensor, axes: Sequence[int], like: Tensor | None) -> Tensor:
-        """The result along the frame's `axes`, in `like`'s memory order. A cut along none is a sum."""
-        placements = [
-            Replicate() if cut is None else Shard(axes.index(cut)) if cut in axes else Partial()
-            for cut in self.cuts
-        ]
-        shape = [self.frame[axis] for axis in axes]
-        strides, stride = [0] * len(shape), 1
-        for axis in reversed(range(len(shape)) if like is None else memory_order(like)):
-            strides[axis], stride = stride, stride * max(shape[axis], 1)
-        piece = piece.flatten() if self.coordinate is None else piece
-        return DTensor.from_local(
-            piece, self.mesh, placements, run_check=False, shape=torch.Size(shape), stride=tuple(strides)
-        )
+    def join(
+        self,
+        piece: Tensor,
+        axes: Sequence[int],
+        like: Tensor | None,
+        saved: Sequence[Any] = (),
+        saves_result: bool = False,
+    ) -> Tensor:
+        """The result along the frame's `axes`, in `like`'s memory order. A cut along none is a sum.
+
+        `saved` and `saves_result` are `to_whole`'s.
+        """
+        order = list(range(len(axes))) if like is None else memory_order(like)
+        piece = _in_memory_order(piece, order)  # a collective may have given `like`'s piece another
+        layout = self._layout(tuple(self.frame[axis] for axis in axes), axes, uncut=(Partial(), Replicate()))
+        return to_whole(piece, layout._replace(order=order), saved, saves_result)
