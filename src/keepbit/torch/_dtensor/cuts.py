@@ -19,7 +19,7 @@ def _cut_axis(operand: Operand, mesh_axis: int) -> int | None:
     if not isinstance(operand.tensor, DTensor):
         return None
     placement = operand.tensor.placements[mesh_axis]
-    if type(placement) is Shard:
+    if isinstance(placement, Shard):  # a strided shard is no subclass
         return operand.axes[placement.dim]
     if placement.is_replicate() or placement.is_partial():
         return None
