@@ -48,15 +48,8 @@ def run_tests(pytest_arguments):
     print(f"Workers: {workers}. Shared cases: {chosen}.", flush=True)
 
     def start(worker):
-        command = [
-            sys.executable,
-            "-m",
-            __spec__.name,
-            "--share",
-            str(worker),
-            str(workers),
-            *pytest_arguments,
-        ]
+        share = ["--share", str(worker), str(workers)]
+        command = [sys.executable, "-m", __spec__.name, *share, *pytest_arguments]
         result = subprocess.run(command, env=environment, text=True, capture_output=True)
         print(f"\nWorker {worker}:\n{result.stdout}{result.stderr}", flush=True)
         return result.returncode

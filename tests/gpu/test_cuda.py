@@ -16,6 +16,9 @@ OPERATORS = {
     "permuted": lambda x: kb.dropout(x.mT, P).mT,
     "dropout_add": lambda x: kb.dropout_add(x, x, P, bias=x[0, 0, 0]),
     "softmax": lambda x: kb.dropout(kb.masked_softmax(x, x > -1, causal=True), P),
+    "lengths": lambda x: kb.dropout(kb.masked_softmax(x, lengths=(x[:, 0, 0] > 0).sum(-1)), P),
+    "apply_mask": lambda x: kb.dropout(kb.apply_mask(x, x > 0, P), P),
+    "dropout_linear": lambda x: kb.dropout_linear(x, x[0, 0], p=P),
     "attention": lambda x: kb.attention(x, x, x, causal=True, dropout_p=P),
 }
 every_operator = pytest.mark.parametrize("operator", OPERATORS.values(), ids=OPERATORS)

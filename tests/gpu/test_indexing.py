@@ -2,9 +2,12 @@
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 import keepbit.torch as kb
 from keepbit._gpu import launch
+from keepbit._gpu.rows import locate_tile
 from tests.gpu.device import DEVICE
 
 FAR = 2**31 + 5
@@ -32,6 +35,18 @@ def test_offsets_past_2_to_the_31(rng, storage, strides):
     values = torch.from_numpy(rng.standard_normal((2, 20))).to(storage)
     spread = storage.as_strided(values.shape, strides).copy_(values)
     torch.testing.assert_close(operators(spread), operators(values))
+
+
+@triton.jit
+def _store_first_row(out, first_program: tl.int64, row_count, ROWS: tl.constexpr):
+    sheet, row, _ = locate_tile(first_program, row_count, ROWS, 1, tl.int64, tl.float32)
+    tl.store(out, sheet * row_count + tl.min(row))
+
+
+def test_the_last_tile_of_just_under_2_to_the_31_rows():
+    out, rows = torch.zeros((), dtype=torch.int64, device=DEVICE), 1024
+    _store_first_row[(1,)](out, 2**31 // rows - 1, 2**31 - 1, rows)
+    assert out.item() == 2**31 - rows
 
 
 def test_a_grid_beyond_the_limit_takes_several_launches(rng, monkeypatch, launches):

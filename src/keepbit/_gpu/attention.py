@@ -14,6 +14,7 @@ from keepbit._contract.attention import AttentionOptions
 from keepbit._contract.bitmask import packed_size
 from keepbit._contract.softmax import SoftmaxOptions
 from keepbit._gpu.dropout import apply_mask, dropout
+from keepbit._gpu.floats import compute_type
 from keepbit._gpu.softmax import softmax
 from keepbit._gpu.softmax_backward import softmax_backward
 from keepbit._layout.gpu_blocks import Block, Box, plan_blocks
@@ -31,7 +32,7 @@ class _Call(NamedTuple):
 
     @property
     def compute_type(self) -> torch.dtype:
-        return torch.promote_types(self.q.dtype, torch.float32)
+        return compute_type(self.q.dtype)
 
     def blocks(self) -> Iterator[Block]:
         if self.options.p < 1.0:

@@ -11,7 +11,7 @@ from keepbit._contract.arrays import Shape
 from keepbit._contract.bitmask import packed_size
 from keepbit._contract.dropout import MaskBox, keep_scale
 from keepbit._gpu.dropout_kernels import Data, Operand, apply_mask_kernel, dropout_kernel, keep_mask_kernel
-from keepbit._gpu.floats import compute_type
+from keepbit._gpu.floats import kernel_compute_type
 from keepbit._gpu.launch import index_type, launch
 from keepbit._gpu.philox import stream_threshold
 from keepbit._layout.gpu_plans import ElementPlan, Walk, is_wide, plan_elements, plan_runs
@@ -35,7 +35,7 @@ def _plan(
         "data": Data(**{name: Operand(tensor, walks.get(name)) for name, tensor in tensors.items()}),
         "count": out.numel(),
         "INDEX": index_type(plan.wide),
-        "COMPUTE": compute_type(out.dtype),
+        "COMPUTE": kernel_compute_type(out.dtype),
     }
 
 

@@ -14,6 +14,8 @@ import torch
 import triton
 import triton.language as tl
 
+from keepbit._gpu.floats import compute_type
+
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _LN2_HIGH = tl.constexpr(355 / 512)  # few enough digits for exact products
 _LN2_LOW = tl.constexpr(math.log(2) - 355 / 512)
@@ -31,7 +33,7 @@ class Rate(NamedTuple):
 @functools.lru_cache(maxsize=64)
 def split_rate(temperature: float, dtype: torch.dtype) -> tuple[float, float]:
     """The parts of a `Rate`, which is held above 0 and finite so that no product with it is NaN."""
-    info = torch.finfo(torch.promote_types(dtype, torch.float32))
+    info = torch.finfo(compute_type(dtype))
     rate = min(max(1 / Fraction(temperature), Fraction(info.tiny * info.eps)), Fraction(info.max))
     digits = 26 if dtype == torch.float64 else 12
     mantissa, exponent = math.frexp(rate)

@@ -7,7 +7,11 @@ import triton.language as tl
 from keepbit._gpu.launch import INTERPRETED
 
 
-def compute_type(dtype: torch.dtype) -> tl.dtype:
+def compute_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def kernel_compute_type(dtype: torch.dtype) -> tl.dtype:
     return tl.float64 if dtype == torch.float64 else tl.float32
 
 

@@ -7,10 +7,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from keepbit._gpu.floats import compute_type
+from keepbit._gpu.floats import kernel_compute_type
 from keepbit._gpu.launch import index_type, launch, program_index
 from keepbit._gpu.walks import offset_of
 from keepbit._layout.gpu_plans import RowPlan, RowWalk, plan_rows
+
+# Elements of a tile: the fewest worth a program, those of one step along long rows, and the most that the
+# registers hold of a type below float64.
+SMALL_TILE, STEP_TILE, FULL_TILE = 2048, 4096, 16384
+WARP_ELEMENTS, MOST_WARPS = 512, 16
 
 
 class Rows(NamedTuple):
@@ -30,13 +35,13 @@ def _choose_tile(plan: RowPlan, capacity: int) -> Tile:
     # Where the rows lie side by side, it takes many to fill a cache line.
     fewest_rows = min(rows, 32) if plan.across else 1
     if fewest_rows * columns > capacity:
-        columns = 4096 // fewest_rows
-    rows = min(rows, max(fewest_rows, 2048 // columns))
-    return Tile(rows, columns, warps=min(max(rows * columns // 512, 1), 16))
+        columns = STEP_TILE // fewest_rows
+    rows = min(rows, max(fewest_rows, SMALL_TILE // columns))
+    return Tile(rows, columns, warps=min(max(rows * columns // WARP_ELEMENTS, 1), MOST_WARPS))
 
 
 def launch_rows(
-    kernel: Any, tensors: dict[str, Tensor | None], axis: int, roomy: bool = False, **arguments: Any
+    kernel: Any, tensors: dict[str, Tensor | None], axis: int, capacity: int = FULL_TILE, **arguments: Any
 ) -> None:
     """Run `kernel` on the rows along `axis` of the first of `tensors`, to which the others broadcast."""
     given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
@@ -46,8 +51,7 @@ def launch_rows(
     strides = [tensor.expand(data.shape).stride() for tensor in given.values()]
     plan = plan_rows(tuple(data.shape), tuple(strides), axis, banded=arguments.get("BANDED", False))
     operands = {name: Rows(given[name], walk) for name, walk in zip(given, plan.walks, strict=True)}
-    capacity = 4096 if data.dtype == torch.float64 or plan.across else 32768 if roomy else 16384
-    tile = _choose_tile(plan, capacity)
+    tile = _choose_tile(plan, STEP_TILE if data.dtype == torch.float64 or plan.across else capacity)
     launch(
         kernel,
         plan.sheets * triton.cdiv(plan.rows, tile.rows),
@@ -60,7 +64,7 @@ def launch_rows(
         COLUMNS=tile.columns,
         WHOLE=tile.columns >= plan.length,
         INDEX=index_type(plan.wide),
-        COMPUTE=compute_type(data.dtype),
+        COMPUTE=kernel_compute_type(data.dtype),
         num_warps=tile.warps,
     )
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from keepbit._contract.softmax import SoftmaxOptions
 from keepbit._gpu.exp import Rate, exp_below, split_rate
 from keepbit._gpu.floats import load_float, store_float
-from keepbit._gpu.rows import Rows, launch_rows, locate_tile, places, sum_rows
+from keepbit._gpu.rows import FULL_TILE, Rows, launch_rows, locate_tile, places, sum_rows
 
 _HIDDEN = tl.constexpr(float("-inf"))
 _LOWEST_FLOAT32 = tl.constexpr(torch.finfo(torch.float32).min)
@@ -198,12 +198,13 @@ def softmax(
     banded = low is not None or high is not None
     queries, keys = x.shape[-2:] if banded else (0, 0)
     rate_high, rate_low = split_rate(options.temperature, x.dtype)
+    # One half-precision operand, loaded as vectors, leaves registers for twice the usual row.
+    lean = x.element_size() == 2 and bias is None and x.shape[options.axis] % 16 == 0
     launch_rows(
         softmax_kernel,
         {"x": x, "out": out, "where": where, "lengths": lengths, "bias": bias},
         options.axis,
-        # One half-precision operand, loaded as vectors, leaves registers for twice the usual row.
-        roomy=x.element_size() == 2 and bias is None and x.shape[options.axis] % 16 == 0,
+        capacity=2 * FULL_TILE if lean else FULL_TILE,
         first_column=first_column,
         # Beyond these limits a side hides all or nothing.
         low=-queries if low is None else min(max(low, -queries), keys),

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from keepbit._contract.softmax import SoftmaxOptions
-from keepbit._gpu.floats import load_float, store_float
+from keepbit._gpu.floats import compute_type, load_float, store_float
 from keepbit._gpu.rows import Rows, launch_rows, locate_tile, places, sum_rows
 
 
@@ -81,7 +81,7 @@ def softmax_backward_kernel(
 
 def softmax_backward(dy: Tensor, y: Tensor, out: Tensor, options: SoftmaxOptions, log: bool) -> None:
     # An infinite factor would turn a gradient of 0 into NaN.
-    largest = torch.finfo(torch.promote_types(y.dtype, torch.float32)).max
+    largest = torch.finfo(compute_type(y.dtype)).max
     launch_rows(
         softmax_backward_kernel,
         {"y": y, "dy": dy, "out": out},
