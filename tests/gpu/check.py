@@ -16,7 +16,8 @@ import pytest
 import torch
 
 FOLDER = Path(__file__).parent
-MOST_WORKERS = 8
+MOST_WORKERS = 16
+WORKERS_FOR_ALL_CASES = 8
 LARGE_TENSORS = {"test_cuda.py", "test_indexing.py"}  # One worker takes these, to bound the device's memory.
 
 
@@ -40,7 +41,7 @@ def run_tests(pytest_arguments):
     """Returns whether tests ran and all passed."""
     workers = min(len(os.sched_getaffinity(0)), MOST_WORKERS)
     environment = {
-        "KEEPBIT_ALL_CASES": str(int(workers == MOST_WORKERS)),
+        "KEEPBIT_ALL_CASES": str(int(workers >= WORKERS_FOR_ALL_CASES)),
         "OMP_NUM_THREADS": "1",
         **os.environ,
     }
