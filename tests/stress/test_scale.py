@@ -85,6 +85,11 @@ def test_ten_times_the_size(name):
     print(run_in_child(ten_times_the_size, name))
 
 
+def cap_resources():
+    resource.setrlimit(resource.RLIMIT_AS, (memory("VmSize") + 500 * MB,) * 2)
+    resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + 10,) * 2)  # quickly, or not at all
+
+
 def huge_requests():
     def use_every_operator(x, q):
         keep = keepbit.BitMask.from_bool([[True]])
@@ -103,18 +108,43 @@ def huge_requests():
     small = list(use_every_operator(ones(3, 3), ones(3, 3)))
     for call in small:
         call()
-    resource.setrlimit(resource.RLIMIT_AS, (memory("VmSize") + 500 * MB,) * 2)
-    resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + 10,) * 2)  # quickly, or not at all
+    cap_resources()
     for size in (2**17, 2**30):
         for call in use_every_operator(ones(size, size), ones(size, 2**14)):
             with pytest.raises(MemoryError, match="allocate"):
                 call()
+    keepbit.set_num_threads(4)  # at the second depth, their scratch adds up to just over 2**64 bytes
+    for depth in (2**40, 13251971317320064, 2**58):
+        with pytest.raises(MemoryError, match=r"allocate \d+ bytes"):
+            keepbit.attention(ones(4, 1, depth), ones(4, 1, depth), ones(4, 1, 1))
     for call in small:
         call()
 
 
-def test_a_request_too_large_for_memory_is_refused_quickly():
-    run_in_child(huge_requests)
+def huge_requests_to_pytorch():
+    import torch
+
+    import keepbit.torch as kt
+
+    def use_every_operator(size):
+        x, q = torch.ones(()).expand(size, size), torch.ones(()).expand(size, min(size, 2**14))
+        yield lambda: kt.dropout(x)
+        yield lambda: kt.dropout_linear(x, x, p=0.1)
+        yield lambda: kt.keep_mask(x.shape, 0.1, seed=1)
+        yield lambda: kt.masked_softmax(x)
+        yield lambda: kt.attention(q, q, q)
+
+    for call in use_every_operator(3):
+        call()
+    cap_resources()
+    for call in (*use_every_operator(2**17), *use_every_operator(2**30)):
+        with pytest.raises((MemoryError, RuntimeError), match="allocate"):  # the second is PyTorch's own
+            call()
+
+
+@pytest.mark.parametrize("requests", [huge_requests, huge_requests_to_pytorch])
+def test_a_request_too_large_for_memory_is_refused_quickly(requests):
+    run_in_child(requests)
 
 
 def ever_changing_shapes(count):

@@ -11,6 +11,8 @@ CACHE_LINE = 64
 WIDEST_STEP = 64
 STREAMING_BYTES = 12 * 2**20  # an output this large would leave the caches before anyone read it
 
+_SCRATCH_LIMIT = 2**50  # past any machine's memory, and too small for the runner's sums to overflow
+
 _Offsets = TypeVar("_Offsets")
 
 
@@ -30,6 +32,10 @@ class AnyPlan(NamedTuple):
 
 
 def schedule(chunks: Sequence[int], own_bytes: int, shared_bytes: int = 0) -> Schedule:
+    if own_bytes + shared_bytes > _SCRATCH_LIMIT:
+        raise MemoryError(
+            f"could not allocate {own_bytes + shared_bytes} bytes of scratch memory; nothing was written"
+        )
     ends = tuple(itertools.accumulate(chunks))
     return Schedule(len(ends), ends, round_up(own_bytes, CACHE_LINE), round_up(shared_bytes, CACHE_LINE))
 
