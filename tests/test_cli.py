@@ -1,14 +1,15 @@
 """The `keepbit` command."""
 
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 
 import keepbit
-from keepbit._cli import main, self_test, warmup
-from keepbit._cpu.cache import cache_folder
+from keepbit._cli import main, self_test
+from keepbit._cpu.cache import cache_folder, fingerprint
 
 
 def python(*arguments, **environment):
@@ -72,8 +73,16 @@ def test_warmup_fails_where_the_folder_cannot_be_made(tmp_path):
     assert "KEEPBIT_CACHE_DIR" in result.stderr and "Traceback" not in result.stderr
 
 
-def test_warmup_fails_where_a_kernel_was_not_stored(capsys, monkeypatch, tmp_path):
+def test_warmup_fails_where_a_kernel_is_damaged_or_was_not_stored(capsys, monkeypatch, tmp_path):
+    command = ["warmup", "--dtype", "float32", "--operator", "dropout"]
+    main(command)
+    for file in cache_folder().glob(f"*{fingerprint()}*"):
+        shutil.copy(file, tmp_path)
     monkeypatch.setenv("KEEPBIT_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(warmup, "_compile", lambda *choices: None)  # what a full disk leaves
-    assert main(["warmup", "--dtype", "float32", "--operator", "softmax"]) == 1
-    assert "softmax_backward-float32" in capsys.readouterr().err
+    for file in tmp_path.glob("dropout-float32-*"):  # what a full disk leaves
+        file.write_bytes(file.read_bytes()[:100])
+    for file in tmp_path.glob("run-*"):
+        file.unlink()
+    assert main(command) == 1
+    error = capsys.readouterr().err
+    assert "dropout-float32" in error and "run-any" in error

@@ -1,6 +1,5 @@
 """`keepbit warmup`. A kernel depends only on its operator and type, so one tiny call compiles it."""
 
-import itertools
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -41,12 +40,6 @@ def _compile(operators: Sequence[str], dtypes: Sequence[str]) -> None:
             step()
 
 
-def _missing(operators: Sequence[str], dtypes: Sequence[str]) -> list[str]:
-    names = [*operators, *(f"{operator}_backward" for operator in operators if operator != "dropout")]
-    kernels = itertools.product(names, dtypes)
-    return [f"{name}-{dtype}" for name, dtype in kernels if not cache.stored_path(name, dtype).is_file()]
-
-
 def run(operators: Sequence[str], dtypes: Sequence[str]) -> int:
     folder = cache.cache_folder()
     try:
@@ -56,7 +49,7 @@ def run(operators: Sequence[str], dtypes: Sequence[str]) -> int:
         return _fail(error.strerror)
     _compile(operators, dtypes)
     # The cache does without a file that it cannot write, as on a full disk.
-    if missing := _missing(operators, dtypes):
+    if missing := cache.unstored():
         return _fail(f"{', '.join(missing)} could not be stored")
     print(f"The kernels are ready in {folder}")
     return 0

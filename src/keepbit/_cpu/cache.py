@@ -19,7 +19,7 @@ from pathlib import Path
 _PACKAGE = Path(__file__).parent.parent
 _SYMBOL = "keepbit_entry"
 _lock = threading.RLock()
-_addresses: dict[tuple[object, ...], int] = {}
+_addresses: dict[tuple[str, str, tuple[type, ...], str | None], int] = {}
 
 # A child must not inherit a compilation that is half done.
 if hasattr(os, "register_at_fork"):
@@ -45,7 +45,7 @@ def _undisturbed() -> Iterator[None]:
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("KEEPBIT_CACHE_DIR"):
-        return Path(chosen)
+        return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "keepbit")
 
 
@@ -60,13 +60,13 @@ def fingerprint() -> str:
     return digest.hexdigest()[:24]
 
 
-def stored_path(name: str, dtype: str | None) -> Path:
+def _path_of(name: str, dtype: str | None) -> Path:
     return cache_folder() / f"{name}-{dtype or 'any'}-{fingerprint()}.bin"
 
 
 def stored_count() -> int:
     """The files in the cache that this version would use on this processor."""
-    return len(list(cache_folder().glob(stored_path("*", "*").name)))
+    return len(list(cache_folder().glob(_path_of("*", "*").name)))
 
 
 def _read(path: Path) -> bytes | None:
@@ -76,6 +76,13 @@ def _read(path: Path) -> bytes | None:
         return None
     object_code = stored[32:]
     return object_code if _checksum(path, object_code) == stored[:32] else None
+
+
+def unstored() -> list[str]:
+    """The kernels that this process has loaded, and that another process would have to compile again."""
+    return [
+        f"{name}-{dtype or 'any'}" for _, name, _, dtype in _addresses if _read(_path_of(name, dtype)) is None
+    ]
 
 
 def _checksum(path: Path, object_code: bytes) -> bytes:
@@ -103,7 +110,7 @@ def _compile(module: str, name: str, parameters: Sequence[type], dtype: str | No
 def _load(module: str, name: str, parameters: tuple[type, ...], dtype: str | None) -> int:
     from keepbit._cpu.simd import target
 
-    path = stored_path(name, dtype)
+    path = _path_of(name, dtype)
     object_code = _read(path)
     if object_code is None:
         collecting = gc.isenabled()
