@@ -116,3 +116,14 @@ def test_mode_buffers_and_random_state_are_left_as_they_were(training, fail):
     else:
         assert len(kb.coverage(model, x, fail=False)) == 1
     assert state() == before
+
+
+def test_a_lazy_norm_keeps_nothing_of_the_trial():
+    norm = nn.LazyBatchNorm1d()
+    kb.coverage(nn.Sequential(norm), torch.randn(8, 3) + 5)
+    assert not norm.running_mean.any() and norm.num_batches_tracked == 0
+
+
+def test_the_recurrent_operators_that_it_watches_for_exist():
+    for operator in (torch.ops.aten._cudnn_rnn, torch.ops.aten.miopen_rnn):
+        assert "dropout" in str(operator.default._schema)

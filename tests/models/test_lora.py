@@ -1,10 +1,13 @@
 """`patch` on PEFT's LoRA layers."""
 
 import copy
+import functools
 import gc
 import pickle
+import warnings
 import weakref
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -135,6 +138,14 @@ def test_layers_added_after_patch_warn_until_patched():
     assert outcomes(kb.patch(model)) == [FUSED] * 2
 
 
+def test_layers_added_to_a_patched_model_in_eval_warn_too():
+    model = peft.get_peft_model(kb.patch(TwoLayers().eval()), config())
+    with pytest.warns(UserWarning, match=r"PyTorch's; call patch\(model\) again"):
+        model(**BATCH)
+    with warnings.catch_warnings(action="error"):
+        assert masks_drawn(kb.patch(model), BATCH) == {"keepbit": 2}
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_copies_are_fused(duplicate):
     assert outcomes(duplicate(kb.patch(two_layers()))) == [FUSED] * 2
@@ -187,6 +198,15 @@ def test_a_global_hook_sees_the_dropped_copy():
     assert (seen[model.first.lora_dropout.default] == 0).any()
 
 
+@pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward_pre", "full_backward"])
+@pytest.mark.parametrize("everywhere", [False, True])
+def test_every_kind_of_hook_is_an_obstacle(kind, everywhere):
+    model = kb.patch(two_layers())
+    owner, prefix = (nn.modules.module, "module_") if everywhere else (model.second.lora_A.default, "")
+    with getattr(owner, f"register_{prefix}{kind}_hook")(lambda *_: None):
+        assert "a hook on" in outcomes(model)[1][2]
+
+
 def test_hooks_that_need_no_dropped_copy_leave_the_layer_fused():
     model = kb.patch(two_layers())
     for module in (model.first, model.first.base_layer, model.first.lora_B.default):
@@ -213,6 +233,51 @@ def test_a_fused_layer_follows_its_dropout_module(change):
     for layer in (stock.second, model.second):
         change(layer.lora_dropout.default)
     assert_same_step(step(model, BATCH), unfused_step(stock, BATCH))
+
+
+def test_a_wrapper_on_pefts_own_class_is_not_fused(monkeypatch):
+    forward = peft.tuners.lora.Linear.forward
+
+    @functools.wraps(forward)
+    def counting(self, x):
+        self.calls = getattr(self, "calls", 0) + 1
+        return forward(self, x)
+
+    monkeypatch.setattr(peft.tuners.lora.Linear, "forward", counting)
+    model = kb.patch(two_layers())
+    assert [op for op, _, _ in outcomes(model)] == ["dropout"] * 2 and model.first.calls == 1
+
+
+@pytest.mark.parametrize("p", [np.float64(0.1), 1])
+def test_any_real_rate_is_fused(p):
+    assert outcomes(kb.patch(two_layers(lora_dropout=p))) == [FUSED] * 2
+
+
+@pytest.mark.parametrize(
+    "add_dropout",
+    [
+        lambda layer: layer.lora_B.update({"default": nn.Sequential(nn.Dropout(), layer.lora_B.default)}),
+        lambda layer: layer.base_layer.register_forward_hook(lambda module, x, y: F.dropout(y)),
+    ],
+)
+def test_other_dropout_inside_a_fused_layer_is_keepbits(add_dropout):
+    model = kb.patch(two_layers())
+    add_dropout(model.first)
+    assert sorted(outcomes(model)) == [("dropout", "keepbit", ""), FUSED, FUSED]
+
+
+def test_an_input_that_backward_cannot_keep_is_copied_as_in_the_stock_layer():
+    with torch.inference_mode():
+        features = BATCH["x"].clone()
+    stock, model = two_layers(), kb.patch(two_layers())
+    assert_same_step(step(model, {"x": features}), unfused_step(stock, {"x": features}))
+
+
+def test_with_no_dropout_a_narrow_input_may_still_be_overwritten():
+    layer, x = kb.patch(two_layers(torch.bfloat16, lora_dropout=0.0)).first, BATCH["x"].bfloat16()
+    x += layer(x)
+    x.sum().backward()
+    assert layer.lora_A.default.weight.grad.any()
 
 
 def test_a_nested_input_goes_to_pytorchs_dropout():

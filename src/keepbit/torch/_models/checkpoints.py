@@ -10,13 +10,15 @@ Everything that keepbit knows of `torch.utils.checkpoint`'s insides is in this f
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol
 
 import torch.utils.checkpoint
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.autograd import Function
+
+from keepbit.torch._models.frames import callers
 
 TRACED = tag_activation_checkpoint  # what the compiler calls in the place of `checkpoint`
 
@@ -63,13 +65,6 @@ class _Checkpoint(NamedTuple):
             function = _Replay(function)
             setattr(self.holder, self.attribute, function)
         return function
-
-
-def callers() -> Iterator[FrameType]:
-    """The Python stack, from the inside out."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        yield frame
 
 
 @functools.lru_cache(maxsize=4096)

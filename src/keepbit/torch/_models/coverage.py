@@ -23,7 +23,8 @@ from keepbit.torch._channels import drop_path, dropout1d, dropout2d, dropout3d
 from keepbit.torch._dropout import dropout, dropout_add, dropout_linear
 from keepbit.torch._models import calls, checkpoints, lora
 from keepbit.torch._models.calls import Args, Kwargs
-from keepbit.torch._models.forward import installed, own_forward
+from keepbit.torch._models.forward import is_patched, own_forward
+from keepbit.torch._models.frames import callers
 from keepbit.torch._models.module_state import buffers_of, set_buffers
 from keepbit.torch._models.patching import check_model
 from keepbit.torch._models.routing import SCOPE_CODE
@@ -88,7 +89,7 @@ class _Watcher(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        own_calls = [frame for frame in checkpoints.callers() if id(frame.f_code) in _OWN_OPERATORS]
+        own_calls = [frame for frame in callers() if id(frame.f_code) in _OWN_OPERATORS]
         dropper = calls.find(function)
         drops = dropper is not None and dropper.drops(args, kwargs)
         if own_calls:
@@ -107,7 +108,7 @@ class _Watcher(TorchFunctionMode):
 
     def modules(self) -> list[nn.Module]:
         """The model's modules that are running, from the inside out."""
-        selves = (lora.module_behind(frame.f_locals.get("self")) for frame in checkpoints.callers())
+        selves = (lora.module_behind(frame.f_locals.get("self")) for frame in callers())
         return list({id(module): module for module in selves if id(module) in self.names}.values())
 
     def add(self, op: str, p: Any, served_by: Literal["keepbit", "torch"], reason: str) -> None:
@@ -123,7 +124,7 @@ class _Watcher(TorchFunctionMode):
             self.add(op, p, "keepbit", "" if op == "dropout_linear" else self._fusion_obstacle())
 
     def _routing_obstacle(self) -> str:
-        patched = [module for module in self.modules() if _is_patched(module)]
+        patched = [module for module in self.modules() if is_patched(module)]
         if not patched:
             return "the model is not patched"
         if not patched[0].training:
@@ -131,10 +132,11 @@ class _Watcher(TorchFunctionMode):
         return checkpoints.obstacle(SCOPE_CODE)
 
     def _fusion_obstacle(self) -> str:
-        layer = next(filter(lora.is_layer, self.modules()[:2]), None)
-        if layer is None:
+        innermost, *outer = self.modules()
+        layer: Any = next(filter(lora.is_layer, outer[:1]), None)
+        if layer is None or innermost not in layer.lora_dropout.values():
             return ""
-        if not _is_patched(layer):
+        if not is_patched(layer):
             return "not fused: the layer was added after patch"
         return "not fused: " + (lora.obstacle(layer, own_forward) or "the layer was given further arguments")
 
@@ -172,16 +174,12 @@ class _MaskWatcher(TorchDispatchMode):
         return None
 
 
-def _is_patched(module: nn.Module) -> bool:
-    forward = installed(module)
-    return forward is not None and forward.patched
-
-
 @contextmanager
 def _training_on_trial(model: nn.Module) -> Iterator[None]:
     """Put the model in training, on copies of its buffers, and then leave no trace."""
     saved = [(module, module.training, buffers_of(module)) for module in model.modules()]
     copies = {id(buffer): buffer.clone() for buffer in model.buffers() if not nn.parameter.is_lazy(buffer)}
+    unmade = [module for module in model.modules() if any(map(nn.parameter.is_lazy, module.buffers(False)))]
     was_training, python_state, numpy_state = model.training, random.getstate(), np.random.get_state()
     try:
         for module, _, buffers in saved:
@@ -194,6 +192,8 @@ def _training_on_trial(model: nn.Module) -> Iterator[None]:
         for module, training, buffers in saved:
             module.training = training
             set_buffers(module, buffers)
+        for module in unmade:  # a lazy norm has made its statistics by now, from the trial's batch
+            getattr(module, "reset_running_stats", lambda: None)()
         random.setstate(python_state)
         np.random.set_state(numpy_state)
 

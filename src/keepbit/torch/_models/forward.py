@@ -9,9 +9,11 @@ from collections.abc import Callable
 from types import CodeType, MethodType
 from typing import Any
 
+import torch
 from torch import nn
 
 from keepbit.torch._models import lora
+from keepbit.torch._models.module_state import is_hooked
 from keepbit.torch._models.routing import Router, Sampling, current_router, run_under
 
 # DataParallel copies a module's attributes to each replica, and our `forward` would go on calling the
@@ -35,6 +37,8 @@ class PatchedForward:
         if not self.patched and self.sampling is None:
             return forward(*args, **kwargs)
         if not module.training and self.sampling is None:
+            if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+                lora.warn_of_unpatched_children(module, is_patched)
             # Any function mode turns off the fast path of torch.nn's transformers, and so changes bits.
             return (
                 forward(*args, **kwargs)
@@ -42,8 +46,10 @@ class PatchedForward:
                 else run_under(None, forward, args, kwargs)
             )
         if lora.is_layer(module) and len(args) == 1 and not kwargs and not lora.obstacle(module, own_forward):
-            Router(self).guard_checkpoints()
-            return run_under(None, lora.fused_forward, (module, *args), kwargs)
+            router = Router(self)
+            router.guard_checkpoints()
+            needs_mode = not all(map(_needs_no_mode, lora.other_parts(module)))
+            return run_under(router if needs_mode else None, lora.fused_forward, (module, *args), kwargs)
         return Router(self).run(forward, args, kwargs)
 
     def _call_own(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -103,6 +109,11 @@ def installed(module: nn.Module) -> PatchedForward | None:
     return forward if isinstance(forward, PatchedForward) else None
 
 
+def is_patched(module: nn.Module) -> bool:
+    forward = installed(module)
+    return forward is not None and forward.patched
+
+
 def install(module: nn.Module) -> PatchedForward:
     """The module's `PatchedForward`. A new one does nothing until it is patched or sampling."""
     attributes = vars(module)
@@ -122,3 +133,10 @@ def own_forward(module: nn.Module) -> bool:
     if isinstance(forward, PatchedForward):
         return forward.replaced is None and forward.sampling is None
     return "forward" not in vars(module)
+
+
+def _needs_no_mode(module: nn.Module) -> bool:
+    """Whether a call to the module drops nothing, or routes its own dropout."""
+    if is_hooked(module):
+        return False
+    return own_forward(module) if type(module) is nn.Linear else isinstance(module.forward, PatchedForward)

@@ -5,6 +5,7 @@ for the layer, in which those three steps are one. The layer itself is never cha
 """
 
 import contextlib
+import dis
 import inspect
 import warnings
 from collections.abc import Callable
@@ -15,8 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from keepbit.torch._dropout import dropout, dropout_linear
-from keepbit.torch._models.checkpoints import callers
+from keepbit.torch._dropout import dropout, dropout_linear, namesake_probability
+from keepbit.torch._models.frames import callers
 from keepbit.torch._models.module_state import children_of, is_hooked
 from keepbit.torch._tensors import uncovered
 
@@ -32,17 +33,23 @@ def is_layer(module: nn.Module) -> bool:
     )
 
 
-def study(kind: type[nn.Module]) -> None:
-    """Note whether the class's `forward` is PEFT's, and hands the dropped copy to `lora_A` alone.
+def _suits_a_stand_in(code: CodeType) -> bool:
+    """Whether it hands the dropped copy to `lora_A` alone, and neither sets attributes nor calls `super`."""
+    source = inspect.getsource(code)
+    return (
+        all(source.count(text) == 1 for text in ("lora_A(dropout(x))", "lora_A(", "dropout("))
+        and "super" not in code.co_names
+        and all(instruction.opname != "STORE_ATTR" for instruction in dis.get_instructions(code))
+    )
 
-    This happens ahead of the call, where the compiler could not read source.
-    """
+
+def study(kind: type[nn.Module]) -> None:
+    """Note whether the class's `forward` can be fused, ahead of a call: the compiler cannot read source."""
     forward = kind.forward
     if (forward.__module__ or "").startswith(_PACKAGE) and forward not in _understood:
-        with contextlib.suppress(OSError):
-            source = inspect.getsource(forward)
-            uses = {source.count(text) for text in ("lora_A(dropout(x))", "lora_A(", "dropout(")}
-            if uses == {1} and "super(" not in source:  # `super` would refuse a stand-in
+        # By its code, since a wrapper takes on the name and the source of what it wraps.
+        with contextlib.suppress(OSError, AttributeError):
+            if _suits_a_stand_in(forward.__code__):
                 _understood.add(forward)
 
 
@@ -58,7 +65,7 @@ def obstacle(layer: Any, own_forward: Callable[[nn.Module], bool]) -> str:
     if type(layer).forward not in _understood or not hasattr(layer, "lora_variant"):
         return "keepbit does not know this layer's forward, or this version of PEFT"
     if not own_forward(layer):
-        return "the layer's forward is wrapped"
+        return "the layer's forward is wrapped, by another library or by mc_dropout"
     for adapter, drop, linear in _active_adapters(layer):
         if adapter in layer.lora_variant:
             return f"adapter {adapter} is a {type(layer.lora_variant[adapter]).__name__}, not plain LoRA"
@@ -67,7 +74,7 @@ def obstacle(layer: Any, own_forward: Callable[[nn.Module], bool]) -> str:
             ("lora_A", linear, (nn.Linear,)),
         ):
             if type(part) not in kinds:
-                return f"{name} is a {type(part).__name__}, not an nn.{kinds[0].__name__}"
+                return f"{name} is a {type(part).__name__}, not torch.nn's own {kinds[0].__name__}"
             if not own_forward(part):
                 return f"the forward of {name} is wrapped"
             if is_hooked(part):
@@ -77,11 +84,21 @@ def obstacle(layer: Any, own_forward: Callable[[nn.Module], bool]) -> str:
     return ""
 
 
+def other_parts(layer: nn.Module) -> list[nn.Module]:
+    """The modules that a fused layer may still call."""
+    children = children_of(layer)
+    return [children["base_layer"], *children_of(children["lora_B"]).values()]
+
+
 class _Undropped:
     """What the stand-in's dropout gives. It is no tensor, so any use of it but `lora_A`'s raises."""
 
     def __init__(self, x: Tensor) -> None:
         self.x = x
+
+
+def _can_be_kept(x: Tensor) -> bool:
+    return uncovered("x", x) is None and (torch.compiler.is_compiling() or not x.is_inference())
 
 
 class _FusedAdapter:
@@ -92,8 +109,8 @@ class _FusedAdapter:
 
     def __call__(self, undropped: _Undropped) -> Tensor:
         x, weight, drop = undropped.x, self.weight, self.drop
-        p = drop.p if type(drop) is nn.Dropout and drop.training else 0.0
-        if type(p) is not float or uncovered("x", x) or uncovered("lora_A's weight", weight):
+        p = namesake_probability("p", drop.p) if type(drop) is nn.Dropout and drop.training else 0.0
+        if p == 0.0 or not _can_be_kept(x) or uncovered("lora_A's weight", weight):
             return nn.functional.linear(dropout(x.to(weight.dtype), p), weight, self.bias)
         return dropout_linear(x, weight, self.bias, p=p)
 
@@ -136,8 +153,22 @@ def warn_of_unpatched_layer(innermost: nn.Module, scope_code: CodeType) -> None:
         return
     frames = takewhile(lambda frame: frame.f_code is not scope_code, callers())
     if any(frame.f_globals.get("__name__", "").startswith(_PACKAGE) for frame in frames):
-        warnings.warn(
-            "LoRA layers were added after keepbit.torch.patch. They get one-bit dropout, but still keep a "
-            "dropped copy of their input; call patch(model) again to save that too",
-            stacklevel=1,
-        )
+        _warn("They get one-bit dropout, but still keep a dropped copy of their input")
+
+
+def warn_of_unpatched_children(module: nn.Module, is_patched: Callable[[nn.Module], bool]) -> None:
+    """For a module in eval, which routes nothing: PEFT adds its layers in training mode all the same."""
+    for child in children_of(module).values():
+        if child is None or is_patched(child):
+            continue
+        if not is_layer(child):
+            warn_of_unpatched_children(child, is_patched)
+        elif any(isinstance(drop, nn.Dropout) and drop.training for _, drop, _ in _active_adapters(child)):
+            _warn("Inside a model that is in eval mode, their dropout is PyTorch's")
+
+
+def _warn(consequence: str) -> None:
+    warnings.warn(
+        f"LoRA layers were added after keepbit.torch.patch. {consequence}; call patch(model) again",
+        stacklevel=1,
+    )

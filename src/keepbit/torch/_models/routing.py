@@ -65,7 +65,7 @@ class Router(TorchFunctionMode):
             module.training = False
 
     def guard_checkpoints(self) -> None:
-        """For a module that calls keepbit's operators itself, and so needs no mode."""
+        """For a module that calls keepbit's operators itself, out of the mode's sight."""
         if not is_dynamo_compiling():
             checkpoints.guard(self)
 
