@@ -26,7 +26,9 @@ if find_spec("hypothesis"):  # `make gpu-check` installs nothing
     )
     settings.load_profile("seeded")
     # Hypothesis also draws constants from whichever modules a worker happens to have imported.
-    mock.patch.object(providers, "_get_local_constants", lambda: providers._local_constants).start()
+    mock.patch.object(
+        providers, "_get_local_constants", lambda: providers._local_constants, create=True
+    ).start()
 
 
 def pytest_runtest_setup(item):
