@@ -163,6 +163,21 @@ def check_a_drawn_seed_is_the_first_rank_s_for_one_broadcast_an_axis():
             assert_close(y.full_tensor(), expected)
 
 
+def check_a_mesh_s_first_rank_need_not_be_its_lowest():
+    last = dist.get_world_size() - 1
+    x = DTensor.from_local(torch.ones(99), DeviceMesh("cpu", list(range(last, -1, -1))), [R], run_check=False)
+    torch.manual_seed(last)
+    expected = kt.dropout(torch.ones(99))
+    torch.manual_seed(dist.get_rank())
+    assert torch.equal(kt.dropout(x).to_local(), expected)
+
+
+def check_a_collective_s_pending_result_counts_as_plain():
+    x = spread(torch.ones(8, 8), Shard(0)).redistribute(placements=[R], async_op=True).to_local()
+    assert type(x) is not torch.Tensor
+    assert torch.equal(kt.dropout(x, seed=1), kt.dropout(torch.ones(8, 8), seed=1))
+
+
 def check_a_checkpoint_replays_the_common_seed():
     torch.manual_seed(dist.get_rank())
     for use_reentrant in (False, True):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import keepbit
+import keepbit.torch
 from keepbit import BitMask, Shard
 from tests import cases
 from tests.cases import assert_same_bits
@@ -71,3 +72,10 @@ def test_shard_holds_tuples_of_ints():
 def test_bad_arguments(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+def test_a_tensor_of_bits_that_has_shrunk_is_refused():
+    keep = keepbit.torch.keep_mask(64, 0.5, seed=0)
+    keep.bits.resize_(1)
+    with pytest.raises(ValueError, match="one byte for each 8"):
+        keep.to_bool()

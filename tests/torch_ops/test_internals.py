@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
+import keepbit.torch as kt
 from keepbit.torch import _backend, _internals
 
 
@@ -75,3 +76,12 @@ def test_a_choice_of_back_end_that_cannot_work_is_refused(monkeypatch, choice, s
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(ValueError, match=shown):
         _backend.backend_for.__wrapped__(False)
+
+
+def test_compiled_autograd_takes_the_direct_route_s_nodes():
+    x = torch.ones(3, 8, requires_grad=True)
+    y = kt.dropout(kt.masked_softmax(x) * torch.arange(8), 0.5).sum()
+    (expected,) = torch.autograd.grad(y, x, retain_graph=True)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: y.backward(), backend="eager")()
+    assert torch.equal(x.grad, expected) and torch._dynamo.utils.counters["compiled_autograd"]["captures"]

@@ -68,6 +68,7 @@ class BitMask:
         if hasattr(bits, "__array_namespace__"):
             flat = bits.__array_namespace__().unpackbits(bits, bitorder="little").view(bool)[:count]
         else:  # PyTorch has no unpackbits
+            check_bits(bits, self._shape)  # a tensor can be resized
             flat = _resized((bits[:, None] & _place_values(bits)).flatten() != 0, count)
         return flat.reshape(self._shape)
 

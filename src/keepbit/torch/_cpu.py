@@ -23,10 +23,11 @@ from keepbit._cpu.softmax.launch import (
 from keepbit._cpu.threads.teams import framework_team, framework_threads
 from keepbit._layout.attention_records import Gradients, Inputs
 from keepbit._layout.axes import Strided
+from keepbit.torch._internals import NATIVE_LIBRARY
 from keepbit.torch._tensors import DTYPE_NAMES
 
 # 0 where PyTorch was built without OpenMP, or hides it; keepbit's own pool serves then.
-_OPENMP = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0), ctypes.c_void_p).value or 0
+_OPENMP = ctypes.cast(getattr(ctypes.CDLL(NATIVE_LIBRARY), "GOMP_parallel", 0), ctypes.c_void_p).value or 0
 
 
 @functools.lru_cache(PLAN_CACHE_SIZE)

@@ -1,5 +1,6 @@
 """Every private name of PyTorch that the operators use. A test for each fails when it moves."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
@@ -16,16 +17,18 @@ from torch.nn import Parameter
 from torch.utils import _pytree
 
 __all__ = [
+    "NATIVE_LIBRARY",
     "TRACER_TYPES",
     "OneLevelFunction",
     "are_bare",
     "below_autograd",
-    "broadcast_from_first",
+    "broadcast",
     "checkpoints_are_allowed",
     "forward_mode",
     "forward_mode_is_enabled",
     "is_bare_call",
     "is_bare_on_cpu",
+    "is_pending_collective",
     "may_recompute_anything",
     "one_transform_level",
     "overrides_operators",
@@ -34,6 +37,8 @@ __all__ = [
 
 # What compile and export put in the place of a plain tensor.
 TRACER_TYPES = (FakeTensor, FunctionalTensor)
+
+NATIVE_LIBRARY = torch._C.__file__  # it links PyTorch's OpenMP
 
 forward_mode = forward_ad._set_fwd_grad_enabled
 forward_mode_is_enabled = torch._C._is_fwd_grad_enabled
@@ -107,11 +112,17 @@ def register_tree(kind: type, field: str, static_field: str, rebuild: Callable[[
     )
 
 
-def broadcast_from_first(tensor: Tensor, mesh: Any, mesh_axis: int) -> Tensor:
+def is_pending_collective(tensor: Tensor) -> bool:
+    """Whether it is a collective's result, which waits for that at its first use."""
+    collectives = sys.modules.get("torch.distributed._functional_collectives")  # slow to import
+    return collectives is not None and isinstance(tensor, collectives.AsyncCollectiveTensor)
+
+
+def broadcast(tensor: Tensor, source: int, mesh: Any, mesh_axis: int) -> Tensor:
     """A broadcast along one axis of a device mesh, in a form that the compiler can trace."""
     import torch.distributed._functional_collectives as collectives
 
-    return collectives.wait_tensor(collectives.broadcast(tensor, 0, (mesh, mesh_axis)))
+    return collectives.wait_tensor(collectives.broadcast(tensor, source, (mesh, mesh_axis)))
 
 
 class OneLevelFunction(torch.autograd.function._SingleLevelFunction):

@@ -98,7 +98,7 @@ def _check_given_seed(seed: Any, like: Tensor) -> tuple[Tensor | None, int | Non
             f"seed is on {seed.device}, but the data is on {like.device}; draw it with "
             f"draw_seed(device='{like.device}'), or pass an int"
         )
-    return seed.to(like.device, non_blocking=True), 0
+    return seed.clone().to(like.device, non_blocking=True), 0  # a pinned seed may be stepped meanwhile
 
 
 def resolve_seed(seed: Any, like: Tensor, p: float, shard: Any) -> tuple[Tensor | None, int]:

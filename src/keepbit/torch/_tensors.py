@@ -9,7 +9,7 @@ from torch.nn import Parameter
 
 from keepbit._contract import arrays
 from keepbit._contract.arrays import FLOATS, INTEGERS, ArrayInfo
-from keepbit.torch._internals import TRACER_TYPES, overrides_operators
+from keepbit.torch._internals import TRACER_TYPES, is_pending_collective, overrides_operators
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in (*FLOATS, *INTEGERS, "bool")}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -31,17 +31,11 @@ def optional_info(tensor: Tensor | None) -> ArrayInfo | None:
     return None if tensor is None else info(tensor)
 
 
-def _is_instance(value: Any, module: str, name: str) -> bool:
-    # These modules are slow to import, and none of their tensors exists before that.
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
-
-
 def is_dtensor(value: Any) -> bool:
-    return (
-        value is not None
-        and type(value) is not Tensor
-        and _is_instance(value, "torch.distributed.tensor", "DTensor")
-    )
+    if value is None or type(value) is Tensor:
+        return False
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and no DTensor exists before that
+    return module is not None and isinstance(value, module.DTensor)
 
 
 def on_dtensors() -> Any:
@@ -55,7 +49,7 @@ def _stands_for_plain(value: Tensor) -> bool:
     return (
         isinstance(value, TRACER_TYPES)
         or is_dtensor(value)
-        or _is_instance(value, "torch.distributed._functional_collectives", "AsyncCollectiveTensor")
+        or is_pending_collective(value)
         or (isinstance(value, Parameter) and not overrides_operators(type(value)))
     )
 

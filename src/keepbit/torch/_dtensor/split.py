@@ -12,7 +12,7 @@ from keepbit._contract.arrays import Shape
 from keepbit._contract.dropout import MaskBox
 from keepbit.torch._dtensor.cuts import Operand, agreed_cuts
 from keepbit.torch._dtensor.pieces import Layout, to_piece, to_whole
-from keepbit.torch._internals import broadcast_from_first
+from keepbit.torch._internals import broadcast
 from keepbit.torch._seeds import draw_seed
 from keepbit.torch._tensors import memory_order
 
@@ -26,6 +26,14 @@ def _in_memory_order(tensor: Tensor, order: list[int]) -> Tensor:
     if permuted.is_contiguous():
         return tensor
     return permuted.contiguous().permute([order.index(axis) for axis in range(tensor.ndim)])
+
+
+@torch.compiler.assume_constant_result
+def _first_in_group(mesh: Any, mesh_axis: int) -> int:
+    """The first rank along a mesh axis, as its group counts: a group sorts its ranks, and a mesh need not."""
+    first = [0 if axis == mesh_axis else at for axis, at in enumerate(mesh.get_coordinate())]
+    rank = int(mesh.mesh[tuple(first)])
+    return torch.distributed.get_group_rank(mesh.get_group(mesh_axis), rank)
 
 
 class Split:
@@ -125,7 +133,7 @@ class Split:
         seed = draw_seed(device=device)
         for mesh_axis in range(self.mesh.ndim):
             if self.coordinate is not None and self.mesh.size(mesh_axis) > 1:
-                seed = broadcast_from_first(seed, self.mesh, mesh_axis)
+                seed = broadcast(seed, _first_in_group(self.mesh, mesh_axis), self.mesh, mesh_axis)
         return seed
 
     def join(
