@@ -4,17 +4,43 @@ from keepbit._contract.attention import AttentionOptions
 from keepbit._contract.softmax import SoftmaxOptions
 from keepbit._formulas.dropout import apply_mask
 from keepbit._formulas.namespace import Array, Namespace
-from keepbit._formulas.softmax import normalize, softmax_backward
+from keepbit._formulas.softmax import normalize, softmax_backward, times
 from keepbit._formulas.visibility import restrict
 
 
-def _for_each_head(xp: Namespace, grouped: Array, q: Array) -> Array:
-    if q.ndim == 2 or grouped.shape[-3] in (1, q.shape[-3]):
+def _for_each_head(xp: Namespace, grouped: Array, scores: Array) -> Array:
+    if scores.ndim == 2 or grouped.shape[-3] in (1, scores.shape[-3]):
         return grouped
     *batch, groups, keys, width = grouped.shape
-    heads = q.shape[-3]
+    heads = scores.shape[-3]
     repeated = xp.broadcast_to(grouped[..., None, :, :], (*batch, groups, heads // groups, keys, width))
     return repeated.reshape((*batch, heads, keys, width))
+
+
+def visible_scores(
+    xp: Namespace,
+    q: Array,
+    where: Array | None,
+    lengths: Array | None,
+    bias: Array | None,
+    options: AttentionOptions,
+) -> Array:
+    """A bool array of the scores' shape. `bias` is in the compute type."""
+    # At p=1 everything is hidden, so that even NaN inputs give zero gradients.
+    unrestricted = xp.full_like(xp.positions(options.scores[-1], q), int(options.p < 1.0), dtype=xp.bool)
+    visible = xp.broadcast_to(unrestricted, options.scores)
+    return restrict(xp, visible, where, lengths, bias, q.ndim - 1, options.band, options.query_start)
+
+
+def seeing(xp: Namespace, rows: Array, visible: Array) -> Array:
+    """A row for each query, in the compute type, with zeros for the queries that see nothing."""
+    return xp.where(xp.any(visible, axis=-1)[..., None], xp.cast(rows, xp.compute_type(rows)), 0.0)
+
+
+def seen(xp: Namespace, grouped: Array, visible: Array) -> Array:
+    """`k` or `v` for each head, in the compute type, with zeros for the keys that the head never sees."""
+    wide = _for_each_head(xp, xp.cast(grouped, xp.compute_type(grouped)), visible)
+    return xp.where(xp.any(visible, axis=-2)[..., None], wide, 0.0)
 
 
 def _weights_and_visible(
@@ -26,23 +52,11 @@ def _weights_and_visible(
     bias: Array | None,
     options: AttentionOptions,
 ) -> tuple[Array, Array]:
-    compute = xp.compute_type(q)
-    key_axis = q.ndim - 1
-    bias = None if bias is None else xp.cast(bias, compute)
-    # At p=1 everything is hidden, so that even NaN inputs give zero gradients.
-    unrestricted = xp.full_like(xp.positions(k.shape[-2], q), int(options.p < 1.0), dtype=xp.bool)
-    visible = xp.broadcast_to(unrestricted, options.scores)
-    visible = restrict(xp, visible, where, lengths, bias, key_axis, options.band, options.query_start)
-    queries = xp.where(xp.any(visible, axis=-1)[..., None], xp.cast(q, compute), 0.0)
-    keys = _seen(xp, k, q, visible)
-    scores = xp.matmul(queries, xp.swapaxes(keys, -1, -2))
-    return normalize(xp, scores, visible, bias, SoftmaxOptions(key_axis, options.scale, 1.0), False), visible
-
-
-def _seen(xp: Namespace, grouped: Array, q: Array, visible: Array) -> Array:
-    """`k` or `v` for each head, in the compute type, with zeros for the keys that the head never sees."""
-    wide = _for_each_head(xp, xp.cast(grouped, xp.compute_type(q)), q)
-    return xp.where(xp.any(visible, axis=-2)[..., None], wide, 0.0)
+    bias = None if bias is None else xp.cast(bias, xp.compute_type(q))
+    visible = visible_scores(xp, q, where, lengths, bias, options)
+    scores = xp.matmul(seeing(xp, q, visible), xp.swapaxes(seen(xp, k, visible), -1, -2))
+    softmax = SoftmaxOptions(q.ndim - 1, options.scale, 1.0)
+    return normalize(xp, scores, visible, bias, softmax, log=False), visible
 
 
 def attention(
@@ -58,8 +72,8 @@ def attention(
 ) -> Array:
     """`keep` broadcasts to the scores. It is None if nothing is dropped, and may be None at `p=1`."""
     weights, visible = _weights_and_visible(xp, q, k, where, lengths, bias, options)
-    out = xp.matmul(apply_mask(xp, weights, keep, options.p), _seen(xp, v, q, visible))
-    return xp.cast(xp.where(xp.any(visible, axis=-1)[..., None], out, 0.0), q.dtype)
+    out = xp.matmul(apply_mask(xp, weights, keep, options.p), seen(xp, v, visible))
+    return xp.cast(seeing(xp, out, visible), q.dtype)
 
 
 def _summed_to(xp: Namespace, gradient: Array, like: Array) -> Array:
@@ -71,7 +85,7 @@ def _summed_to(xp: Namespace, gradient: Array, like: Array) -> Array:
 
 
 def _for_each_group(xp: Namespace, gradient: Array, grouped: Array, visible: Array) -> Array:
-    """The transpose of `_seen`."""
+    """The transpose of `seen`."""
     gradient = xp.where(xp.any(visible, axis=-2)[..., None], gradient, 0.0)
     if grouped.ndim > 2 and grouped.shape[-3] != gradient.shape[-3]:
         *batch, heads, keys, width = gradient.shape
@@ -94,12 +108,11 @@ def attention_backward(
 ) -> tuple[Array, Array, Array, Array | None]:
     """`(dq, dk, dv, dbias)`, for where autograd cannot be started. `bias` has the rank of the scores."""
     weights, visible = _weights_and_visible(xp, q, k, where, lengths, bias, options)
-    sees = xp.any(visible, axis=-1)[..., None]
-    queries, dy = (xp.where(sees, xp.cast(rows, weights.dtype), 0.0) for rows in (q, dy))
-    dweights = apply_mask(xp, xp.matmul(dy, xp.swapaxes(_seen(xp, v, q, visible), -1, -2)), keep, options.p)
-    dlogits = softmax_backward(xp, dweights, weights, SoftmaxOptions(q.ndim - 1, 1.0, 1.0), False)
-    dq = xp.where(sees, xp.matmul(dlogits, _seen(xp, k, q, visible)), 0.0) * options.scale
-    dk = xp.matmul(xp.swapaxes(dlogits, -1, -2), queries) * options.scale
+    queries, dy = seeing(xp, q, visible), seeing(xp, dy, visible)
+    dweights = apply_mask(xp, xp.matmul(dy, xp.swapaxes(seen(xp, v, visible), -1, -2)), keep, options.p)
+    dlogits = softmax_backward(xp, dweights, weights, SoftmaxOptions(q.ndim - 1, 1.0, 1.0), log=False)
+    dq = times(xp, seeing(xp, xp.matmul(dlogits, seen(xp, k, visible)), visible), options.scale)
+    dk = times(xp, xp.matmul(xp.swapaxes(dlogits, -1, -2), queries), options.scale)
     dv = xp.matmul(xp.swapaxes(apply_mask(xp, weights, keep, options.p), -1, -2), dy)
     return (
         _summed_to(xp, dq, q),

@@ -1,6 +1,6 @@
 """Dropout with a bool mask."""
 
-from keepbit._contract.arrays import promoted_type
+from keepbit._contract.arrays import compute_type, promoted_type
 from keepbit._contract.dropout import keep_scale
 from keepbit._formulas.namespace import Array, Namespace, type_name
 
@@ -13,7 +13,7 @@ def apply_mask(xp: Namespace, x: Array, keep: Array | None, p: float) -> Array:
         return xp.where(keep, x, 0.0)
     if p == 1.0:
         keep = xp.zeros_like(keep)
-    scaled = xp.fence(xp.cast(x, xp.compute_type(x))) * keep_scale(p)
+    scaled = xp.cast(xp.fence(x), xp.compute_type(x)) * keep_scale(p)
     return xp.cast(xp.where(keep, scaled, 0.0), x.dtype)
 
 
@@ -25,12 +25,13 @@ def dropout_add(
     for addend in (residual, bias):
         if addend is not None:
             result_type = promoted_type(result_type, type_name(addend))
-    y = xp.cast(x, getattr(xp, result_type))
-    compute = xp.compute_type(y)
-    y = xp.cast(y, compute)
-    if bias is not None:
-        y = xp.fence(y) + xp.cast(bias, compute)
+    compute = getattr(xp, compute_type(result_type))
+
+    def term(array: Array) -> Array:
+        return xp.cast(xp.fence(array), compute)
+
+    y = term(x) if bias is None else term(x) + term(bias)
     y = apply_mask(xp, y, keep, p)
     if residual is not None:
-        y = xp.cast(residual, compute) + xp.fence(y)
+        y = term(residual) + term(y)
     return xp.cast(y, getattr(xp, result_type))

@@ -35,7 +35,7 @@ class Namespace(ABC):
         """`0 .. count - 1` in a signed integer type, on the device of `like`."""
 
     def fence(self, array: Array) -> Array:
-        """The same values, which a compiler may not merge with the arithmetic that follows."""
+        """The same values, rounded to their type: a compiler may not merge the steps before and after."""
         return array
 
     def compute_type(self, array: Array) -> Any:

@@ -7,18 +7,28 @@ from keepbit._formulas.namespace import Array, Namespace
 from keepbit._formulas.visibility import restrict
 
 
-def _times(xp: Namespace, x: Array, factor: float) -> Array:
-    """Multiply by a factor that may lie outside the type's range, without making 0 * inf."""
+def times(xp: Namespace, x: Array, factor: float) -> Array:
+    """Multiply by a positive factor. As in the kernels, it is kept from rounding to 0 or to infinity."""
+    if not isinstance(factor, float):  # 1 / sqrt(D) for a traced D, which a comparison would fix
+        return x * factor
     if factor == 1.0:
         return x
     limits = xp.finfo(x.dtype)
     if factor < (tiny := float(limits.tiny)):  # in two steps, since a host may flush a subnormal factor
-        return xp.where(xp.isinf(x), x, xp.fence(x * tiny) * (factor / tiny))
+        return xp.fence(x * tiny) * max(factor / tiny, float(limits.eps))
     return x * min(factor, float(limits.max))
 
 
 def _hidden_result(log: bool) -> float:
     return -math.inf if log else 0.0
+
+
+def form_logits(xp: Namespace, x: Array, visible: Array, bias: Array | None, scale: float) -> Array:
+    """`x * scale + bias`, and -inf for whatever is hidden."""
+    visible = visible & (x != -math.inf)
+    # The selection also keeps the product out of a fused multiply-add.
+    logits = xp.where(visible, times(xp, xp.fence(x), scale), -math.inf)
+    return logits if bias is None else xp.where(visible, logits + bias, -math.inf)
 
 
 def normalize(
@@ -28,14 +38,10 @@ def normalize(
     axis = options.axis
     if x.shape[axis] == 0:
         return x if bias is None else x + bias
-    visible = visible & (x != -math.inf)
-    # The selection also keeps the product out of a fused multiply-add.
-    logits = xp.where(visible, xp.fence(x) * options.scale, -math.inf)
-    if bias is not None:
-        logits = logits + bias
-    visible = visible & (logits != -math.inf)
-    peak = xp.amax(xp.detach(xp.where(visible, logits, -math.inf)), axis=axis, keepdims=True)
-    shifted = _times(xp, xp.where(visible, logits - peak, 0.0), 1.0 / options.temperature)
+    logits = form_logits(xp, x, visible, bias, options.scale)
+    visible = logits != -math.inf
+    peak = xp.amax(xp.detach(logits), axis=axis, keepdims=True)
+    shifted = times(xp, xp.where(visible, logits - peak, 0.0), 1.0 / options.temperature)
     weights = xp.where(visible, xp.exp(shifted), 0.0)
     total = xp.sum(weights, axis=axis, keepdims=True)
     total = xp.where(total == 0.0, 1.0, total)
@@ -69,7 +75,7 @@ def softmax_backward(xp: Namespace, dy: Array, y: Array, options: SoftmaxOptions
         dx = dy - xp.exp(stored) * xp.sum(dy, axis=options.axis, keepdims=True)
     else:
         dx = stored * (dy - xp.sum(dy * stored, axis=options.axis, keepdims=True))
-    return xp.cast(_times(xp, xp.where(live, dx, 0.0), options.scale / options.temperature), y.dtype)
+    return xp.cast(times(xp, xp.where(live, dx, 0.0), options.scale / options.temperature), y.dtype)
 
 
 def softmax_tangent(xp: Namespace, dx: Array, y: Array, options: SoftmaxOptions, log: bool) -> Array:
@@ -81,4 +87,4 @@ def softmax_tangent(xp: Namespace, dx: Array, y: Array, options: SoftmaxOptions,
     live = stored != -math.inf
     dx = xp.where(live, xp.cast(dx, compute), 0.0)
     dy = dx - xp.sum(xp.exp(stored) * dx, axis=options.axis, keepdims=True)
-    return xp.cast(_times(xp, xp.where(live, dy, 0.0), options.scale / options.temperature), y.dtype)
+    return xp.cast(times(xp, xp.where(live, dy, 0.0), options.scale / options.temperature), y.dtype)
