@@ -3,9 +3,10 @@
 import jax
 from flax import nnx
 
-from keepbit._contract.scalars import check_flag, check_probability
+from keepbit._contract.arrays import check_float
+from keepbit._contract.scalars import as_tuple, check_axis, check_flag, check_probability
 from keepbit.jax import dropout
-from keepbit.jax._arguments import static
+from keepbit.jax._arguments import given, info, static
 
 
 class Dropout(nnx.Dropout):
@@ -33,13 +34,14 @@ class Dropout(nnx.Dropout):
             )
         if rate == 0.0 or check_flag("deterministic", static("deterministic", deterministic)):
             return inputs
-        shared_axes = {
-            axis + inputs.ndim if -inputs.ndim <= axis < 0 else axis for axis in self.broadcast_dims
+        # A bad argument must not cost the stream a key, so the checks come first.
+        x = given("inputs", inputs)
+        check_float("inputs", info(x).dtype)
+        axes = {
+            check_axis("an axis in broadcast_dims", axis, x.ndim) for axis in as_tuple(self.broadcast_dims)
         }
-        # A bad argument must not cost the stream a key, so a call that draws nothing checks them first.
-        dropout(inputs, rate, shared_axes=tuple(shared_axes), training=False)
         seed = None if rate == 1.0 else self._next_key(self.rngs if rngs is None else rngs)
-        return dropout(inputs, rate, seed=seed, shared_axes=tuple(shared_axes))
+        return dropout(x, rate, seed=seed, shared_axes=tuple(axes))
 
     def _next_key(self, rngs: nnx.Rngs | nnx.RngStream | jax.Array | None) -> jax.Array:
         if isinstance(rngs, nnx.Rngs):
