@@ -118,6 +118,22 @@ def test_plain_messages_while_tracing(call):
         (lambda: kb.dropout(X, seed=jnp.ones(2)), TypeError, "seed has type float32"),
         (lambda: kb.dropout(X, seed=2**64), ValueError, "below 2..64"),
         (lambda: kb.dropout(X, seed=jax.random.split(jax.random.key(0))), ValueError, "jax.vmap"),
+        (lambda: kb.dropout(X, seed=np.zeros((3, 2), np.uint32)), ValueError, "jax.vmap"),
+        (lambda: kb.dropout(X, 1.0, shard=kb.Shard(X.shape, (0, 0, 0))), ValueError, "shard is given"),
+        (
+            lambda: kb.attention(X, X, X, dropout_p=1, shard=kb.Shard((4, 2, 2), (0, 0, 0))),
+            ValueError,
+            "shard is given",
+        ),
+        (lambda: jax.eval_shape(lambda: kb.masked_softmax(jnp.ones(2**31), lengths=1)), ValueError, "x64"),
+        (lambda: kb.dot_product_attention(X, X, X, mask=np.ones(3)), ValueError, r"mask has shape \(3,\)"),
+        (lambda: kb.dot_product_attention(X, X, X[:3]), ValueError, "query, key and value"),
+        (lambda: kb.dot_product_attention(X, X, X, dropout_rng="a"), TypeError, "dropout_rng is 'a'"),
+        (
+            lambda: jax.jit(lambda s: kb.dot_product_attention(X, X, X, scale=s))(X[0, 0]),
+            ValueError,
+            "scale has shape",
+        ),
         (lambda: kb.dropout(X, seed=0, shared_axes=(0, -3)), ValueError, "repeats an axis"),
         (lambda: kb.dropout(X, seed=0, shard=kb.Shard(X.shape, (1, 0, 0))), ValueError, "leaves the whole"),
         (
@@ -159,3 +175,16 @@ def test_a_bad_argument_is_named(call, error, message):
 def test_python_integers_of_any_size_are_lengths(lengths, seen):
     y = kb.masked_softmax(jnp.ones((len(seen), 4)), lengths=lengths)
     assert jnp.count_nonzero(y, axis=1).tolist() == seen
+
+
+def test_a_broadcast_host_array_is_not_expanded():
+    row = np.ones(50, np.float32)
+
+    def use(x):
+        bias, where = np.broadcast_to(row, x.shape), np.broadcast_to(row > 0, x.shape)
+        y = kb.masked_softmax(x, where, bias=bias, lengths=np.broadcast_to(9, x.shape[:-1]))
+        y = kb.apply_mask(kb.dropout_add(y, bias, 0.1, bias=bias, seed=0), where, 0.1)
+        return kb.dot_product_attention(*[y.swapaxes(0, 1)] * 3, bias, where)
+
+    program = jax.make_jaxpr(use)(jax.ShapeDtypeStruct((2, 50, 50), "float32"))
+    assert max(constant.size for constant in program.consts) == row.size

@@ -5,6 +5,7 @@ several times as long to compile, and run every fourth case of those.
 """
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -107,7 +108,27 @@ def test_attention(compiled, case):
     cases.check_attention_backward([gradients[name] for name in names], dy, arguments)
 
 
-def test_a_product_before_dropout_is_rounded_on_its_own(compiled):
-    x = normal(999)
-    expected = reference.dropout(np.asarray(x) * np.float32(1.3), 0.1, seed=7)
-    cases.assert_same_bits(compiled(lambda x: kb.dropout(x * 1.3, 0.1, seed=7))(x), expected)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_callers_product_is_rounded_on_its_own(compiled, dtype):
+    x, factor = np.asarray(normal(999)).astype(dtype), np.array(1.3, dtype)
+
+    def drop(module, x):
+        alone = module.dropout(x * factor, 0.1, seed=7)
+        return alone, module.dropout_add(x * x, x * factor, 0.1, bias=x, seed=7)
+
+    jax.tree.map(cases.assert_same_bits, compiled(lambda x: drop(kb, x))(x), drop(reference, x))
+
+
+@pytest.mark.parametrize(
+    ("scale", "x", "expected"),
+    [(1e300, [0, -1, 0, -np.inf], [0.5, 0, 0.5, 0]), (1e-300, [1, -np.inf, 2, -np.inf], [0.5, 0, 0.5, 0])],
+)
+def test_a_scale_beyond_the_compute_type_is_clamped(compiled, scale, x, expected):
+    def weigh(x):
+        y, backward = jax.vjp(lambda x, bias: kb.masked_softmax(x, bias=bias, scale=scale), x, np.float32(0))
+        values = np.eye(4, dtype=np.float32)
+        out = kb.attention(values[:1, :1], x.clip(-1)[:, None], values, x > -np.inf, scale=scale)
+        return y, out[0], backward(jnp.ones_like(y))[0]
+
+    y, out, dx = compiled(weigh)(np.float32(x))
+    assert y.tolist() == out.tolist() == expected and dx.tolist() == [0] * 4

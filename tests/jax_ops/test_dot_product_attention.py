@@ -112,3 +112,24 @@ def test_drops_by_keepbits_mask(broadcast, options):
 def test_a_query_that_sees_nothing_gives_zeros():
     out, residual = kb.dot_product_attention(*inputs(), mask=np.zeros(S, bool), return_residual=True)
     assert not out.any() and jnp.isneginf(residual).all()
+
+
+def test_the_result_has_the_querys_rank():
+    q, k, v = inputs(batch=(1,))
+    assert jax.eval_shape(kb.dot_product_attention, q[0], k, v).shape == q.shape[1:]
+
+
+def test_held_scores_ignore_padding_broadcast_the_batch_and_allow_strict_promotion():
+    (q, k, _), v = inputs(batch=(1,), groups=2), inputs(groups=2)[2]
+    k, v = k.at[:, 5:].set(jnp.nan), v.at[:, 5:].set(jnp.nan)
+
+    def run(**options):
+        def attend(*arrays):
+            lengths = np.int32([5, 2])
+            return kb.dot_product_attention(*arrays, key_value_seq_lengths=lengths, is_causal=True, **options)
+
+        out, backward = jax.vjp(attend, q, k, v)
+        return out, backward(out)
+
+    with jax.numpy_rank_promotion("raise"):
+        assert_close(*jax.jit(lambda: (run(einsum_dot_general=jax.lax.dot_general), run()))())

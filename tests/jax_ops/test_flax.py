@@ -1,5 +1,6 @@
 """Flax's layers with keepbit's attention, `keepbit.flax.Dropout`, and patching."""
 
+import pickle
 import re
 import runpy
 from pathlib import Path
@@ -108,6 +109,12 @@ def test_patch_swaps_only_the_defaults_and_unpatch_restores_them():
     assert keepbit.flax.unpatch(model) is model and nnx.graphdef(model) == structure
 
 
+@pytest.mark.parametrize("swapped_in", [keepbit.flax.Dropout, kb.dot_product_attention])
+def test_pickles_name_public_paths(swapped_in):
+    stored = pickle.dumps(swapped_in)
+    assert b"._" not in stored and pickle.loads(stored) is swapped_in
+
+
 def test_patch_refuses_linen_with_a_pointer():
     with pytest.raises(TypeError, match="attention_fn="):
         keepbit.flax.patch(linen.Dense(3))
@@ -127,6 +134,9 @@ def test_dropouts_errors_cost_no_key():
     layer = keepbit.flax.Dropout(0.3, rngs=nnx.Rngs(0))
     with pytest.raises(TypeError, match="has type int32"):
         layer(jnp.arange(3))
+    layer.broadcast_dims = (3,)
+    with pytest.raises(ValueError, match="broadcast_dims is 3"):
+        layer(X)
     assert layer.rngs.count[...] == 0
     with pytest.raises(ValueError, match="rngs is None"):
         keepbit.flax.Dropout(0.3)(X)

@@ -54,7 +54,7 @@ def test_other_platforms_get_plain_32_bit_operators(platform):
 def test_export_with_symbolic_sizes():
     def function(x):
         out = kb.dot_product_attention(x, x, x, is_causal=True, dropout_rate=0.2, dropout_rng=1)
-        return kb.masked_softmax(kb.dropout(out, 0.1, seed=2))
+        return kb.masked_softmax(kb.dropout(out, 0.1, seed=2), axis=1, lengths=3)
 
     any_size = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, tokens, 3, 4"), "float32")
     x = normal(2, 5, 3, 4)

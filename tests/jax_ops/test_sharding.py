@@ -134,6 +134,16 @@ OPERATORS = {
         [((2, 4, 8, 4), ("a", "b")), ((2, 1, 8, 4), ("a",)), ((1, 1, 8, 3), ()), ((4, 1, 8), ("b",))],
         True,
     ),
+    "attention with shared queries": (
+        attend,
+        [((1, 4, 8, 4), (None, "b")), ((2, 2, 8, 4), ("a", "b")), ((2, 2, 8, 3), ("a", "b")), ((8,), ())],
+        True,
+    ),
+    "dropout_add split two ways": (
+        lambda x, residual: kb.dropout_add(x, residual, P, seed=SEED),
+        [((4, 6), ("a", "b")), ((4, 6), ("b", "a"))],
+        False,
+    ),
     "attention split along the sequence": (
         attend,
         [((2, 6, 8, 4), (None, "b", "a")), ((2, 3, 8, 4), (None, None, "a")), ((2, 3, 8, 3), ()), ((8,), ())],
@@ -150,6 +160,32 @@ def test_results_and_gradients_match_the_unsplit(mesh, name):
     results, moved = run_split(mesh, with_gradient(operator), *parts)
     assert_close(results, jax.jit(with_gradient(operator))(*arrays))
     assert not independent or moved <= {"all-reduce"}  # the sum for a broadcast input's gradient
+
+
+def test_grouped_heads_give_a_residual_on_explicit_axes():
+    mesh, q, kv = make_mesh(AxisType.Explicit), normal(2, 3, 4, 4), normal(2, 3, 2, 4)
+
+    def residual(attention, q, kv):
+        return attention(q, kv, kv, is_causal=True, return_residual=True)[1]
+
+    parts = [split(mesh, array, "a", None, "b") for array in (q, kv)]
+    found, _ = run_split(mesh, lambda *arrays: residual(kb.dot_product_attention, *arrays), *parts)
+    assert_close(found, jax.jit(lambda: residual(jax.nn.dot_product_attention, q, kv))())
+
+
+def test_host_queries_beside_split_keys_with_no_mesh_in_force(mesh):
+    q, kv = np.asarray(normal(1, 2, 3, 4)), normal(2, 2, 5, 4)
+    parts = split(mesh, kv, "a", "b")
+    assert_close(kb.attention(q, parts, parts), reference.attention(q, *[np.asarray(kv)] * 2).astype(q.dtype))
+
+
+def test_pmap_gives_each_device_its_box():
+    x = normal(4, 1, 10)
+
+    def drop(box):
+        return kb.dropout(box, P, seed=SEED, shard=kb.Shard((4, 10), (jax.lax.axis_index("rows"), 0)))
+
+    assert_equal(jax.pmap(drop, "rows")(x), reference.dropout(np.asarray(x), P, seed=SEED))
 
 
 def test_second_derivatives_match_the_unsplit():

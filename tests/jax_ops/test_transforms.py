@@ -217,3 +217,30 @@ def test_strict_promotion_settings_are_no_obstacle():
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         actual = jax.jit(lambda inputs: forward_mode(ours, inputs))(inputs)
     assert_close(actual, jax.jit(lambda inputs: forward_mode(plain, inputs))(inputs))
+
+
+def test_gradients_of_what_examples_with_their_own_seeds_share():
+    q, k, v, bias = inputs = [normal(*shape) for shape in OPERATORS["attention"][2]]
+
+    def attend(seed, q, k, v, bias):
+        return kb.attention(q, k, v, bias=bias, dropout_p=P, seed=seed).sum()
+
+    def total(inputs):
+        return jax.vmap(lambda seed: attend(seed, *inputs))(jnp.arange(2)).sum()
+
+    def by_reference(seed):
+        arrays = map(np.asarray, (np.ones((2, 5, 3), np.float32), q, k, v))
+        return reference.attention_backward(*arrays, bias=np.asarray(bias), dropout_p=P, seed=seed)
+
+    expected = [(a + b).astype(np.float32) for a, b in zip(by_reference(0), by_reference(1), strict=True)]
+    assert_close(jax.jit(jax.grad(total))(inputs), expected)
+
+
+@pytest.mark.parametrize("mapped", [False, True], ids=["broadcast", "unmapped"])
+def test_shared_queries_are_not_expanded(mapped):
+    q, k, v = normal(1, 2, 64, 32), normal(16, 2, 3, 32), normal(16, 2, 3, 1)
+    attend = (lambda q, k, v: jax.vmap(kb.attention, (None, 0, 0))(q[0], k, v)) if mapped else kb.attention
+    executable = jax.jit(attend).lower(q, k, v).compile()
+    assert executable.memory_analysis().temp_size_in_bytes < 2 * q.nbytes
+    expected = reference.attention(*map(np.asarray, (q, k, v)))
+    assert_close(executable(q, k, v), expected.astype(np.float32))

@@ -56,9 +56,24 @@ def with_rank(array: Given, rank: int) -> jax.Array:
     return array if array.ndim >= rank else jnp.expand_dims(array, range(rank - array.ndim))
 
 
+def unexpanded(array: Given) -> Given:
+    """Undo a host array's broadcasts, which a copy to the device would expand."""
+    if isinstance(array, jax.Array) or 0 not in array.strides:
+        return array
+    return array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
+
+
+def broadcastable(array: Given, rank: int) -> jax.Array:
+    """An argument that broadcasts to data of `rank`, with that rank."""
+    return with_rank(unexpanded(array), rank)
+
+
 def clamped_lengths(lengths: Given, size: int) -> jax.Array:
-    """Lengths in [0, size], which makes them safe to convert to JAX's default integer type."""
-    return jnp.asarray(lengths.clip(0, min(size, np.iinfo(lengths.dtype).max)).astype(int))
+    """Lengths along an axis of `size`, in JAX's default integer type."""
+    limit = np.iinfo(jax.dtypes.canonicalize_dtype(int)).max
+    if not jax.export.is_symbolic_dim(size) and size > limit:
+        raise ValueError(f"lengths count along an axis of {size}, past int32; turn on jax_enable_x64")
+    return jnp.asarray(lengths.clip(0, min(limit, np.iinfo(lengths.dtype).max)).astype(int))
 
 
 def visibility_operands(
@@ -67,10 +82,10 @@ def visibility_operands(
     """The checked masks of data of `shape`, each with the data's rank."""
     rank, operands = len(shape), {}
     if where is not None:
-        operands["where"] = with_rank(where.astype(bool), rank)
+        operands["where"] = with_rank(unexpanded(where).astype(bool), rank)
     if lengths is not None:
         aligned = aligned_lengths_shape(lengths.shape, rank, axis)
-        operands["lengths"] = clamped_lengths(lengths.reshape(aligned), shape[axis])
+        operands["lengths"] = clamped_lengths(unexpanded(lengths.reshape(aligned)), shape[axis])
     if bias is not None:
-        operands["bias"] = with_rank(bias, rank)
+        operands["bias"] = broadcastable(bias, rank)
     return operands

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from keepbit._contract.attention import AttentionOptions, check_attention
@@ -38,7 +37,7 @@ def attend(
 ) -> jax.Array:
     """Attention on checked arguments. `seed` is the seed's words."""
     scores, band, box = options.scores, options.band, options.box
-    arrays = {"q": jnp.broadcast_to(q, (*scores[:-1], q.shape[-1])), "k": k, "v": v}
+    arrays = {"q": q, "k": k, "v": v}
     arrays |= visibility_operands(scores, len(scores) - 1, where, lengths, bias)
     rank = max(len(scores), 3)
     operands = {name: with_rank(array, rank) for name, array in arrays.items()}
@@ -93,4 +92,4 @@ def attention(
         static("training", training),
         shard,
     )
-    return attend(q, k, v, *masks, options, seed_words("seed", seed, options.p))
+    return attend(q, k, v, *masks, options, seed_words("seed", seed, options.p, shard))

@@ -10,15 +10,16 @@ from keepbit import _formulas
 from keepbit._contract.attention import AttentionOptions
 from keepbit._contract.softmax import Band
 from keepbit.jax import _kernels
+from keepbit.jax._alignment import common_shape, common_splits
 from keepbit.jax._mask import Mask, from_words
 from keepbit.jax._namespace import XP
 from keepbit.jax._primitive import run
-from keepbit.jax._task import Operands, Results, Steps, Task
+from keepbit.jax._task import Operands, Results, Steps, Task, types_of
 
 
 @dataclass(frozen=True)
 class _Attention(Task):
-    """`q` has a head axis, and the result's batch axes."""
+    """`q` has a head axis. Any operand may broadcast along a batch axis."""
 
     scale: float
     band: Band
@@ -26,7 +27,8 @@ class _Attention(Task):
     heads_last: bool  # the caller's arrays are (..., Q, H, D), and are to be read in place
 
     def options(self, operands: Operands) -> AttentionOptions:
-        scores = (*operands["q"].shape[:-1], operands["k"].shape[-2])
+        q, k = operands["q"], operands["k"]
+        scores = (*common_shape(operands, q.ndim - 2), q.shape[-2], k.shape[-2])
         return AttentionOptions(scores, self.scale, self.band, 0, self.mask.p, self.mask.box(scores))
 
     def attend(self, operands: Operands) -> jax.Array:
@@ -53,18 +55,24 @@ class Attention(_Attention):
 
     def result_types(self, operands: Operands) -> Results:
         q = operands["q"]
-        rows = q.sharding.update(spec=jax.P(*q.sharding.spec[:-1], None))
+        rows = self.options(operands).scores[:-1]
+        splits = common_splits(operands, q.ndim - 1)
+        # With one query, the split found for that axis is that of the keys in `k`.
+        sharding = q.sharding.update(spec=jax.P(*splits[:-1], None if rows[-1] == 1 else splits[-1], None))
         return [
-            q.update(shape=(*q.shape[:-1], operands["v"].shape[-1]), sharding=rows),
-            q.update(shape=(*q.shape[:-1], 2), dtype=jnp.dtype(XP.compute_type(q)), sharding=rows),
+            q.update(shape=(*rows, operands["v"].shape[-1]), sharding=sharding),
+            q.update(shape=(*rows, 2), dtype=jnp.dtype(XP.compute_type(q)), sharding=sharding),
         ]
+
+    def never_broadcast(self, operands: Operands) -> set[str]:
+        return set()
 
     def formula(self, operands: Operands) -> Results:
         out = self.attend(operands)
         return [out, jnp.zeros((*out.shape[:-1], 2), XP.compute_type(out))]
 
     def kernel(self, operands: Operands) -> Results:
-        out, stats = self.result_types({name: jax.typeof(array) for name, array in operands.items()})
+        out, stats = self.result_types(types_of(operands))
         return _kernels.attention(
             operands, {"out": out, "stats": stats}, self.options(operands), self.heads_last
         )
@@ -86,7 +94,7 @@ class _Derivative(_Attention):
 
     def never_broadcast(self, operands: Operands) -> set[str]:
         # Each example has gradients of its own, and they have their inputs' shapes.
-        return {"k", "v", "out", "stats", "dy", *self.inputs, *(f"d{name}" for name in self.inputs)}
+        return {"q", "k", "v", "out", "stats", "dy", *self.inputs, *(f"d{name}" for name in self.inputs)}
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Attention with the arguments and the axis order of `jax.nn` and Flax."""
 
 import functools
+import math
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -10,16 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from keepbit._contract.arrays import INTEGERS
-from keepbit._contract.attention import check_attention
-from keepbit._contract.scalars import as_tuple, check_flag, check_integer, check_probability
+from keepbit._contract.arrays import INTEGERS, Shape, broadcasts_to, check_float
+from keepbit._contract.attention import AttentionOptions, check_attention
+from keepbit._contract.scalars import as_tuple, check_flag, check_integer, check_positive, check_probability
 from keepbit._contract.softmax import Band
 from keepbit.jax._arguments import (
+    Given,
     clamped_lengths,
     given,
     info,
-    optional_info,
     static,
+    unexpanded,
     visibility_operands,
     with_rank,
 )
@@ -35,9 +37,13 @@ def _promote(arrays: list[Any], dtype: DTypeLike | None) -> list[jax.Array]:
     return [jnp.asarray(array, dtype) for array in arrays]
 
 
+def _flag(name: str, value: Any) -> bool:
+    return check_flag(name, static(name, value))
+
+
 def _band(is_causal: Any, local_window_size: Any) -> Band:
     """Both count from the upper left, however many queries and keys there are."""
-    is_causal = check_flag("is_causal", static("is_causal", is_causal))
+    is_causal = _flag("is_causal", is_causal)
     if local_window_size is None:
         return Band(None, 0 if is_causal else None)
     sides = as_tuple(static("local_window_size", local_window_size))
@@ -52,12 +58,60 @@ def _band(is_causal: Any, local_window_size: Any) -> Band:
 
 def _goes_into_the_queries(scale: Any) -> bool:
     """`jax.nn` takes any scale, but the kernels only a static one above 0."""
+    if getattr(scale, "ndim", 0) != 0:
+        raise ValueError(f"scale has shape {scale.shape}; it must be one number")
     if isinstance(scale, jax.core.Tracer):
         return True
-    return isinstance(scale, (numbers.Real, jax.Array, np.ndarray)) and bool(np.all(np.asarray(scale) <= 0))
+    return isinstance(scale, (numbers.Real, jax.Array, np.ndarray)) and bool(np.asarray(scale) <= 0)
 
 
-def _sequence_lengths(name: str, value: Any, batch: tuple[int, ...], size: int) -> jax.Array:
+def _check_inputs(
+    q: jax.Array, k: jax.Array, v: jax.Array, scale: Any, p: float, broadcast_dropout: bool
+) -> AttentionOptions:
+    """`attention`'s checks, but for the masks, which have other names and rules here."""
+    check_float("query", info(q).dtype)
+    scale = None if scale is None else check_positive("scale", static("scale", scale))
+    try:
+        return check_attention(
+            info(q),
+            info(k),
+            info(v),
+            where=None,
+            lengths=None,
+            bias=None,
+            causal=False,
+            window=None,
+            scale=scale,
+            dropout_p=p,
+            shared_axes=tuple(range(q.ndim - 2)) if broadcast_dropout else (),
+            training=True,
+            shard=None,
+        )
+    except ValueError as error:
+        raise ValueError(f"query, key and value do not fit together. With the heads first, {error}") from None
+
+
+def _for_the_scores(name: str, value: Any, scores: Shape) -> Given:
+    """`mask` or `bias`. Unlike `where`, a mask of lower rank lines up from the end."""
+    array = given(name, value)
+    if not broadcasts_to(array.shape, scores):
+        raise ValueError(
+            f"{name} has shape {array.shape}, which does not broadcast to the scores' (..., N, T, S), "
+            f"{scores}; counted from the end, each axis must have that size or 1"
+        )
+    return unexpanded(array)
+
+
+def _bias(value: Any, scores: Shape, compute: DTypeLike) -> Given:
+    """`jax.nn` adds integers and bools too."""
+    bias = _for_the_scores("bias", value, scores)
+    if not jnp.issubdtype(bias.dtype, jnp.inexact):
+        return bias.astype(compute)
+    check_float("bias", info(bias).dtype)
+    return bias
+
+
+def _sequence_lengths(name: str, value: Any, batch: Shape, size: int) -> jax.Array:
     lengths = given(name, value)
     if lengths.dtype.name not in INTEGERS:
         raise TypeError(f"{name} has type {lengths.dtype}; convert it to an integer type")
@@ -66,9 +120,9 @@ def _sequence_lengths(name: str, value: Any, batch: tuple[int, ...], size: int) 
     return clamped_lengths(lengths, size)
 
 
-def _lengths(query: jax.Array, keys: int, query_lengths: Any, key_lengths: Any) -> jax.Array | None:
+def _lengths(scores: Shape, query_lengths: Any, key_lengths: Any) -> jax.Array | None:
     """How many keys each query sees: none, if the query is itself padding."""
-    batch, queries = query.shape[:-3], query.shape[-3]
+    batch, (queries, keys) = scores[:-3], scores[-2:]
     seen = (
         None if key_lengths is None else _sequence_lengths("key_value_seq_lengths", key_lengths, batch, keys)
     )
@@ -122,54 +176,44 @@ def dot_product_attention(
     if implementation not in (None, "xla", "cudnn"):
         raise ValueError(f"implementation is {implementation!r}; it must be None, 'xla' or 'cudnn'")
     p = check_probability("dropout_rate", static("dropout_rate", dropout_rate))
-    training = not check_flag("deterministic", static("deterministic", deterministic))
-    seed = seed_words("dropout_rng", dropout_rng, p if training else 0.0)
+    p = 0.0 if _flag("deterministic", deterministic) else p
+    return_residual = _flag("return_residual", return_residual)
+    seed = seed_words("dropout_rng", dropout_rng, p)
     einsums = check_einsums(einsum_dot_general, qk_attn_weights_einsum, attn_weights_value_einsum, precision)
 
     inputs: list[Any] = [given("query", query), given("key", key), given("value", value)]
     inputs = _promote(inputs, dtype) if promote_dtype is None else promote_dtype(inputs, dtype=dtype)
-    given_rank, result_type = max(array.ndim for array in inputs), inputs[0].dtype
-    rank = max(4, given_rank)
-    query, key, value = (with_rank(array, rank) for array in inputs)
+    given_ranks, result_type = [array.ndim for array in inputs], inputs[0].dtype
+    rank = max(4, *given_ranks)
+    q, k, v = (with_rank(array, rank).swapaxes(-2, -3) for array in inputs)
     if _goes_into_the_queries(scale):
-        query, key, value = _promote([query, key, value], XP.compute_type(query))
-        query, scale = query * jnp.asarray(scale, query.dtype), 1.0
-    where = None if mask is None else with_rank(given("mask", mask).astype(bool), rank)
-    if bias is not None:
-        bias = with_rank(given("bias", bias), rank)
-        bias = bias if jnp.issubdtype(bias.dtype, jnp.inexact) else bias.astype(XP.compute_type(query))
-    lengths = _lengths(query, key.shape[-3], query_seq_lengths, key_value_seq_lengths)
+        q, k, v = _promote([q, k, v], XP.compute_type(q))
+        q, scale = q * jnp.asarray(scale, q.dtype), 1.0
 
-    q, k, v = (array.swapaxes(-2, -3) for array in (query, key, value))
-    shared = check_flag("broadcast_dropout", static("broadcast_dropout", broadcast_dropout))
-    options = check_attention(
-        info(q),
-        info(k),
-        info(v),
-        optional_info(where),
-        optional_info(lengths),
-        optional_info(bias),
-        causal=False,
-        window=None,
-        scale=static("scale", scale),
-        dropout_p=p,
-        shared_axes=tuple(range(rank - 2)) if shared else (),
-        training=training,
-        shard=None,
-    )._replace(band=_band(is_causal, local_window_size))
+    options = _check_inputs(q, k, v, scale, p, _flag("broadcast_dropout", broadcast_dropout))
+    options, scores = options._replace(band=_band(is_causal, local_window_size)), options.scores
+    where = None if mask is None else _for_the_scores("mask", mask, scores)
+    addend = None if bias is None else _bias(bias, scores, XP.compute_type(q))
+    lengths = _lengths(scores, query_seq_lengths, key_value_seq_lengths)
+    # The result has the query's rank, unless the keys bring a batch that needs more.
+    result_rank = given_ranks[0] if math.prod(scores[:-3]) == 1 else max(given_ranks)
 
     def as_given(array: jax.Array) -> jax.Array:
-        return array.astype(result_type).reshape(array.shape[rank - given_rank :])
+        return array.astype(result_type).reshape(array.shape[rank - result_rank :])
 
     @functools.cache
     def held() -> HeldScores:
-        masks = visibility_operands(options.scores, rank - 1, where, lengths, bias)
-        return HeldScores(query, key, masks, options, einsums)
+        masks = visibility_operands(scores, rank - 1, where, lengths, addend)
+        return HeldScores(q, k, masks, options, einsums)
 
     if module is not None:
         sow(module, as_given(held().weights()))
     if einsums is None:
-        out = attend(q, k, v, where, lengths, bias, options, seed, heads_last=True).swapaxes(-2, -3)
+        out = attend(q, k, v, where, lengths, addend, options, seed, heads_last=True)
     else:
-        out = held().output(value, seed)
-    return (as_given(out), as_given(held().log_sum_exp())) if return_residual else as_given(out)
+        out = held().output(v, seed)
+    out = as_given(out.swapaxes(-2, -3))
+    return (out, as_given(held().log_sum_exp())) if return_residual else out
+
+
+dot_product_attention.__module__ = "keepbit.jax"  # a pickled layer names the public path

@@ -13,7 +13,7 @@ from keepbit._contract.bitmask import BitMask, check_bits, rebuild_bitmask
 from keepbit._contract.dropout import check_addends, check_keep, check_mask_box
 from keepbit._contract.scalars import check_flag, check_probability, check_shape
 from keepbit._contract.shard import Shard
-from keepbit.jax._arguments import given, info, optional, optional_info, static, with_rank
+from keepbit.jax._arguments import broadcastable, given, info, optional, optional_info, static
 from keepbit.jax._dropout_tasks import ApplyBits, Dropout, KeepBits
 from keepbit.jax._mask import Mask, Seed, seed_words, stream_operands
 from keepbit.jax._namespace import XP
@@ -34,7 +34,7 @@ def _check_mask(
     if not check_flag("training", static("training", training)):
         p = 0.0
     box = check_mask_box(shape, static("shared_axes", shared_axes), shard)
-    return Mask(p, box.whole), box.shape, stream_operands(box, seed_words("seed", seed, p))
+    return Mask(p, box.whole), box.shape, stream_operands(box, seed_words("seed", seed, p, shard))
 
 
 def dropout(
@@ -85,9 +85,9 @@ def dropout_add(
     x, residual, addend = given("x", x), given("residual", residual), optional("bias", bias)
     dtype = check_addends("x", info(x), info(residual), optional_info(addend))
     mask, _, stream = _check_mask(x.shape, p, seed, shared_axes, training, shard)
-    operands = {"x": jnp.asarray(x), "residual": with_rank(residual, x.ndim)}
+    operands = {"x": jnp.asarray(x), "residual": broadcastable(residual, x.ndim)}
     if addend is not None:
-        operands["bias"] = with_rank(addend, x.ndim)
+        operands["bias"] = broadcastable(addend, x.ndim)
     return run(Dropout(mask, dtype), operands | stream)[0]
 
 
@@ -124,4 +124,4 @@ def apply_mask(x: ArrayLike, keep: BitMask | ArrayLike | None, p: float) -> jax.
     keep = given("keep", keep)
     check_keep(info(keep), x.shape)
     # XLA makes one pass of this by itself.
-    return _formulas.apply_mask(XP, jnp.asarray(x), jnp.asarray(keep), p)
+    return _formulas.apply_mask(XP, jnp.asarray(x), broadcastable(keep, x.ndim), p)

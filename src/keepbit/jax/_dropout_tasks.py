@@ -23,6 +23,11 @@ def _on_other_data(task: Task, operands: Operands, x: jax.Array) -> jax.Array:
     return run(task, {"x": x} | {name: array for name, array in operands.items() if name in PER_EXAMPLE})[0]
 
 
+def _unfused(addend: jax.Array) -> jax.Array:
+    """The same values. A selection keeps a caller's product out of a fused multiply-add; a fence does not."""
+    return jnp.where(jnp.isnan(addend), jnp.nan, addend)
+
+
 @dataclass(frozen=True)
 class Dropout(Task):
     """`residual + dropout(x + bias)`, with a mask that is made again wherever it is needed."""
@@ -34,10 +39,11 @@ class Dropout(Task):
         return [operands["x"].update(dtype=jnp.dtype(self.dtype))]
 
     def formula(self, operands: Operands) -> Results:
-        x, keep = operands["x"], self.mask.keep(operands["x"].shape, operands)
-        return [
-            _formulas.dropout_add(XP, x, operands.get("residual"), operands.get("bias"), keep, self.mask.p)
-        ]
+        x, residual, bias = operands["x"], operands.get("residual"), operands.get("bias")
+        if residual is not None or bias is not None:
+            x, residual, bias = jax.tree.map(_unfused, (x, residual, bias))
+        keep = self.mask.keep(x.shape, operands)
+        return [_formulas.dropout_add(XP, x, residual, bias, keep, self.mask.p)]
 
     def kernel(self, operands: Operands) -> Results:
         return _kernels.dropout(operands, self.mask.box(operands["x"].shape), self.mask.p, self.dtype)

@@ -9,10 +9,12 @@ import jax.numpy as jnp
 
 from keepbit._contract.attention import AttentionOptions
 from keepbit._contract.softmax import SoftmaxOptions
-from keepbit._formulas.visibility import restrict
+from keepbit._formulas.attention import seeing, seen, visible_scores
+from keepbit._formulas.softmax import form_logits
 from keepbit.jax._dropout_tasks import Dropout
+from keepbit.jax._internals import einsum_through
 from keepbit.jax._mask import Mask
-from keepbit.jax._namespace import XP
+from keepbit.jax._namespace import XP, standard_promotion
 from keepbit.jax._primitive import run
 from keepbit.jax._softmax_tasks import Softmax
 from keepbit.jax._task import Operands
@@ -36,7 +38,7 @@ def check_einsums(
             "as given; pass the first two, or the third alone"
         )
     if dot_general is not None:
-        for_scores = for_values = functools.partial(jnp.einsum, precision=precision, _dot_general=dot_general)
+        for_scores = for_values = einsum_through(dot_general, precision)
     return None if for_scores is None or for_values is None else Einsums(for_scores, for_values)
 
 
@@ -47,43 +49,47 @@ def sow(module: Any, weights: jax.Array) -> None:
     module.sow(collection, "attention_weights", weights)
 
 
+def _heads_last(rows: jax.Array, dtype: Any) -> jax.Array:
+    return rows.astype(dtype).swapaxes(-2, -3)
+
+
 class HeldScores:
-    """`query`, `key` and `value` are `(..., T, N, D)`, and `masks` are from `visibility_operands`."""
+    """`q`, `k` and `v` are `attention`'s, and `masks` are from `visibility_operands`.
 
+    The einsums get the axis order and the type that Linen would give them.
+    """
+
+    @standard_promotion()
     def __init__(
-        self,
-        query: jax.Array,
-        key: jax.Array,
-        masks: Operands,
-        options: AttentionOptions,
-        einsums: Einsums | None,
+        self, q: jax.Array, k: jax.Array, masks: Operands, options: AttentionOptions, einsums: Einsums | None
     ) -> None:
-        self._masks, self._options = masks, options
-        compute = XP.compute_type(query)
+        compute = XP.compute_type(q)
         plain = functools.partial(jnp.einsum, precision="highest", preferred_element_type=compute)
-        self._einsums = einsums or Einsums(plain, plain)
-        products = self._einsums.for_scores("...qhd,...khd->...hqk", query, self._for_each_head(key))
-        self._scores = products.astype(compute)
-
-    def _for_each_head(self, grouped: jax.Array) -> jax.Array:
-        return jnp.repeat(grouped, self._options.scores[-3] // grouped.shape[-2], axis=-2)
+        self._masks, self._options, self._einsums = masks, options, einsums or Einsums(plain, plain)
+        self._bias = masks["bias"].astype(compute) if "bias" in masks else None
+        self._visible = visible_scores(
+            XP, q, masks.get("where"), masks.get("lengths"), self._bias, options._replace(p=0.0)
+        )
+        queries = _heads_last(seeing(XP, q, self._visible), q.dtype)
+        keys = _heads_last(seen(XP, k, self._visible), k.dtype)
+        self._scores = self._einsums.for_scores("...qhd,...khd->...hqk", queries, keys).astype(compute)
 
     def weights(self) -> jax.Array:
         """Before dropout, as Flax sows them."""
         softmax = Softmax(SoftmaxOptions(-1, self._options.scale, 1.0, self._options.band), log=False)
         return run(softmax, {"x": self._scores} | self._masks)[0]
 
-    def output(self, value: jax.Array, seed: Any) -> jax.Array:
+    @standard_promotion()
+    def output(self, v: jax.Array, seed: Any) -> jax.Array:
+        """`(..., H, Q, E)`, as `attention` gives it."""
         dropout = Dropout(Mask(self._options.p, self._options.box.whole), self._scores.dtype.name)
-        kept = run(dropout, {"x": self.weights(), "seed": seed})[0].astype(value.dtype)
-        return self._einsums.for_values("...hqk,...khd->...qhd", kept, self._for_each_head(value))
+        kept = run(dropout, {"x": self.weights(), "seed": seed})[0].astype(v.dtype)
+        values = _heads_last(seen(XP, v, self._visible), v.dtype)
+        out = self._einsums.for_values("...hqk,...khd->...qhd", kept, values)
+        return seeing(XP, out.swapaxes(-2, -3), self._visible)
 
+    @standard_promotion()
     def log_sum_exp(self) -> jax.Array:
         """`jax.nn`'s residual: `(..., T, N)`, with no gradient."""
-        scores, options = self._scores, self._options
-        where, lengths, bias = (self._masks.get(name) for name in ("where", "lengths", "bias"))
-        visible = restrict(
-            XP, jnp.ones_like(scores, bool), where, lengths, bias, scores.ndim - 1, options.band
-        )
-        logits = jnp.where(visible, scores * options.scale + (0.0 if bias is None else bias), -jnp.inf)
+        logits = form_logits(XP, self._scores, self._visible, self._bias, self._options.scale)
         return jax.nn.logsumexp(jax.lax.stop_gradient(logits), axis=-1).swapaxes(-1, -2)

@@ -6,12 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from keepbit.jax._internals import lower_with_devices
+from keepbit.jax._namespace import XP, standard_promotion
 from keepbit.jax._partitioning import partitioned
-from keepbit.jax._task import PER_EXAMPLE, Operands, Results, Task
+from keepbit.jax._task import PER_EXAMPLE, Operands, Results, Task, types_of
 
 
 def by_formula(task: Task, operands: Operands) -> Results:
@@ -28,34 +29,45 @@ def by_kernel(task: Task, operands: Operands) -> Results:
         for axis, size in enumerate(operands[name].shape[:-1])
         if size > 1
     ]
-    if not own_axes:
-        return task.kernel(operands)
-    axis = min(own_axes)
+    return _example_by_example(task, operands, min(own_axes)) if own_axes else task.kernel(operands)
 
-    def one_example(index: jax.Array) -> Results:
+
+def _example_by_example(task: Task, operands: Operands, axis: int) -> Results:
+    """A result that lacks the axis is the gradient of what the examples share, and so their sum."""
+    types = task.result_types(types_of(operands))
+
+    def add_example(index: jax.Array, totals: Results) -> Results:
         example = {
             name: array if array.shape[axis] == 1 else jax.lax.dynamic_index_in_dim(array, index, axis)
             for name, array in operands.items()
         }
-        return [result.squeeze(axis) for result in by_kernel(task, example)]
+        return [
+            total + result
+            if total.shape[axis] == 1
+            else jax.lax.dynamic_update_index_in_dim(total, result, index, axis)
+            for total, result in zip(totals, by_kernel(task, example), strict=True)
+        ]
 
-    count = max(array.shape[axis] for array in operands.values())
-    return [jnp.moveaxis(stacked, 0, axis) for stacked in jax.lax.map(one_example, jnp.arange(count))]
+    first = next(iter(operands.values()))  # under shard_map, the zeros must vary as the operands do
+    zeros = [
+        jnp.zeros_like(first, XP.compute_type(aval) if aval.shape[axis] == 1 else aval.dtype, aval.shape)
+        for aval in types
+    ]
+    totals = jax.lax.fori_loop(0, max(array.shape[axis] for array in operands.values()), add_example, zeros)
+    return [total.astype(aval.dtype) for total, aval in zip(totals, types, strict=True)]
 
 
 def leniently(function: Callable[..., Results], result_types: Results) -> Callable[..., Results]:
     """Free `function` from strict promotion rules, and from stating any sharding but its results'."""
     mesh = result_types[0].sharding.mesh
 
+    @standard_promotion()
     def call(*arguments: Any) -> Results:
-        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-            if not mesh.explicit_axes:
-                return function(*arguments)
-            with jax.sharding.use_abstract_mesh(mesh):
-                specs = [aval.sharding.spec for aval in result_types]
-                return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)(
-                    *arguments
-                )
+        if not mesh.explicit_axes:
+            return function(*arguments)
+        specs = [aval.sharding.spec for aval in result_types]
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=specs)(*arguments)
 
     return call
 
@@ -89,4 +101,4 @@ def register(primitive: Primitive) -> None:
     mlir.register_lowering(primitive, functools.partial(_lower, by_formula))
     mlir.register_lowering(primitive, functools.partial(_lower, by_kernel), platform="cpu")
     # custom_partitioning needs the devices, and JAX cannot see that a lowering rule will call it.
-    prim_requires_devices_during_lowering.add(primitive)
+    lower_with_devices(primitive)

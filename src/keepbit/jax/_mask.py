@@ -14,7 +14,8 @@ import numpy as np
 
 from keepbit._contract.arrays import Shape
 from keepbit._contract.dropout import MaskBox
-from keepbit._contract.scalars import check_seed
+from keepbit._contract.scalars import check_integer, check_seed
+from keepbit._contract.shard import Shard, check_shard_has_seed
 from keepbit._formulas import stream, wide
 from keepbit._formulas.wide import Wide
 from keepbit.jax._namespace import XP, repeat
@@ -57,8 +58,9 @@ def _key_words(name: str, key: jax.Array | np.ndarray) -> jax.Array:
         return jnp.asarray(key)
     if key.dtype == jnp.uint32 and key.shape == jax.eval_shape(jax.random.PRNGKey, 0).shape:
         key = jax.random.wrap_key_data(jnp.asarray(key))
-    if key.shape != () or not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-        raise (ValueError if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else TypeError)(
+    is_typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    if key.shape != () or not is_typed:
+        raise (ValueError if is_typed or key.dtype == jnp.uint32 else TypeError)(
             f"{name} has type {key.dtype} and shape {key.shape}; it must be {_SEED_SOURCES} "
             "(use jax.vmap to give each example a key of its own)"
         )
@@ -66,17 +68,22 @@ def _key_words(name: str, key: jax.Array | np.ndarray) -> jax.Array:
     return words if words.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
 
 
-def seed_words(name: str, seed: Any, p: float) -> Any:
-    """Check the seed. At `p=0` and `p=1` the mask does not depend on it, so None will do."""
+def seed_words(name: str, seed: Any, p: float, shard: Shard | None = None) -> Any:
+    """Check the seed. At `p=0` and `p=1` the mask does not depend on it, so None will do.
+
+    But a `shard` needs one whenever anything is dropped, as on every front end.
+    """
     if seed is None:
         if 0.0 < p < 1.0:
             raise ValueError(
                 f"{name} is None, but dropout at a rate of {p} needs a mask, and JAX has no global "
                 f"random state; pass {_SEED_SOURCES}"
             )
+        if p > 0.0:
+            check_shard_has_seed(shard, seed)
         return to_words(0)
     if not isinstance(seed, (jax.Array, np.ndarray)):
-        return to_words(check_seed(seed, _SEED_SOURCES))
+        return to_words(check_seed(check_integer(name, seed, _SEED_SOURCES)))
     if seed.ndim == 0 and jnp.issubdtype(seed.dtype, jnp.integer):
         return to_words(seed if isinstance(seed, jax.Array) else int(seed))
     return _key_words(name, seed)

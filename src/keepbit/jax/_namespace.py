@@ -1,7 +1,8 @@
 """`jax.numpy` as the formulas' namespace."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -30,6 +31,13 @@ class _JaxNamespace(Namespace):
 
 
 XP = _JaxNamespace(jnp)
+
+
+@contextlib.contextmanager
+def standard_promotion() -> Iterator[None]:
+    """The formulas rely on NumPy's rules, whatever stricter ones the caller has chosen."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
 
 
 def repeat(count: int, step: Callable[[jax.Array, Any], Any], state: Any, straight: bool = False) -> Any:

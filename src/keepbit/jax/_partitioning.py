@@ -11,21 +11,17 @@ from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, 
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from keepbit._contract.arrays import Shape
-from keepbit.jax._task import PER_EXAMPLE, Operands, Results, Task
+from keepbit.jax._alignment import MeshAxes, aligned_shape, common_shape, common_splits
+from keepbit.jax._task import Operands, Results, Task, types_of
 
-Splits = dict[int, tuple[str, ...]]  # the mesh axes that split each axis of the data
-
-
-def _data_shape(name: str, shape: Shape) -> Shape:
-    """The leading axes that line up with the first operand's."""
-    return shape[:-1] if name in PER_EXAMPLE else shape
+Splits = dict[int, MeshAxes]  # the mesh axes that split each axis of the data
 
 
 def _sharding_rule(axes: Sequence[int], operands: Operands, results: Results) -> SdyShardingRule:
     """Tells XLA which axes go together, so that shardings pass through the call."""
 
     def factors(name: str, shape: Shape) -> ArrayMapping:
-        lined_up = len(_data_shape(name, shape))
+        lined_up = len(aligned_shape(name, shape))
         return ArrayMapping(
             *(
                 f"axis{axis}_of_{size}" if axis in axes and axis < lined_up and size > 1 else f"{name}_{axis}"
@@ -39,17 +35,17 @@ def _sharding_rule(axes: Sequence[int], operands: Operands, results: Results) ->
     )
 
 
-def _usable_splits(mesh: Mesh, spec: PartitionSpec, axes: Sequence[int], shapes: list[Shape]) -> Splits:
-    """The first operand's splits, less those that some operand cannot follow."""
+def _count_parts(mesh: Mesh, mesh_axes: MeshAxes) -> int:
+    return math.prod(mesh.shape[name] for name in mesh_axes)
+
+
+def _usable_splits(mesh: Mesh, wanted: list[MeshAxes], axes: Sequence[int], shapes: list[Shape]) -> Splits:
+    """The wanted splits, less those that some operand cannot follow."""
     splits = {}
-    for axis, entry in enumerate(spec):
-        if entry is None or axis not in axes:
-            continue
-        mesh_axes = entry if isinstance(entry, tuple) else (entry,)
-        parts = math.prod(mesh.shape[name] for name in mesh_axes)
-        sizes = [shape[axis] for shape in shapes if axis < len(shape)]
-        if sizes[0] > 1 and all(size == 1 or size % parts == 0 for size in sizes):
-            splits[axis] = mesh_axes
+    for axis in axes:
+        sizes = [shape[axis] for shape in shapes if axis < len(shape) and shape[axis] > 1]
+        if wanted[axis] and sizes and all(size % _count_parts(mesh, wanted[axis]) == 0 for size in sizes):
+            splits[axis] = wanted[axis]
     return splits
 
 
@@ -60,7 +56,7 @@ def _sharding(mesh: Mesh, splits: Splits, shape: Shape) -> NamedSharding:
 
 
 def _on_a_part(locally: Callable, task: Task, splits: Splits, wholes: Results, operands: Operands) -> Results:
-    part = next(iter(operands.values())).shape
+    part = common_shape(operands, next(iter(operands.values())).ndim)
     steps = [(jax.lax.axis_index(names), part[axis], axis - len(part)) for axis, names in splits.items()]
     results = []
     for result, whole in zip(locally(task, task.moved(operands, steps)), wholes, strict=True):
@@ -80,15 +76,16 @@ def _digest(task: Task, names: tuple[str, ...]) -> np.ndarray:
 
 def partitioned(locally: Callable[[Task, Operands], Results], task: Task, operands: Operands) -> Results:
     names = tuple(operands)
-    shapes = [_data_shape(name, array.shape) for name, array in operands.items()]
-    axes = task.split_axes(len(shapes[0])) or ()
-    results = task.result_types({name: jax.typeof(array) for name, array in operands.items()})
+    shapes = [aligned_shape(name, array.shape) for name, array in operands.items()]
+    rank = len(shapes[0])
+    axes = task.split_axes(rank) or ()
+    results = task.result_types(types_of(operands))
 
     def named(arrays: Results) -> Operands:
         return dict(zip(names, arrays[:-1], strict=True))
 
     def partition(mesh: Mesh, arguments: Results, wholes: Results) -> tuple[Any, ...]:
-        splits = _usable_splits(mesh, arguments[0].sharding.spec, axes, shapes)
+        splits = _usable_splits(mesh, common_splits(named(arguments), rank), axes, shapes)
         return (
             mesh,
             lambda *arrays: _on_a_part(locally, task, splits, wholes, named(arrays)),

@@ -33,7 +33,12 @@ def run(task: Task, operands: Operands) -> Results:
 def spread(array: jax.Array, like: jax.Array) -> jax.Array:
     """Broadcast to the shape of `like`, and to its sharding where the mesh has explicit axes."""
     sharding = jax.typeof(like).sharding
-    return jnp.broadcast_to(array, like.shape, out_sharding=sharding if sharding.mesh.explicit_axes else None)
+    if not sharding.mesh.explicit_axes:
+        return jnp.broadcast_to(array, like.shape)
+    # A broadcast cannot also move an array that is split in another way.
+    spec = (None if size == 1 else entry for size, entry in zip(array.shape, sharding.spec, strict=True))
+    moved = jax.sharding.reshard(array, sharding.update(spec=jax.P(*spec)))
+    return jnp.broadcast_to(moved, like.shape, out_sharding=sharding)
 
 
 def _named(names: Names, values: Sequence[Any]) -> Operands:
@@ -53,6 +58,10 @@ def _run_eagerly(*arrays: jax.Array, task: Task, names: Names) -> Results:
 
 @_primitive.def_abstract_eval
 def _result_types(*avals: Any, task: Task, names: Names) -> Results:
+    # Where no mesh is set, an array that was never split has none, even beside one that was.
+    mesh = next((aval.sharding.mesh for aval in avals if not aval.sharding.mesh.empty), None)
+    if mesh is not None:
+        avals = tuple(aval.update(sharding=aval.sharding.update(mesh=mesh)) for aval in avals)
     return [aval.update(weak_type=False) for aval in task.result_types(_named(names, avals))]
 
 
@@ -92,7 +101,7 @@ def _batch(
     if all(position is None for position in positions):
         results = _primitive.bind(*arrays, task=task, names=names)
         return results, [None] * len(results)
-    full = {names[0]} | task.never_broadcast(_named(names, arrays))
+    full = task.never_broadcast(_named(names, arrays))
     operands = {
         name: jnp.expand_dims(array, 0)
         if position is None and name not in full

@@ -7,6 +7,7 @@ import jax
 
 from keepbit import _formulas
 from keepbit._contract.softmax import SoftmaxOptions
+from keepbit._formulas.softmax import times
 from keepbit.jax import _kernels
 from keepbit.jax._namespace import XP
 from keepbit.jax._primitive import run, spread
@@ -49,7 +50,7 @@ class Softmax(_AlongRows):
         compute = XP.compute_type(y)
         logits = spread(tangents["bias"].astype(compute), y)
         if "x" in tangents:
-            logits += tangents["x"].astype(compute) * options.scale
+            logits += times(XP, tangents["x"].astype(compute), options.scale)
         (dy,) = run(Jacobian(options._replace(scale=1.0), self.log), {"x": logits, "y": y.astype(compute)})
         return [dy.astype(y.dtype)]
 
@@ -70,7 +71,7 @@ class Jacobian(_AlongRows):
         return _kernels.softmax_backward(operands["x"], operands["y"], self.options_for(operands), self.log)
 
     def never_broadcast(self, operands: Operands) -> set[str]:
-        return {"y"}
+        return {"x", "y"}
 
     def cotangents(self, operands: Operands, cotangent: jax.Array) -> Operands:
         transpose = replace(self, transposed=not self.transposed)

@@ -14,12 +14,16 @@ Steps = Sequence[tuple[jax.Array, int, int]]
 PER_EXAMPLE = frozenset({"seed", "first_index", "query_start", "bits"})
 
 
+def types_of(operands: Operands) -> Operands:
+    return {name: jax.typeof(array) for name, array in operands.items()}
+
+
 class Task(ABC):
     """An operator with its static options. A task is hashable, and its operands are arrays by name.
 
-    The first operand has the full size on every leading axis. The others, but for `PER_EXAMPLE`, have
-    its rank and may broadcast. A task counts axes from the end and holds no local shape, so it stays the
-    same when `vmap` adds an axis or a device gets only a part.
+    The operands, but for `PER_EXAMPLE`, have one rank, and may broadcast along the leading axes. A task
+    counts axes from the end and holds no local shape, so it stays the same when `vmap` adds an axis or a
+    device gets only a part.
     """
 
     @abstractmethod
@@ -35,8 +39,8 @@ class Task(ABC):
         return self.formula(operands)
 
     def never_broadcast(self, operands: Operands) -> set[str]:
-        """The operands, besides the first, to which `vmap` must give its axis at full size."""
-        return set()
+        """The operands to which `vmap` must give its axis at full size. By default, the first."""
+        return {next(iter(operands))}
 
     def split_axes(self, rank: int) -> Sequence[int] | None:
         """The axes along which devices can work apart. None leaves the splitting of the formula to XLA."""
