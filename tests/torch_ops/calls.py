@@ -71,7 +71,7 @@ def _add(x, residual, bias, *, seed, training):
     return kt.dropout_add(x, residual, 0.4, training, bias=bias, seed=seed)
 
 
-def _linear(x, weight, bias, *, seed, training):
+def _linear(x, weight, bias=None, *, seed, training):
     return kt.dropout_linear(x, weight, bias, p=0.4, training=training, seed=seed)
 
 
@@ -111,6 +111,7 @@ CALLS = [
     Call("drop_path", _drop_path, lambda n: [(4 * n, 2)]),
     Call("dropout_add", _add, lambda n: [(n, 5), (n, 1), (5,)]),
     Call("dropout_linear", _linear, lambda n: [(2, n, 4), (2, 4), (2,)]),
+    Call("no_bias", _linear, lambda n: [(2, n, 4), (2, 4)]),
     Call("masked_softmax", _softmax, lambda n: [(2, n, n + 1), (n + 1,)], drops=False),
     Call("masked_log_softmax", _log_softmax, lambda n: [(n, n + 2), (n, 1)], drops=False),
     Call("attention", _attention, lambda n: [(1, 4, n, 2), (2, 2, n + 1, 2), (1, 2, n + 1, 3), (n, n + 1)]),

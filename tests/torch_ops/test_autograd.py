@@ -1,4 +1,4 @@
-"""What backward keeps; writes in place; checkpointing, autocast and inference mode."""
+"""What backward keeps; writes in place; checkpointing, autocast, inference mode and the profiler."""
 
 import pytest
 import torch
@@ -168,7 +168,7 @@ def test_autocast_lowers_only_the_matrix_products(call):
     inputs = call.inputs(dtype=torch.float32)
     y, *gradients = with_gradients(torch.autocast("cpu")(call.bound()), inputs)
     expected, *expected_gradients = with_gradients(call.bound(), inputs)
-    if call.name in ("dropout_linear", "attention", "headless", "sdpa"):
+    if call.name in ("dropout_linear", "no_bias", "attention", "headless", "sdpa"):
         assert y.dtype == torch.bfloat16
         assert_close((y.float(), gradients), (expected, expected_gradients), rtol=0.03, atol=0.03)
     else:
@@ -183,3 +183,11 @@ def test_autocast_does_not_expand_a_broadcast_cache():
     with torch.autocast("cpu"):
         assert max(_saved_bytes(lambda: kt.attention(q, k, k))) == cache.nbytes // 2
         assert torch.equal(kt.attention(q, k, k), kt.attention(q, k.contiguous(), k.contiguous()))
+
+
+@pytest.mark.parametrize("seed", [2**63 - 1, 2**63, 2**64 - 1])
+@each(drops=True)
+def test_the_profiler_can_record_any_seed(call, seed):
+    expected = with_gradients(call.bound(seed), call.inputs())
+    with torch.profiler.profile(record_shapes=True, profile_memory=True, with_flops=True):
+        assert_same(with_gradients(call.bound(seed), call.inputs()), expected)

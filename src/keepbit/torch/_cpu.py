@@ -81,7 +81,7 @@ def _contiguous_program(dtype: torch.dtype, count: int, draws: bool, has_bits: b
 
 def contiguous_dropout(x: Tensor, out: Tensor, bits: Tensor | None, p: float, seed: int | None) -> None:
     """`dropout` of a contiguous tensor with a whole mask, in few steps. With no seed, `apply_mask`."""
-    call = DropoutCall(*drop_rule(p), seed or 0, 0, x.data_ptr(), out.data_ptr(), _address(bits))
+    call = DropoutCall(*drop_rule(p), (seed or 0) % 2**64, 0, x.data_ptr(), out.data_ptr(), _address(bits))
     _run(_contiguous_program(x.dtype, x.numel(), seed is not None, bits is not None), call)
 
 

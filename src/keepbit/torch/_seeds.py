@@ -73,6 +73,11 @@ def draw_on_host() -> int:
     return high * 2**32 + low + _HALF
 
 
+def signed_seed(seed: Any) -> int:
+    """A given number as an int64, which is all that PyTorch's schemas and profiler can hold."""
+    return (check_seed(seed, _WANTED) + 2**63) % 2**64 - 2**63
+
+
 def _check_given_seed(seed: Any, like: Tensor) -> tuple[Tensor | None, int | None]:
     """Return the seed as operators take it: a tensor beside `like`, or else a signed 64-bit number."""
     if seed is None:
@@ -83,7 +88,7 @@ def _check_given_seed(seed: Any, like: Tensor) -> tuple[Tensor | None, int | Non
             "seed=keepbit.torch.draw_seed(generator), drawn outside any checkpointed function"
         )
     if not isinstance(seed, Tensor):
-        return None, (check_seed(seed, _WANTED) + 2**63) % 2**64 - 2**63
+        return None, signed_seed(seed)
     check_tensor("seed", seed)
     if seed.dtype != torch.int64:
         raise TypeError(f"seed is a tensor of type {seed.dtype}; it must be {_WANTED}")

@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from keepbit._contract.scalars import check_seed
 from keepbit.torch import _cpu
 from keepbit.torch._backend import backend_for
 from keepbit.torch._internals import OneLevelFunction, is_bare_call, is_bare_on_cpu
@@ -19,7 +18,7 @@ from keepbit.torch._operators.base import save_checked, saved_unchanged
 from keepbit.torch._operators.linear import as_rows
 from keepbit.torch._operators.masks import APPLY_MASK, Scaling, empty_bits
 from keepbit.torch._operators.plain import without_autocast
-from keepbit.torch._seeds import draw_on_host
+from keepbit.torch._seeds import draw_on_host, signed_seed
 
 _FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 
@@ -45,7 +44,7 @@ def _accepts(x: Any, p: Any, seed: Any) -> bool:
 
 
 def _resolved(seed: int | None) -> int:
-    return draw_on_host() % 2**64 if seed is None else check_seed(seed)
+    return draw_on_host() if seed is None else signed_seed(seed)
 
 
 def _masked(values: Tensor, bits: Tensor, p: float, overwrite: bool) -> Tensor:
