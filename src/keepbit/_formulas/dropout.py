@@ -1,8 +1,8 @@
 """Dropout with a bool mask."""
 
-from keepbit._contract.arrays import compute_type, promoted_type
+from keepbit._contract.arrays import compute_type, promoted_type, type_name
 from keepbit._contract.dropout import keep_scale
-from keepbit._formulas.namespace import Array, Namespace, type_name
+from keepbit._formulas.namespace import Array, Namespace
 
 
 def apply_mask(xp: Namespace, x: Array, keep: Array | None, p: float) -> Array:

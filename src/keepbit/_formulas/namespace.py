@@ -4,13 +4,9 @@ from abc import ABC, abstractmethod
 from types import ModuleType
 from typing import Any
 
-from keepbit._contract.arrays import compute_type
+from keepbit._contract.arrays import compute_type, type_name
 
 Array = Any
-
-
-def type_name(array: Array) -> str:
-    return str(array.dtype).removeprefix("torch.")
 
 
 class Namespace(ABC):

@@ -3,8 +3,9 @@
 import math
 from typing import Any
 
+from keepbit._contract.arrays import type_name
 from keepbit._contract.softmax import Band
-from keepbit._formulas.namespace import Array, Namespace, type_name
+from keepbit._formulas.namespace import Array, Namespace
 
 
 def _within_lengths(xp: Namespace, x: Array, lengths: Array, axis: int) -> Array:

@@ -1,14 +1,14 @@
 """Attention on JAX arrays."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax.typing import ArrayLike
 
+from keepbit._contract.arrays import Axes
 from keepbit._contract.attention import AttentionOptions, check_attention
 from keepbit._contract.shard import Shard
-from keepbit._contract.softmax import Band, fitted_lengths
+from keepbit._contract.softmax import Band, Causal, Window, fitted_lengths
 from keepbit.jax._arguments import (
     Given,
     given,
@@ -59,13 +59,13 @@ def attention(
     where: ArrayLike | None = None,
     *,
     lengths: ArrayLike | None = None,
-    causal: bool | str = False,
-    window: tuple[int | None, int | None] | None = None,
+    causal: Causal = False,
+    window: Window | None = None,
     bias: ArrayLike | None = None,
     scale: float | None = None,
     dropout_p: float = 0.0,
     seed: Seed | None = None,
-    shared_axes: int | Sequence[int] = (),
+    shared_axes: Axes = (),
     training: bool = True,
     shard: Shard | None = None,
 ) -> jax.Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from keepbit import _formulas
-from keepbit._contract.arrays import ArrayInfo, Shape, check_float
+from keepbit._contract.arrays import ArrayInfo, Axes, Shape, check_float
 from keepbit._contract.bitmask import BitMask, check_bits, rebuild_bitmask
 from keepbit._contract.dropout import check_addends, check_keep, check_mask_box
 from keepbit._contract.scalars import check_flag, check_probability, check_shape
@@ -42,7 +42,7 @@ def dropout(
     p: float = 0.5,
     *,
     seed: Seed | None = None,
-    shared_axes: int | Sequence[int] = (),
+    shared_axes: Axes = (),
     training: bool = True,
     shard: Shard | None = None,
 ) -> jax.Array:
@@ -74,7 +74,7 @@ def dropout_add(
     *,
     bias: ArrayLike | None = None,
     seed: Seed | None = None,
-    shared_axes: int | Sequence[int] = (),
+    shared_axes: Axes = (),
     training: bool = True,
     shard: Shard | None = None,
 ) -> jax.Array:
@@ -96,7 +96,7 @@ def keep_mask(
     p: float,
     *,
     seed: Seed | None,
-    shared_axes: int | Sequence[int] = (),
+    shared_axes: Axes = (),
     shard: Shard | None = None,
 ) -> BitMask:
     """The mask that `dropout` applies to an array of `shape`, at one bit an element."""

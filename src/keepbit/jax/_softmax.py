@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from keepbit._contract.softmax import check_softmax, fitted_lengths
+from keepbit._contract.softmax import Causal, Window, check_softmax, fitted_lengths
 from keepbit.jax._arguments import given, info, optional, optional_info, static, visibility_operands
 from keepbit.jax._primitive import run
 from keepbit.jax._softmax_tasks import Softmax
@@ -36,8 +36,8 @@ def masked_softmax(
     *,
     axis: int = -1,
     lengths: ArrayLike | None = None,
-    causal: bool | str = False,
-    window: tuple[int | None, int | None] | None = None,
+    causal: Causal = False,
+    window: Window | None = None,
     bias: ArrayLike | None = None,
     scale: float = 1.0,
     temperature: float = 1.0,
@@ -69,8 +69,8 @@ def masked_log_softmax(
     *,
     axis: int = -1,
     lengths: ArrayLike | None = None,
-    causal: bool | str = False,
-    window: tuple[int | None, int | None] | None = None,
+    causal: Causal = False,
+    window: Window | None = None,
     bias: ArrayLike | None = None,
     scale: float = 1.0,
     temperature: float = 1.0,
