@@ -64,7 +64,7 @@ def run(report: Report) -> None:
             sides = sides_of(without_lora_dropout(stock), stock, batch)
             if dtype == torch.float32:
                 cells = [
-                    *time_cells(sides, batch, 11, TIME_TARGET),
+                    *time_cells(sides, batch, 25, TIME_TARGET),
                     *memory_cells(sides, batch, at_most(1.03)),
                 ]
             else:

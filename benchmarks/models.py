@@ -48,9 +48,9 @@ class Work(NamedTuple):
 
 WORK = [
     Work("all-MiniLM-L6-v2, 4 x 512, padded", MINILM, partial(padded_text, 4, 512), 7, 1.05),
-    Work("distilgpt2, 1 x 1024", DISTILGPT2, partial(text_to_predict, 1, 1024), 3, 1.05),
-    Work("t5-small, 2 x 384, and 96 to decode", T5, partial(text_to_translate, 2, 384, 96), 9, 1.15),
-    Work("whisper-tiny at p=0.1, 30 s, and 32 to decode", WHISPER, partial(speech, 32), 3, 1.05),
+    Work("distilgpt2, 1 x 1024", DISTILGPT2, partial(text_to_predict, 1, 1024), 7, 1.05),
+    Work("t5-small, 2 x 384, and 96 to decode", T5, partial(text_to_translate, 2, 384, 96), 15, 1.15),
+    Work("whisper-tiny at p=0.1, 30 s, and 32 to decode", WHISPER, partial(speech, 32), 11, 1.05),
     Work("all-MiniLM-L6-v2, 16 x 128, padded", MINILM, partial(padded_text, 16, 128), 3, None),
     Work("distilgpt2, 16 x 128", DISTILGPT2, partial(text_to_predict, 16, 128), 1, None),
     Work("t5-small, 16 x 128, and 32 to decode", T5, partial(text_to_translate, 16, 128, 32), 1, None),

@@ -66,6 +66,18 @@ sys.exit("numba" in sys.modules)
     assert python("-c", script, **folder).returncode == 0
 
 
+def test_warmup_covers_the_kernels_that_only_pytorch_calls(tmp_path):
+    folder = {"KEEPBIT_CACHE_DIR": str(tmp_path)}
+    python("-m", "keepbit", "warmup", "--dtype", "float32", "--operator", "dropout", **folder)
+    script = """
+import sys, torch, keepbit.torch
+x, weight = torch.ones(999, 96), torch.ones(8, 96, requires_grad=True)
+keepbit.torch.dropout_linear(x, weight, p=0.1).square().sum().backward()
+sys.exit("numba" in sys.modules)
+"""
+    assert python("-c", script, **folder).returncode == 0
+
+
 def test_warmup_fails_where_the_folder_cannot_be_made(tmp_path):
     (tmp_path / "file").touch()
     result = python("-m", "keepbit", "warmup", KEEPBIT_CACHE_DIR=str(tmp_path / "file" / "cache"))

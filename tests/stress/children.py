@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+OTHER_PROCESSORS = ["NUMBA_CPU_NAME=generic", *(f"_KEEPBIT_VECTOR_BITS={bits}" for bits in (128, 256, 512))]
 
 
 def python(*arguments, **environment):

@@ -11,6 +11,8 @@ PAGE = mmap.PAGESIZE
 ROOM = 2**28  # only the pages in use take memory
 PROT_NONE = 0
 STEPS = (1, 1, 1, 2, -1, -3)
+# glibc checks each block's end when it is freed, and fills new blocks with noise.
+CHECKED_HEAP = {"LD_PRELOAD": "libc_malloc_debug.so.0", "MALLOC_CHECK_": "3", "MALLOC_PERTURB_": "165"}
 
 _libc = ctypes.CDLL(None, use_errno=True)
 

@@ -9,11 +9,8 @@ import numpy as np
 import pytest
 
 import keepbit
-from tests.stress.children import python
-from tests.stress.guards import Arena
-
-# glibc checks each block's end when it is freed, and fills new blocks with noise.
-CHECKED_HEAP = {"LD_PRELOAD": "libc_malloc_debug.so.0", "MALLOC_CHECK_": "3", "MALLOC_PERTURB_": "165"}
+from tests.stress.children import OTHER_PROCESSORS, python
+from tests.stress.guards import CHECKED_HEAP, Arena
 
 
 def campaign(tmp_path, calls, *options, **environment):
@@ -42,9 +39,7 @@ def test_100_000_calls(tmp_path):
 
 
 @pytest.mark.stress
-@pytest.mark.parametrize(
-    "setting", ["NUMBA_CPU_NAME=generic", "_KEEPBIT_VECTOR_BITS=512", "_KEEPBIT_VECTOR_BITS=128"]
-)
+@pytest.mark.parametrize("setting", OTHER_PROCESSORS)
 def test_other_processors(tmp_path, setting):
     """Dropout and its mask are judged to the bit."""
     name, value = setting.split("=")

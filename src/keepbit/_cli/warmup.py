@@ -10,6 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from keepbit._cpu import cache
+from keepbit._cpu.linear.launch import linear_backward_program, linear_program
 from keepbit._cpu.threads.records import Helper
 from keepbit._cpu.threads.teams import runner_address
 from keepbit._cpu.xla.launch import handler_address
@@ -34,6 +35,9 @@ def _compile(operators: Sequence[str], dtypes: Sequence[str]) -> None:
     for dtype in dtypes:
         for operator in operators:
             steps[f"{operator} {dtype}"] = partial(OPERATORS[operator], np.ones((2, 2), dtype))
+    if "dropout" in operators and "float32" in dtypes:
+        steps["dropout_linear"] = partial(linear_program, 1, 32, 1)
+        steps["dropout_linear's backward"] = partial(linear_backward_program, 1, 32, 1, True, 1)
     with tqdm(steps.items(), unit="step") as progress:
         for name, step in progress:
             progress.set_description(name)

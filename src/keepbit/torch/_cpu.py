@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from keepbit._contract.dropout import MaskBox
 from keepbit._contract.softmax import Band, SoftmaxOptions
 from keepbit._cpu.attention.launch import attention_call, attention_program
 from keepbit._cpu.dropout.launch import DropoutCall, drop_rule, dropout_program
+from keepbit._cpu.linear.launch import LinearCall, linear_backward_program, linear_program
 from keepbit._cpu.program import PLAN_CACHE_SIZE, Program, run
 from keepbit._cpu.softmax.launch import (
     SoftmaxBackwardCall,
@@ -83,6 +85,23 @@ def contiguous_dropout(x: Tensor, out: Tensor, bits: Tensor | None, p: float, se
     """`dropout` of a contiguous tensor with a whole mask, in few steps. With no seed, `apply_mask`."""
     call = DropoutCall(*drop_rule(p), (seed or 0) % 2**64, 0, x.data_ptr(), out.data_ptr(), _address(bits))
     _run(_contiguous_program(x.dtype, x.numel(), seed is not None, bits is not None), call)
+
+
+def narrow_linear(x: Tensor, weight: Tensor, y: Tensor, bits: Tensor | None, p: float, seed: int) -> None:
+    """`F.linear(dropout(x), weight)` on contiguous float32 tensors, of sizes that pass `is_narrow`."""
+    rank, columns = weight.shape
+    addresses = x.data_ptr(), weight.data_ptr(), _address(bits), y.data_ptr()
+    program = linear_program(x.numel() // columns, columns, rank)
+    _run(program, LinearCall(*drop_rule(p), seed % 2**64, *addresses))
+
+
+def narrow_linear_backward(
+    sizes: tuple[int, int, int], p: float, saved: Sequence[Tensor | None], gradients: Sequence[Tensor | None]
+) -> None:
+    """`saved` is `(x, weight, bits)` and `gradients` `(dy, dx, dweight)`; None is not needed."""
+    threads = framework_threads(torch.get_num_threads())
+    program = linear_backward_program(*sizes, gradients[2] is not None, threads)
+    _run(program, LinearCall(*drop_rule(p), 0, *map(_address, (*saved, None, *gradients))))
 
 
 def apply_mask(x: Tensor, out: Tensor, bits: Tensor, mask_shape: Shape, p: float) -> None:

@@ -18,7 +18,8 @@ from keepbit.torch._operators.dropout import DROPOUT, DROPOUT_WITH_BITS, dropout
 from keepbit.torch._operators.linear import DROPOUT_LINEAR, LinearCall
 from keepbit.torch._operators.masks import KEEP_MASK, Draw, device_of
 from keepbit.torch._seeds import Seed, resolve_seed
-from keepbit.torch._shortcut import try_dropout, try_dropout_linear
+from keepbit.torch._shortcut.dropout import try_dropout
+from keepbit.torch._shortcut.linear import try_dropout_linear
 from keepbit.torch._tensors import (
     autocast_type,
     check_beside,

@@ -26,18 +26,18 @@ _BYTES_AHEAD = 2048
 
 
 @traced
-def _load_word(source: Pointer) -> Value:
+def load_word(source: Pointer) -> Value:
     """The 32 elements of one mask word."""
     return load(source, 32 // lanes(source))
 
 
 @traced
-def _prefetch_word(source: Pointer) -> None:
+def prefetch_word(source: Pointer) -> None:
     prefetch(source, 32 * item_size(source))
 
 
 @traced
-def _drop(values: Value, word: Value, scale: Value) -> Value:
+def drop_word(values: Value, word: Value, scale: Value) -> Value:
     return select(from_bits(word, values), values * scale, 0.0)
 
 
@@ -48,16 +48,16 @@ def _apply_words(block: Any, first: int, end: int) -> None:
     scale = splat(keep_scale, x)
     for word in range(first, minimum(end, count)):
         at = 32 * word
-        _prefetch_word(shifted(x + at, _BYTES_AHEAD))
+        prefetch_word(shifted(x + at, _BYTES_AHEAD))
         if not streaming:
-            _prefetch_word(shifted(out + at, _BYTES_AHEAD))
-        values = _load_word(x + at)
+            prefetch_word(shifted(out + at, _BYTES_AHEAD))
+        values = load_word(x + at)
         if address(bias) != 0:
-            values += _load_word(bias + at)
-        values = _drop(values, words[word], scale)
+            values += load_word(bias + at)
+        values = drop_word(values, words[word], scale)
         if address(residual) != 0:
-            _prefetch_word(shifted(residual + at, _BYTES_AHEAD))
-            values = (rounded_as(values, out) if accumulate else values) + _load_word(residual + at)
+            prefetch_word(shifted(residual + at, _BYTES_AHEAD))
+            values = (rounded_as(values, out) if accumulate else values) + load_word(residual + at)
         put(out + at, values, streaming)
 
 

@@ -119,7 +119,12 @@ class _FusedLayer:
     """The layer, as its `forward` sees it during one call."""
 
     def __init__(self, layer: Any) -> None:
+        children = children_of(layer)
         self.layer = layer
+        self.base_layer, self.lora_B = (
+            children["base_layer"],
+            children["lora_B"],
+        )  # quicker than `__getattr__`
         self.lora_A = {name: _FusedAdapter(drop, linear) for name, drop, linear in _active_adapters(layer)}
         self.lora_dropout = dict.fromkeys(self.lora_A, _Undropped)
 

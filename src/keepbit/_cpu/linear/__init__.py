@@ -1,0 +1,1 @@
+"""Dropout inside the products of a narrow linear layer."""
