@@ -55,13 +55,13 @@ class ContiguousDropoutLinear(OneLevelFunction):
     def backward(ctx: Any, dy: Tensor) -> Any:
         x, weight, bits = saved_unchanged(ctx)
         cast = x if x is None or x.dtype == dy.dtype else x.to(dy.dtype)
+        dx = dweight = None
         if ctx.narrow_sizes and kernels_serve_backward(dy, cast, weight, bits):
             _, columns, rank = ctx.narrow_sizes
             dx = None if weight is None else dy.new_empty((*dy.shape[:-1], columns))
             dweight = None if x is None else dy.new_empty((rank, columns))
             _cpu.narrow_linear_backward(ctx.narrow_sizes, ctx.p, (cast, weight, bits), (dy, dx, dweight))
             return dx, dweight, None, None
-        dx = dweight = None
         with without_autocast(dy):
             if x is not None:
                 dweight = as_rows(dy).mT @ as_rows(masked(cast, bits, ctx.p, cast is not x))
