@@ -11,6 +11,9 @@ import keepbit.torch as kb
 CALLS = {
     "dropout": lambda x: kb.dropout(x, 0.5),
     "strided dropout": lambda x: kb.dropout(x.mT, 0.5),
+    "dropout in place": lambda x: kb.dropout(x + 1, 0.5, inplace=True),
+    "linear": lambda x: kb.dropout_linear(x, torch.ones(3, 8), p=0.5),
+    "narrow linear": lambda x: kb.dropout_linear(x.repeat(1, 1024), torch.ones(3, 8192), p=0.5),
     "softmax": kb.masked_softmax,
     "attention": lambda x: kb.attention(x, x, x),
 }
@@ -24,6 +27,22 @@ def test_a_hook_that_changes_a_saved_tensor_is_refused(name, pack):
         y = CALLS[name](x)
     with pytest.raises(RuntimeError, match="type and shape"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize(
+    "change",
+    [torch.Tensor.bfloat16, lambda dy: dy[:1].clone(), lambda dy: dy.repeat(64, 1)],
+    ids=["type", "shrunken", "grown"],
+)
+def test_a_hook_that_swaps_a_gradients_data_is_refused(name, change):
+    def swap(dy):
+        dy.data = change(dy.data)
+
+    y = CALLS[name](torch.randn(8, 8, requires_grad=True))
+    y.register_hook(swap)
+    with pytest.raises(RuntimeError, match="got a gradient of"):
+        y.backward(torch.ones_like(y))
 
 
 def test_a_mask_that_was_shortened_in_a_pytree_is_refused():

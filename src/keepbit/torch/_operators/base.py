@@ -19,6 +19,7 @@ from keepbit.torch._internals import are_bare, is_bare_call
 from keepbit.torch._operators import schema
 from keepbit.torch._operators.batching import batched_call
 from keepbit.torch._operators.plain import exports_plainly
+from keepbit.torch._operators.saving import save_checked, saved_unchanged
 from keepbit.torch._operators.storage import check_storage
 
 Tensors = Sequence[Any]  # an operator's operands in order, with None for those that are absent
@@ -146,27 +147,6 @@ def _tangent(dual: Tensor) -> Tensor:
     return torch.zeros_like(dual) if tangent is None else tangent
 
 
-def _types_and_shapes(tensors: Sequence[Tensor | None]) -> list[Any]:
-    return [None if tensor is None else (tensor.dtype, tensor.shape) for tensor in tensors]
-
-
-def save_checked(ctx: Any, tensors: Sequence[Tensor | None]) -> None:
-    """Save `tensors` for `saved_unchanged`."""
-    ctx.save_for_backward(*tensors)
-    ctx.saved_as = _types_and_shapes(tensors)
-
-
-def saved_unchanged(ctx: Any) -> tuple[Tensor, ...]:
-    """The saved tensors. Kernels trust them, and a hook or `.data =` may have swapped one for another."""
-    saved: tuple[Tensor, ...] = ctx.saved_tensors
-    if (found := _types_and_shapes(saved)) != ctx.saved_as:
-        raise RuntimeError(
-            f"the tensors saved for backward were {ctx.saved_as}, and came back as {found}; "
-            "a saved-tensor hook must restore each one's type and shape"
-        )
-    return saved
-
-
 class _Recorded(_internals.OneLevelFunction):
     """Each operator has a subclass, so that its nodes in the graph carry its name."""
 
@@ -175,7 +155,7 @@ class _Recorded(_internals.OneLevelFunction):
         operator, options, run, records, may_have_tangents = ctx.call = call
         needs = ctx.needs_input_grad[1:] if records else (False,) * len(tensors)
         results, saved = operator.record(run, options, tensors, needs)
-        save_checked(ctx, saved)
+        save_checked(ctx, saved, _as_tuple(results))
         ctx.set_materialize_grads(False)
         for index in operator.constant_results:
             ctx.mark_non_differentiable(results[index])
@@ -188,7 +168,7 @@ class _Recorded(_internals.OneLevelFunction):
         operator, needs = ctx.call.operator, ctx.needs_input_grad
         if all(grad is None for grad in grads):
             return (None,) * len(needs)
-        return None, *operator.backward(ctx.call.options, saved_unchanged(ctx), needs[1:], grads)
+        return None, *operator.backward(ctx.call.options, saved_unchanged(ctx, grads), needs[1:], grads)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> Any:

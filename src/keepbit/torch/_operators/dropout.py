@@ -12,6 +12,7 @@ from keepbit.torch._internals import are_bare, is_bare_call
 from keepbit.torch._operators.base import Operator, Run, Tensors
 from keepbit.torch._operators.masks import APPLY_MASK, Draw, Scaling, bool_mask, empty_bits, packed
 from keepbit.torch._operators.plain import XP
+from keepbit.torch._operators.saving import save_checked, saved_unchanged
 from keepbit.torch._operators.storage import check_storage
 
 
@@ -122,13 +123,13 @@ class _DropoutInPlace(torch.autograd.Function):
         # The bits leave through `made`, because a function that writes to a view may have only one result.
         made.append(_overwrite(draw, x, seed, True))
         ctx.mark_dirty(x)
-        ctx.save_for_backward(*made)
+        save_checked(ctx, made, (x,))
         ctx.scaling = Scaling(draw.box.shape, draw.p)
         return x
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        return APPLY_MASK(ctx.scaling, (dy, *ctx.saved_tensors)), None, None, None
+        return APPLY_MASK(ctx.scaling, (dy, *saved_unchanged(ctx, (dy,)))), None, None, None
 
 
 def dropout_in_place(draw: Draw, x: Tensor, seed: Tensor | None, with_bits: bool) -> Tensor | None:

@@ -7,13 +7,9 @@ from torch import Tensor
 
 from keepbit.torch import _cpu
 from keepbit.torch._internals import OneLevelFunction
-from keepbit.torch._operators.base import save_checked, saved_unchanged
 from keepbit.torch._operators.masks import empty_bits
-from keepbit.torch._shortcut.steps import (
-    accepts,
-    masked,
-    resolved,
-)
+from keepbit.torch._operators.saving import save_checked, saved_unchanged
+from keepbit.torch._shortcut.steps import accepts, masked, resolved
 
 
 class ContiguousDropout(OneLevelFunction):
@@ -21,12 +17,12 @@ class ContiguousDropout(OneLevelFunction):
     def forward(ctx: Any, x: Tensor, p: float, seed: int) -> Tensor:
         y, bits, ctx.p = torch.empty_like(x), empty_bits(x, (x.numel(),)), p
         _cpu.contiguous_dropout(x, y, bits, p, seed)
-        save_checked(ctx, (bits,))
+        save_checked(ctx, (bits,), (y,))
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        return masked(dy, saved_unchanged(ctx)[0], ctx.p, False), None, None
+        return masked(dy, saved_unchanged(ctx, (dy,))[0], ctx.p, False), None, None
 
 
 def try_dropout(x: Any, p: Any, seed: Any) -> Tensor | None:

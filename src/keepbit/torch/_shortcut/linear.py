@@ -9,10 +9,10 @@ from torch import Tensor
 from keepbit._layout.linear import is_narrow
 from keepbit.torch import _cpu
 from keepbit.torch._internals import OneLevelFunction
-from keepbit.torch._operators.base import save_checked, saved_unchanged
 from keepbit.torch._operators.linear import as_rows
 from keepbit.torch._operators.masks import empty_bits
 from keepbit.torch._operators.plain import without_autocast
+from keepbit.torch._operators.saving import save_checked, saved_unchanged
 from keepbit.torch._shortcut.steps import (
     FLOAT_TYPES,
     accepts,
@@ -48,12 +48,13 @@ class ContiguousDropoutLinear(OneLevelFunction):
     def forward(ctx: Any, x: Tensor, weight: Tensor, p: float, seed: int) -> Tensor:
         bits, needs = empty_bits(x, (x.numel(),)), ctx.needs_input_grad
         ctx.p, ctx.narrow_sizes = p, _narrow_sizes(x, weight)
-        save_checked(ctx, (x if needs[1] else None, weight if needs[0] else None, bits))
-        return _dropout_linear(x, weight, bits, p, seed, ctx.narrow_sizes is not None)
+        y = _dropout_linear(x, weight, bits, p, seed, ctx.narrow_sizes is not None)
+        save_checked(ctx, (x if needs[1] else None, weight if needs[0] else None, bits), (y,))
+        return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        x, weight, bits = saved_unchanged(ctx)
+        x, weight, bits = saved_unchanged(ctx, (dy,))
         cast = x if x is None or x.dtype == dy.dtype else x.to(dy.dtype)
         dx = dweight = None
         if ctx.narrow_sizes and kernels_serve_backward(dy, cast, weight, bits):
