@@ -76,6 +76,19 @@ def test_the_error_is_of_the_size_of_pytorchs(shape):
         assert (own - exact).norm() <= 2 * (pytorchs - exact).norm()
 
 
+@pytest.mark.parametrize("shape", [(200, 576), (2500, 96)])
+def test_the_thread_count_changes_no_bit(shape):
+    x, weight = torch.randn(shape, requires_grad=True), torch.randn(7, shape[1], requires_grad=True)
+    dy, before, results = torch.randn(shape[0], 7), torch.get_num_threads(), []
+    try:
+        for threads in (1, 2, 5):
+            torch.set_num_threads(threads)
+            results.append(step(fused, x, weight, dy))
+    finally:
+        torch.set_num_threads(before)
+    assert_same(results[1:], results[:1] * 2)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_repeats_every_bit(reentrant):
     x, weight, dy = torch.randn(200, 352), torch.randn(7, 352), torch.randn(200, 7)

@@ -18,6 +18,8 @@ def check_one_call(chance, arena):
     """Small whole numbers and a scale of 2 or 4 make every sum exact, in whatever order it is taken."""
     rows, rank = chance.randint(1, chance.choice([8, 130])), chance.randint(1, chance.choice([8, 64]))
     columns = 32 * chance.randint(1, chance.choice([10, 70]))
+    if columns <= 128:
+        rows *= chance.choice([1, 37])  # enough for several parts
     p, seed, threads = chance.choice([0.5, 0.75, 0.5, 1.0]), chance.getrandbits(64), chance.randint(1, 5)
     numbers = np.random.default_rng(seed)
 

@@ -13,12 +13,14 @@ from keepbit._layout.schedule import Schedule, carve, schedule
 BLOCK_ROWS = 24  # whole tiles of 3, 4 or 6 rows
 TILE_RANKS = 4
 FORWARD_STRIP = 1024  # long, since each of its products ends in a sum across lanes
-BACKWARD_STRIP = 256
 SUM_CHUNK = 2**15
 
 _MAX_RANK = 64  # beyond it the products are most of the work, and a BLAS does them as well
 _MIN_ELEMENTS = 2**16  # below it the kernels save too little to be worth compiling
 _MAX_COLUMNS = 2**16  # which bounds the scratch
+_MAX_BACKWARD_STRIP = 256
+_MAX_PART_ROWS = 1024  # many times the rank, so the parts' gradients are small beside `x`
+_CHUNKS_A_THREAD = 4
 _FLOAT = 4
 
 
@@ -44,15 +46,22 @@ class BackwardBuffers(NamedTuple):
 
 
 class BackwardPlan(NamedTuple):
-    """Each part of the rows makes a weight gradient of its own, and a second pass sums those in order."""
+    """Each part of the rows makes a weight gradient of its own, and a second pass sums those in order.
+
+    A chunk takes one span of a part's columns. Only the spans follow the thread count, so the bits do not.
+    """
 
     schedule: Schedule
     buffers: BackwardBuffers
     rows: int
     columns: int
     rank: int
+    parts: int
     part_rows: int
     part_size: int
+    spans: int
+    span: int
+    strip: int
 
 
 def is_narrow(rows: int, columns: int, rank: int) -> bool:
@@ -78,14 +87,20 @@ def plan_forward(rows: int, columns: int, rank: int) -> ForwardPlan:
     return ForwardPlan(passes, buffers, stream, rows, columns, rank, padded_rank)
 
 
+def _even_share(columns: int, count: int) -> int:
+    return round_up(ceil_div(columns, count), 32)
+
+
 def plan_backward(rows: int, columns: int, rank: int, wants_dweight: bool, threads: int) -> BackwardPlan:
-    part_rows = max(ceil_div(rows, threads), BLOCK_ROWS)
+    part_rows = ceil_div(rows, ceil_div(rows, _MAX_PART_ROWS))
     parts = ceil_div(rows, part_rows)
+    span = _even_share(columns, min(threads, ceil_div(_CHUNKS_A_THREAD * threads, parts)))
+    spans, strip = ceil_div(columns, span), _even_share(span, ceil_div(span, _MAX_BACKWARD_STRIP))
     # Products round their rows up to an even number.
     part_size = round_up(rank, 2) * columns if wants_dweight else 0
     buffers, own_bytes = carve(
-        BackwardBuffers, dy=(BLOCK_ROWS * rank + 1) * _FLOAT, stage=BLOCK_ROWS * BACKWARD_STRIP * _FLOAT
+        BackwardBuffers, dy=(BLOCK_ROWS * rank + 1) * _FLOAT, stage=BLOCK_ROWS * strip * _FLOAT
     )
     sums = ceil_div(rank * columns, SUM_CHUNK) if wants_dweight else 0
-    passes = schedule([parts, sums], own_bytes, parts * part_size * _FLOAT)
-    return BackwardPlan(passes, buffers, rows, columns, rank, part_rows, part_size)
+    passes = schedule([parts * spans, sums], own_bytes, parts * part_size * _FLOAT)
+    return BackwardPlan(passes, buffers, rows, columns, rank, parts, part_rows, part_size, spans, span, strip)

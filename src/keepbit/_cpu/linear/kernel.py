@@ -13,7 +13,7 @@ from keepbit._cpu.simd.bridge import hot_routine, routine, traced
 from keepbit._cpu.simd.lanes import add_lanes, item_size, lanes, minimum, multiply_add, splat
 from keepbit._cpu.simd.memory import copy_bytes, fill_bytes, load, pointer, read, store, write
 from keepbit._cpu.simd.values import I64, U32, Pointer, Value
-from keepbit._layout.linear import BACKWARD_STRIP, BLOCK_ROWS, FORWARD_STRIP, SUM_CHUNK, TILE_RANKS
+from keepbit._layout.linear import BLOCK_ROWS, FORWARD_STRIP, SUM_CHUNK, TILE_RANKS
 
 _TILE_ROWS = 4 if target.REGISTERS == 32 else 3
 
@@ -68,10 +68,10 @@ def _add_dot_products(sums: Any, dropped: Any, weight: Any, rows: int, columns: 
 
 
 @routine
-def _after_strip(block: Any, column: int, strip: int) -> Any:
-    """The strip that comes next, in this block or the one below."""
+def _after_strip(block: Any, column: int, strip: int, span: Any) -> Any:
+    """The strip of the span that comes next, in this block or the one below."""
     start, pitch = block
-    return start + (column + strip if column + strip < pitch else BLOCK_ROWS * pitch), pitch
+    return start + (column + strip if column + strip < span[1] else BLOCK_ROWS * pitch + span[0]), pitch
 
 
 @routine
@@ -90,7 +90,7 @@ def linear(plan: Any, call: Any, chunk: int, scratch: Any, element: Any) -> None
     fill_bytes(sums[0], 0, BLOCK_ROWS * sums[1] * size)
     for column in range(0, columns, FORWARD_STRIP):
         width, keep = minimum(FORWARD_STRIP, columns - column), (words + (column >> 5), columns >> 5)
-        ahead = _after_strip((x, columns), column, FORWARD_STRIP)
+        ahead = _after_strip((x, columns), column, FORWARD_STRIP, (0, columns))
         _drop_strip(dropped, (x + column, columns), keep, rows, width, call.keep_scale, ahead)
         _add_dot_products(sums, dropped, (weight + column, columns), rows, width, rank)
     for row in range(rows):
@@ -99,33 +99,33 @@ def linear(plan: Any, call: Any, chunk: int, scratch: Any, element: Any) -> None
 
 @routine
 def _backward_block(
-    plan: Any, call: Any, own: int, dweight: Any, first: int, rows: int, adding: bool
+    plan: Any, call: Any, own: int, dweight: Any, first: int, rows: int, span: Any, adding: bool
 ) -> None:
     columns, rank, scale, size = plan.columns, plan.rank, call.keep_scale, item_size(dweight)
     x, dx = pointer(dweight, call.x) + first * columns, pointer(dweight, call.dx) + first * columns
     words = pointer(U32, call.bits + (first * columns >> 3))
-    stage = pointer(dweight, own + plan.buffers.stage), minimum(columns, BACKWARD_STRIP)
+    stage = pointer(dweight, own + plan.buffers.stage), plan.strip
     dy = pointer(dweight, own + plan.buffers.dy), rank  # a copy, which the products may read past
     copy_bytes(dy[0], call.dy + first * rank * size, rows * rank * size)
-    for column in range(0, columns, BACKWARD_STRIP):
-        width, keep = minimum(BACKWARD_STRIP, columns - column), (words + (column >> 5), columns >> 5)
+    for column in range(span[0], span[1], plan.strip):
+        width, keep = minimum(plan.strip, span[1] - column), (words + (column >> 5), columns >> 5)
         if call.dweight != 0:
-            ahead = _after_strip((x, columns), column, BACKWARD_STRIP)
+            ahead = _after_strip((x, columns), column, plan.strip, span)
             _drop_strip(stage, (x + column, columns), keep, rows, width, scale, ahead)
             multiply((dweight + column, columns), dy, stage, rank, (width, rows, adding), TRANSPOSED)
         if call.dx != 0:
             weight = pointer(dweight, call.weight) + column, columns
             multiply(stage, dy, weight, rows, (width, rank, False), AS_IS)
-            ahead = _after_strip((dx, columns), column, BACKWARD_STRIP)
+            ahead = _after_strip((dx, columns), column, plan.strip, span)
             _drop_strip((dx + column, columns), stage, keep, rows, width, scale, ahead)
 
 
 @routine
 def _sum_parts(plan: Any, dweight: Any, parts: Any, first: int) -> None:
-    count, end = plan.schedule.pass_ends[0], minimum(first + SUM_CHUNK, plan.rank * plan.columns)
+    end = minimum(first + SUM_CHUNK, plan.rank * plan.columns)
     for at in range(first, end, 32):
         total = load_word(parts + at)
-        for part in range(1, count):
+        for part in range(1, plan.parts):
             total += load_word(parts + (part * plan.part_size + at))
         store(dweight + at, total)
 
@@ -134,10 +134,13 @@ def _sum_parts(plan: Any, dweight: Any, parts: Any, first: int) -> None:
 def linear_backward(plan: Any, call: Any, chunk: int, scratch: Any, element: Any) -> None:
     parts, count = pointer(element, scratch.shared), plan.schedule.pass_ends[0]
     if chunk < count:
-        start, own_dweight = chunk * plan.part_rows, parts + chunk * plan.part_size
+        part = chunk // plan.spans
+        left = (chunk - part * plan.spans) * plan.span
+        span = left, minimum(left + plan.span, plan.columns)
+        start, own_dweight = part * plan.part_rows, parts + part * plan.part_size
         end = minimum(start + plan.part_rows, plan.rows)
         for first in range(start, end, BLOCK_ROWS):
             rows = minimum(BLOCK_ROWS, end - first)
-            _backward_block(plan, call, scratch.own, own_dweight, first, rows, first != start)
+            _backward_block(plan, call, scratch.own, own_dweight, first, rows, span, first != start)
     else:
         _sum_parts(plan, pointer(element, call.dweight), parts, (chunk - count) * SUM_CHUNK)
