@@ -63,7 +63,8 @@ def test_export_with_symbolic_sizes():
 
 def test_a_lack_of_scratch_memory_is_an_xla_error():
     program = dropout_program(None, None, None, None, (8,), (8,), True)
-    greedy = program._replace(plan=records.pack(AnyPlan(schedule([1], own_bytes=0, shared_bytes=2**60))))
+    too_large = schedule([1], own_bytes=0)._replace(shared_bytes=2**60)  # past the planner's own check
+    greedy = program._replace(plan=records.pack(AnyPlan(too_large)))
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"RESOURCE_EXHAUSTED.*scratch memory"):
         jax.block_until_ready(
             custom_call(
