@@ -21,9 +21,9 @@ from tests.operators.strategies import attention_cases, layouts
 with_and_without_dropout = pytest.mark.parametrize("drop", [{}, DROP], ids=["p=0", "p=0.3"])
 
 
-def results(front, arguments):
+def results(front, arguments, dy_layout="contiguous"):
     out, backward = front.attention(**arguments)
-    return out, *backward(cases.output_gradient(out))
+    return out, *backward(cases.lay_out(cases.output_gradient(out), dy_layout))
 
 
 def check(front, arguments, dy_layout="contiguous"):
@@ -44,7 +44,15 @@ def test_attention(front, case):
 @settings(max_examples=80)
 @given(attention_cases(), layouts)
 def test_any_mix_of_options(front, case, dy_layout):
-    check(front, case.arguments(), dy_layout)
+    arguments = case.arguments()
+    if case.recipe["q"].layout != "broadcast_last":
+        check(front, arguments, dy_layout)
+        return
+    # Equal columns round alike, so the plain error of one case is no yardstick: PyTorch often fails it.
+    # Their accuracy is pooled over many heads, in `test_the_error_is_at_most_twice_pytorchs`.
+    dense = {**arguments, **{name: arguments[name].copy() for name in "qkv"}}
+    for pair in zip(results(front, arguments, dy_layout), results(front, dense, dy_layout), strict=True):
+        assert_same_bits(*pair)
 
 
 @settings(max_examples=30)
@@ -78,8 +86,10 @@ def test_fused_and_step_by_step_agree(seed):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize(("queries", "keys", "size"), [(197, 197, 32), (512, 512, 64), (16, 4000, 128)])
-def test_the_error_is_at_most_twice_pytorchs(dtype, queries, keys, size):
-    arguments = attention_case(queries, keys, heads=(1, 2), sizes=(size, size), dtype=dtype).arguments()
+@pytest.mark.parametrize(("layout", "heads"), [("contiguous", (1, 2)), ("broadcast_last", (4, 4))])
+def test_the_error_is_at_most_twice_pytorchs(dtype, queries, keys, size, layout, heads):
+    case = attention_case(queries, keys, heads=heads, sizes=(size, size), dtype=dtype, layout=layout)
+    arguments = case.arguments()
     dy = cases.output_gradient(arguments["q"])
     exact = reference.attention(**arguments), *reference.attention_backward(dy, **arguments)[:3]
 
