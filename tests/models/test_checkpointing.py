@@ -1,6 +1,9 @@
 """No kind of checkpoint may give a gradient that belongs to another mask than the output."""
 
+import ast
 import gc
+import inspect
+import re
 import weakref
 from functools import partial
 
@@ -247,3 +250,27 @@ def test_a_checkpoint_still_frees_its_activations(reentrant):
         assert y.requires_grad and [activation() for activation in activations] == [None, None]
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("reentrant", "name"),
+    [(False, "gen"), (False, "new_frame"), (False, "recompute_fn"), (True, "run_function")],
+)
+def test_a_checkpoint_whose_insides_have_changed_leaves_bare_calls_to_pytorch(reentrant, name, monkeypatch):
+    module = torch.utils.checkpoint
+    for existing, value in list(vars(module).items()):
+        monkeypatch.setattr(module, existing, value)  # so that each is put back
+    definitions = [node for node in ast.parse(inspect.getsource(module)).body if name in ast.unparse(node)]
+    exec(re.sub(rf"\b{name}\b", "renamed", "\n".join(map(ast.unparse, definitions))), vars(module))
+    model = kb.patch(Block(inner=partial(module.checkpoint, use_reentrant=reentrant)))
+    left = [site for site in kb.coverage(model, **BATCH) if site.served_by == "torch"]
+    assert [site.p for site in left] == [0.4, 0.1] and all("heckpoint" in site.reason for site in left)
+    assert_gradient_fits_the_output(model)
+
+
+def test_a_plain_dropout_in_a_reentrant_checkpoint_refuses_to_run_again_after_unpatch():
+    model = kb.patch(nn.Dropout())
+    y = checkpoint(model, BATCH["x"].clone().requires_grad_(), use_reentrant=True)
+    kb.unpatch(model)
+    with pytest.raises(RuntimeError, match="call backward first"):
+        y.sum().backward()

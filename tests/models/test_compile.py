@@ -121,8 +121,115 @@ def test_patch_after_compile():
 
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("strict", [False, True])
-def test_export(training, strict):
-    model = kb.patch(Block()).train(training)
-    program = torch.export.export(model, (), BATCH, strict=strict)
-    assert ("keepbit" in program.graph_module.code) == training
-    torch.testing.assert_close(output(program.module(), BATCH), output(model, BATCH))
+def test_export_gives_the_stock_models_program(training, strict):
+    stock, patched = (
+        torch.export.export(change(Block()).train(training), (), BATCH, strict=strict)
+        for change in (kb.unpatch, kb.patch)
+    )
+    assert [node.target for node in patched.graph.nodes if node.op == "call_function"] == [
+        node.target for node in stock.graph.nodes if node.op == "call_function"
+    ]
+    assert torch.equal(output(patched.module(), BATCH), output(stock.module(), BATCH))
+
+
+def test_a_graph_pass_finds_the_exported_dropout():
+    exported = torch.export.export(kb.patch(nn.Dropout()), (torch.ones(64),)).module()
+    assert not exported(torch.ones(64)).all()
+    for node in exported.graph.find_nodes(op="call_function", target=torch.ops.aten.dropout.default):
+        node.update_arg(2, False)  # as `move_exported_model_to_eval` does
+    exported.recompile()
+    assert torch.equal(exported(torch.ones(64)), torch.ones(64))
+
+
+def test_a_direct_call_in_a_patched_model_still_exports_as_keepbits():
+    program = torch.export.export(kb.patch(nn.Sequential(kb.Dropout())), (torch.ones(64),))
+    assert program.graph.find_nodes(op="call_function", target=torch.ops.keepbit.dropout.default)
+
+
+def new_class(breaks=False):
+    """A class with code of its own, as each one in a file has."""
+    source = f"""
+def forward(self, x):
+    x = F.dropout(self.drop(x.sin()), 0.1, self.training)
+    {"torch._dynamo.graph_break()" if breaks else "pass"}
+    return x + F.dropout(self.drop(x), 0.1, self.training)
+"""
+    namespace = dict(globals())
+    exec(source, namespace)
+    return type("Layer", (Residual,), {"forward": namespace["forward"]})
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.drop = nn.Dropout(0.1)
+
+    def forward(self, x):
+        return x + self.drop(x)
+
+
+def like_blocks(change, **options):
+    model = change(nn.Sequential(*(Residual() for _ in range(12))))
+    for block in model:
+        block.compile(fullgraph=True, **options)
+    return [model]
+
+
+def ten_classes(change, **options):
+    return [torch.compile(change(new_class()()), fullgraph=True, **options) for _ in range(10)]
+
+
+def twelve_broken_classes(change, **options):
+    return [torch.compile(change(nn.Sequential(*(new_class(breaks=True)() for _ in range(12)))), **options)]
+
+
+def dropouts_of_many_rates_after_a_break(change, **options):
+    layers = [new_class(breaks=True)(), *(nn.Dropout(rate / 100) for rate in range(1, 13))]
+    return [torch.compile(change(nn.Sequential(*layers)), **options)]
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    "compiled", [like_blocks, ten_classes, twelve_broken_classes, dropouts_of_many_rates_after_a_break]
+)
+def test_as_many_graphs_as_the_stock_model(compiled, training):
+    def graphs_of(change):
+        graphs = []
+        torch.compiler.reset()
+        with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+            for model in compiled(change, backend=lambda graph, _: graphs.append(graph.code) or graph):
+                model.train(training)(torch.ones(64, requires_grad=True))
+        return graphs
+
+    patched = graphs_of(kb.patch)
+    assert len(patched) == len(graphs_of(kb.unpatch))
+    assert all("keepbit" in code and "functional.dropout" not in code for code in patched) == training
+
+
+def test_compiled_code_may_ask_for_a_modules_class():
+    class Asks(Residual):
+        def forward(self, x):
+            is_dropout = isinstance(self.drop, nn.Dropout) and self.drop.__class__.__name__ == "Dropout"
+            return super().forward(x) * (is_dropout and type(self.drop) == nn.Dropout)  # noqa: E721
+
+    model, batch = kb.patch(Asks()), {"x": torch.ones(64)}
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    assert torch.equal(output(compiled, batch), output(model, batch)) and output(model, batch).all()
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_seeded_block_gives_compiled_code_the_eager_masks_and_one_graph(checkpointed):
+    model, graphs = Block().eval(), []
+
+    def record(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    compiled, results = torch.compile(model, fullgraph=True, backend=record), []
+    for function, seed in ((model, 5), (compiled, 5), (compiled, 6)):
+        x = BATCH["x"].clone().requires_grad_()
+        with kb.mc_dropout(model, seed=seed):
+            y = checkpoint(function, x, use_reentrant=False) if checkpointed else function(x)
+            results.append((y, *torch.autograd.grad(y.square().sum(), x), function(x)))
+    torch.testing.assert_close(results[0], results[1])
+    assert not torch.allclose(results[1][0], results[2][0]) and len(graphs) == 1

@@ -6,6 +6,7 @@ import pickle
 import pickletools
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,14 +19,8 @@ from tests.models.families import build, each
 from tests.models.observing import masks_drawn, output
 
 STORED = Path(__file__).with_name("patched_by_0.1.0.pickle")
-STORED_NAMES = {
-    "keepbit.torch._models.forward",
-    "PatchedForward",
-    "replicate",
-    "module",
-    "replaced",
-    "patched",
-}
+STORED_WRAPPED = Path(__file__).with_name("wrapped_by_0.1.0.pt")
+STORED_SUBCLASSES = Path(__file__).with_name("patched_with_subclasses.pickle")
 
 LOAD_AND_RUN = """
 import sys, torch
@@ -70,12 +65,45 @@ def test_a_pickle_from_the_first_release_loads():
     assert "keepbit" not in str(strings_in(model))
 
 
+def test_a_pickle_from_the_first_release_takes_todays_form():
+    model, fresh = pickle.loads(STORED.read_bytes()), kb.patch(nn.Sequential(nn.Dropout(), nn.Dropout1d()))
+    for old, new in zip(model.modules(), fresh.modules(), strict=True):
+        assert type(old) is type(new) and set(vars(old)) <= set(vars(new))
+
+
+@pytest.mark.parametrize(
+    ("name", "served_by"),
+    [
+        ("wrapped, then patched", "keepbit"),
+        ("patched, then wrapped", "keepbit"),
+        ("patched, wrapped and unpatched", "torch"),
+        ("copied in mc_dropout", "torch"),
+        ("forward alone", "keepbit"),
+    ],
+)
+@pytest.mark.parametrize("duplicate", [lambda layer: layer, lambda layer: pickle.loads(pickle.dumps(layer))])
+def test_the_first_releases_pickles_of_a_wrapped_forward_load(name, served_by, duplicate):
+    """Each is a `MultiheadAttention(2, 1, dropout=0.5)`. The wrapper is a `partial`."""
+    layer = duplicate(torch.load(STORED_WRAPPED, weights_only=False)[name])
+    assert masks_drawn(layer, dict.fromkeys(("query", "key", "value"), torch.ones(3, 2))) == {served_by: 1}
+
+
+def with_a_forward_of_its_own():
+    model = nn.Sequential(nn.Dropout(0.25), nn.Dropout())
+    model[1].forward = partial(torch.nn.functional.dropout, p=0.1)
+    return model
+
+
+def test_a_pickle_with_subclasses_loads():
+    """`patch(with_a_forward_of_its_own())`. Never make this file again: add another."""
+    model = pickle.loads(STORED_SUBCLASSES.read_bytes())
+    assert [site[2:4] for site in kb.coverage(model, torch.ones(8))] == [(0.25, "keepbit"), (0.1, "keepbit")]
+    assert "keepbit" not in str(strings_in(kb.unpatch(model)))
+
+
 def test_a_pickle_gains_only_the_names_that_the_stored_one_pins():
-    model = nn.Sequential(nn.Dropout())
-    stock = strings_in(model)
-    added = strings_in(kb.patch(model)) - stock
-    assert added == STORED_NAMES | {"forward", "_replicate_for_data_parallel", "builtins", "getattr"}
-    assert all(name.encode() in STORED.read_bytes() for name in added)
+    added = strings_in(kb.patch(with_a_forward_of_its_own())) - strings_in(with_a_forward_of_its_own())
+    assert added and all(name.encode() in STORED_SUBCLASSES.read_bytes() for name in added)
 
 
 def test_a_data_parallel_replica_computes_with_its_own_weights():

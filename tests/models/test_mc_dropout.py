@@ -12,7 +12,7 @@ from tests.models.families import build, each
 from tests.models.observing import masks_drawn, output
 
 pytestmark = [
-    pytest.mark.filterwarnings("error:mc_dropout drew no mask"),
+    pytest.mark.filterwarnings("error:mc_dropout"),
     pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors"),
 ]
 ONES = {"input": torch.ones(8, 8)}

@@ -88,10 +88,10 @@ def test_eval_output_is_the_same_to_the_bit(family, grad):
 def test_unpatch_leaves_no_trace(family):
     model, batch = build(family)
     expected = output(model, batch)
-    attributes = [set(vars(module)) for module in model.modules()]
+    attributes = [(id(type(module)), set(vars(module))) for module in model.modules()]
     step(kb.patch(kb.patch(model)), batch)
     assert kb.unpatch(model) is model
-    assert [set(vars(module)) for module in model.modules()] == attributes
+    assert [(id(type(module)), set(vars(module))) for module in model.modules()] == attributes
     assert torch.equal(output(model, batch), expected)
 
 
@@ -190,9 +190,9 @@ def test_a_training_part_of_an_eval_model_is_served():
 
 def test_patching_again_covers_new_modules_and_leaves_the_rest():
     model = kb.patch(nn.Sequential(nn.Dropout()))
-    first = model[0].forward
+    first = type(model[0])
     kb.patch(model.append(nn.Dropout()))
-    assert model[0].forward is first
+    assert type(model[0]) is first
     assert masks_drawn(model[1], {"input": torch.ones(8)}) == {"keepbit": 1}
 
 

@@ -7,6 +7,7 @@ from keepbit._contract.arrays import Axes
 from keepbit._contract.attention import check_attention
 from keepbit._contract.shard import Shard
 from keepbit._contract.softmax import Causal, Window, aligned_lengths
+from keepbit.torch._modes import adjusted, count_modes
 from keepbit.torch._operators.attention import ATTENTION, AttentionCall
 from keepbit.torch._seeds import Seed, resolve_seed
 from keepbit.torch._softmax import Lengths, lengths_beside
@@ -59,6 +60,8 @@ def attention(
     `training` and `shard` are `dropout`'s. All speak of the scores, `(..., H, Q, K)`. `scale` defaults to
     `1 / sqrt(D)`. A query that sees nothing gives zeros.
     """
+    if count_modes():
+        dropout_p, training, seed = adjusted(q, dropout_p, training, seed)
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         check_tensor(name, tensor)
     lengths = lengths_beside(q, lengths)

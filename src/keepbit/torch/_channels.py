@@ -131,7 +131,7 @@ def drop_path(
     p = namesake_probability("p", p)
     scale_by_keep = check_flag("scale_by_keep", scale_by_keep)
     if not (check_flag("training", training) and p > 0.0):
-        return dropout(input, p, training, seed=seed, shard=shard)
+        return dropout(input, 0.0, False, seed=seed, shard=shard)  # only checks, in mc_dropout too
     check_tensor("input", input)
     check_float("input", type_name(input))
     draw, seed_tensor = draw_for(input, p, seed, tuple(range(1, input.ndim)), shard)

@@ -14,6 +14,7 @@ from keepbit._contract.scalars import as_tuple, check_flag, check_probability
 from keepbit._contract.shard import Shard
 from keepbit._layout.overlap import overlaps_itself
 from keepbit.torch._internals import is_bare_call
+from keepbit.torch._modes import adjusted, count_modes
 from keepbit.torch._operators.dropout import DROPOUT, DROPOUT_WITH_BITS, dropout_in_place
 from keepbit.torch._operators.linear import DROPOUT_LINEAR, LinearCall
 from keepbit.torch._operators.masks import KEEP_MASK, Draw, device_of
@@ -116,6 +117,8 @@ def dropout(
         shard: Where `input` lies in a larger whole, whose mask it then gets. It needs a `seed`.
         return_mask: Return `(output, keep)`, where `keep` is a `BitMask`, or None in eval.
     """
+    if count_modes():
+        p, training, seed = adjusted(input, p, training, seed)
     if training is True and inplace is False and return_mask is False and is_whole_mask(shared_axes, shard):
         y = try_dropout(input, p, seed)
         if y is not None:
@@ -185,6 +188,8 @@ def dropout_add(
     `residual` and `bias` broadcast to `input`. The result has the promoted type of the three, so a float32
     residual stays float32 under autocast. The other arguments are `dropout`'s.
     """
+    if count_modes():
+        p, training, seed = adjusted(input, p, training, seed)
     check_tensor("input", input)
     check_tensor("residual", residual)
     check_beside("input", input, residual=residual, bias=bias)
@@ -211,6 +216,8 @@ def dropout_linear(
     Backward keeps `input` as it came, the weight and one bit an element. `weight` is
     `(out_features, in_features)`. The keywords are `dropout`'s, and speak of `input`.
     """
+    if count_modes():
+        p, training, seed = adjusted(input, p, training, seed)
     if training is True and bias is None and is_whole_mask(shared_axes, shard):
         y = try_dropout_linear(input, weight, p, seed)
         if y is not None:

@@ -3,37 +3,22 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet, _dispatch_keys, _dispatch_tls_local_include_set
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.fx import _symbolic_trace
 from torch.fx.traceback import get_current_meta
 from torch.nn import Parameter
 from torch.utils import _pytree
 
-__all__ = [
-    "NATIVE_LIBRARY",
-    "TRACER_TYPES",
-    "OneLevelFunction",
-    "are_bare",
-    "below_autograd",
-    "broadcast",
-    "checkpoints_are_allowed",
-    "forward_mode",
-    "forward_mode_is_enabled",
-    "is_bare_call",
-    "is_bare_on_cpu",
-    "is_pending_collective",
-    "may_recompute_anything",
-    "one_transform_level",
-    "overrides_operators",
-    "register_tree",
-]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # What compile and export put in the place of a plain tensor.
 TRACER_TYPES = (FakeTensor, FunctionalTensor)
@@ -43,6 +28,7 @@ NATIVE_LIBRARY = torch._C.__file__  # it links PyTorch's OpenMP
 forward_mode = forward_ad._set_fwd_grad_enabled
 forward_mode_is_enabled = torch._C._is_fwd_grad_enabled
 checkpoints_are_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
+is_transformed = torch._C._are_functorch_transforms_active
 one_transform_level = enable_single_level_autograd_function
 
 
@@ -64,6 +50,44 @@ def is_bare_call() -> bool:
         or _dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_KEYS
         or forward_ad._current_level >= 0
     )
+
+
+def is_exporting() -> bool:
+    """Under the compiler of PyTorch 2.11, `torch.compiler.is_exporting` always says True."""
+    return torch.compiler._is_exporting_flag
+
+
+def is_fx_tracing() -> bool:
+    return _symbolic_trace._is_fx_tracing_flag and not torch.compiler.is_compiling()
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_in_autograd_function() -> bool:
+    """Whether the `forward` of one is running. That turns forward mode off, where `no_grad` does not."""
+    return not (forward_mode_is_enabled() or torch.is_inference_mode_enabled())
+
+
+def may_run_again() -> bool:
+    """Whether a checkpoint may be running. Each is an autograd function, or has saved-tensor hooks."""
+    return is_in_autograd_function() or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def passes_to_compiler(function: Function) -> Function:
+    """The compiler may trace through it, but never starts at it. It may start at what the function calls.
+
+    Otherwise all models would share this function's budget of recompiles.
+    """
+    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT))
+    return function
+
+
+def runs_uncompiled(function: Function) -> Function:
+    """The compiler may trace through it, but starts neither at it nor at anything that it calls."""
+    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+    return function
 
 
 def are_bare(tensors: Sequence[Tensor | None]) -> bool:

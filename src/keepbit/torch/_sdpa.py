@@ -11,8 +11,17 @@ from keepbit._contract.scalars import check_flag, check_real
 from keepbit._contract.shard import Shard
 from keepbit.torch._attention import attention
 from keepbit.torch._dropout import namesake_probability
+from keepbit.torch._sdpa_layout import is_fused
 from keepbit.torch._seeds import Seed
-from keepbit.torch._tensors import OperandError, refuse_keywords, type_name, uncovered, with_rank
+from keepbit.torch._tensors import (
+    OperandError,
+    is_dtensor,
+    refuse_keywords,
+    type_name,
+    uncovered,
+    with_rank,
+    without_broadcast,
+)
 
 
 def _heads(tensor: Tensor) -> int:
@@ -73,11 +82,18 @@ def _broadcast_heads(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
     return _with_heads(q, heads), _with_heads(k, groups), _with_heads(v, groups)
 
 
-def _where_and_bias(attn_mask: Tensor | None, rank: int) -> tuple[Tensor | None, Tensor | None]:
+def _own_copy(mask: Tensor) -> Tensor:
+    """PyTorch's backward keeps a copy too, so callers edit their masks, or make them in inference mode."""
+    return mask.clone() if is_dtensor(mask) else without_broadcast(mask).clone().expand(mask.shape)
+
+
+def _where_and_bias(
+    attn_mask: Tensor | None, rank: int, for_backward: bool
+) -> tuple[Tensor | None, Tensor | None]:
     if attn_mask is None:
         return None, None
     if attn_mask.dtype == torch.bool:
-        return with_rank(attn_mask, rank), None
+        return with_rank(_own_copy(attn_mask) if for_backward else attn_mask, rank), None
     if not attn_mask.is_floating_point():
         raise TypeError(
             f"attn_mask has type {type_name(attn_mask)}; it must be bool (true is visible), as "
@@ -104,6 +120,7 @@ def scaled_dot_product_attention(
     The arguments mean what PyTorch's do. In a bool `attn_mask` true is visible, and a float one is added
     to the scores, so zeros and ones in it hide nothing. `is_causal` is upper left, and applies together
     with a mask. `dropout_p` applies in eval too: pass 0 there. `seed` and `shard` are `attention`'s.
+    On the CPU the result has the strides that PyTorch's has at `dropout_p=0`.
 
     A call that no kernel covers goes to PyTorch's function, or is refused if it has `seed` or `shard`.
     """
@@ -116,8 +133,9 @@ def scaled_dot_product_attention(
             query, key, value, attn_mask, p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
     q, k, v = _broadcast_heads(query, key, value, enable_gqa)
-    where, bias = _where_and_bias(attn_mask, q.ndim)
-    return attention(
+    for_backward = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    where, bias = _where_and_bias(attn_mask, q.ndim, for_backward)
+    out = attention(
         *(q, k, v, where),
         causal="upper_left" if is_causal else False,
         bias=bias,
@@ -126,3 +144,4 @@ def scaled_dot_product_attention(
         seed=seed,
         shard=shard,
     )
+    return out if not out.is_cpu or is_fused(query, key, value, attn_mask, enable_gqa) else out.contiguous()

@@ -106,6 +106,12 @@ def _check_given_seed(seed: Any, like: Tensor) -> tuple[Tensor | None, int | Non
     return seed.clone().to(like.device, non_blocking=True), 0  # a pinned seed may be stepped meanwhile
 
 
+def seed_on_host(seed: Any) -> int:
+    """A given seed as a number, wherever it lies."""
+    tensor, number = _check_given_seed(seed, seed if isinstance(seed, Tensor) else _HOST.halves)
+    return int(tensor) if tensor is not None else number or 0
+
+
 def resolve_seed(seed: Any, like: Tensor, p: float, shard: Any) -> tuple[Tensor | None, int]:
     """Check `seed`, and draw one if none is given and `p` calls for it. This follows all other checks."""
     tensor, number = _check_given_seed(seed, like)

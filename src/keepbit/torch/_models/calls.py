@@ -10,7 +10,9 @@ from torch import Tensor
 
 from keepbit.torch._channels import dropout1d, dropout2d, dropout3d
 from keepbit.torch._dropout import dropout
-from keepbit.torch._sdpa import scaled_dot_product_attention
+from keepbit.torch._sdpa import scaled_dot_product_attention, uncovered_attention
+from keepbit.torch._seeds import Seed
+from keepbit.torch._tensors import uncovered
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -54,13 +56,21 @@ class Dropper(NamedTuple):
             return f"attention on {data.device.type} stays with PyTorch's fused kernels"
         return ""
 
+    def has_kernel(self, args: Args, kwargs: Kwargs) -> bool:
+        """Whether the stand-in would serve the call itself, and not hand it back to PyTorch."""
+        if self.obstacle(args, kwargs):
+            return False
+        if self.function is F.scaled_dot_product_attention:
+            return uncovered_attention(*[option.read(args, kwargs) for option in _ATTENTION_OPERANDS]) is None
+        return uncovered("input", self.data.read(args, kwargs)) is None
 
-def _native_dropout(input: Tensor, p: float, train: bool) -> Tensor:
-    return dropout(input, p, train)
+
+def _native_dropout(input: Tensor, p: float, train: bool, seed: Seed | None = None) -> Tensor:
+    return dropout(input, p, train, seed=seed)
 
 
-def _native_dropout_(input: Tensor, p: float, train: bool) -> Tensor:
-    return dropout(input, p, train, inplace=True)
+def _native_dropout_(input: Tensor, p: float, train: bool, seed: Seed | None = None) -> Tensor:
+    return dropout(input, p, train, inplace=True, seed=seed)
 
 
 # PyTorch's own code, made to skip its opening hand-over to the mode, so that the mode sees the calls inside
@@ -76,6 +86,10 @@ open_multi_head_attention = types.FunctionType(
 _TRAIN = Option(2, "train")
 _OFF_BY_DEFAULT = Option(2, "training", False)
 _QUERY = Option(0, "query")
+_ATTENTION_OPERANDS = (
+    *(_QUERY, Option(1, "key"), Option(2, "value"), Option(3, "attn_mask")),
+    *(Option(6, "scale"), Option(7, "enable_gqa", False)),
+)
 
 DROPPERS = (
     Dropper(F.dropout, dropout),
@@ -113,4 +127,29 @@ def find(function: Callable[..., Any]) -> Dropper | None:
     for dropper in _BY_NAME.get(getattr(function, "__name__", ""), ()):
         if dropper.function is function:
             return dropper
+    return None
+
+
+# The forms that only `mc_dropout` touches: those below `F`'s functions, and those in an exported program.
+_UNSERVED = (
+    *(torch.alpha_dropout, torch.feature_alpha_dropout, torch.feature_dropout_, torch.native_dropout),
+    *(
+        torch.ops.aten.dropout.default,
+        torch.ops.aten.dropout_.default,
+        torch.ops.aten.feature_dropout.default,
+    ),
+)
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+_UNSERVED_NAMES = frozenset(function.__name__ for function in _UNSERVED + _RECURRENT)
+
+
+def find_unserved(function: Callable[..., Any], args: Args) -> Dropper | None:
+    if getattr(function, "__name__", "") not in _UNSERVED_NAMES:
+        return None
+    if any(function is known for known in _UNSERVED):
+        return Dropper(function, None, _TRAIN)
+    if any(function is known for known in _RECURRENT) and len(args) == 9:
+        rate = 5 if isinstance(args[3], bool) else 6  # a packed sequence brings its batch sizes
+        if args[rate - 1] > 1:  # the dropout lies between layers
+            return Dropper(function, None, Option(rate + 1, "train"), Option(rate, "dropout"))
     return None

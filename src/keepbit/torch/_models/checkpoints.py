@@ -18,11 +18,11 @@ import torch.utils.checkpoint
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.autograd import Function
 
-from keepbit.torch._models.frames import callers
+from keepbit.torch._internals import may_run_again
+from keepbit.torch._models.frames import callers, callers_in_scope
 
 TRACED = tag_activation_checkpoint  # what the compiler calls in the place of `checkpoint`
 
-_REENTRANT = torch.utils.checkpoint.CheckpointFunction.forward.__code__
 _CHECKPOINT_GLOBALS = vars(torch.utils.checkpoint)
 
 
@@ -45,8 +45,8 @@ class _Replay:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if any(scope.has_ended() for scope in self.inside):
             raise RuntimeError(
-                "a checkpoint cannot repeat its dropout, because mc_dropout ended or unpatch was called "
-                "after the forward pass; call backward first"
+                "a checkpoint's recomputation cannot repeat its dropout, because an mc_dropout block began "
+                "or ended, or unpatch was called, after the forward pass; call backward first"
             )
         if self.around is None:
             return self.function(*args, **kwargs)
@@ -79,50 +79,71 @@ def _autograd_function_of(code: CodeType) -> str:
 
 
 def _checkpoint_in(frame: FrameType) -> _Checkpoint | None:
-    if frame.f_code is _REENTRANT:
-        return _Checkpoint(frame.f_locals["ctx"], "run_function")
-    if frame.f_globals is _CHECKPOINT_GLOBALS and (generator := frame.f_locals.get("gen")):
-        return _Checkpoint(generator.gi_frame.f_locals["new_frame"], "recompute_fn")
-    return None
+    """None too if this PyTorch keeps the function elsewhere than keepbit knows."""
+    if frame.f_globals is not _CHECKPOINT_GLOBALS:
+        return None
+    if _autograd_function_of(frame.f_code):
+        found = _Checkpoint(frame.f_locals.get("ctx"), "run_function")
+    else:
+        suspended = getattr(frame.f_locals.get("gen"), "gi_frame", None)
+        found = _Checkpoint(suspended and suspended.f_locals.get("new_frame"), "recompute_fn")
+    return found if hasattr(*found) else None
 
 
-def _in_innermost_scope(scope_code: CodeType) -> tuple[list[_Checkpoint], str]:
-    """The checkpoints that run there, or else the name of another autograd function that does."""
+def _starts_a_checkpoint(frame: FrameType) -> bool:
+    """By the public function's name, or by the generator that brackets the non-reentrant kind."""
+    return frame.f_globals is _CHECKPOINT_GLOBALS and (
+        frame.f_code.co_name == "checkpoint" or any(map(inspect.isgenerator, frame.f_locals.values()))
+    )
+
+
+def _in_innermost_scope() -> tuple[list[_Checkpoint], str]:
+    """The checkpoints that run inside the innermost scope, or else why one of them cannot be followed."""
     found: list[_Checkpoint] = []
-    for frame in callers():
-        if frame.f_code is scope_code:
-            break
+    is_accounted_for = False  # a checkpoint's function is kept in its own frame, or in one further in
+    for frame in callers_in_scope():
         if checkpoint := _checkpoint_in(frame):
             found.append(checkpoint)
-        elif stranger := _autograd_function_of(frame.f_code):
-            return [], stranger
+            is_accounted_for = frame.f_code.co_name != "checkpoint"
+        elif name := _autograd_function_of(frame.f_code):
+            return [], f"it is inside the autograd function {name}, which may run it again in backward"
+        elif _starts_a_checkpoint(frame):
+            if not is_accounted_for:
+                return (
+                    [],
+                    f"it is inside a checkpoint that keepbit cannot follow on PyTorch {torch.__version__}",
+                )
+            is_accounted_for = False
     return found, ""
 
 
-def obstacle(scope_code: CodeType) -> str:
+def obstacle() -> str:
     """Why the call in hand could not be routed again in backward; empty if it can."""
-    stranger = _in_innermost_scope(scope_code)[1]
-    return stranger and f"it is inside the autograd function {stranger}, which may run it again in backward"
+    return _in_innermost_scope()[1]
+
+
+def is_any_running() -> bool:
+    """Inside the innermost scope."""
+    return any(_in_innermost_scope())
 
 
 def guard(scope: Scope) -> None:
     """Have every running checkpoint refuse to run again once `scope` has ended."""
-    # The non-reentrant kind notices by itself, and the other turns grad off: plain training skips the walk.
-    if not torch.is_grad_enabled():
-        for running in filter(None, map(_checkpoint_in, callers())):
-            running.replay().inside.append(scope)
+    for running in filter(None, map(_checkpoint_in, callers())):
+        running.replay().inside.append(scope)
 
 
-def follow(scope: Scope, scope_code: CodeType) -> bool:
+def follow(scope: Scope) -> bool:
     """Have every running checkpoint repeat the call in hand within `scope`, or return False.
 
     Other libraries' checkpoints are autograd functions that keep their function where they please.
     """
-    inner, stranger = _in_innermost_scope(scope_code)
-    if stranger:
+    if not may_run_again():
+        return True
+    inner, reason = _in_innermost_scope()
+    if reason:
         return False
     for running in inner:
         running.replay().around = scope
-        running.replay().inside.append(scope)
     guard(scope)
     return True

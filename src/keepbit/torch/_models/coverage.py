@@ -23,11 +23,10 @@ from keepbit.torch._channels import drop_path, dropout1d, dropout2d, dropout3d
 from keepbit.torch._dropout import dropout, dropout_add, dropout_linear
 from keepbit.torch._models import calls, checkpoints, lora
 from keepbit.torch._models.calls import Args, Kwargs
-from keepbit.torch._models.forward import is_patched, own_forward
 from keepbit.torch._models.frames import callers
 from keepbit.torch._models.module_state import buffers_of, set_buffers
-from keepbit.torch._models.patching import check_model
-from keepbit.torch._models.routing import SCOPE_CODE
+from keepbit.torch._models.roles import check_model, is_patched
+from keepbit.torch._models.sampling.watches import choices_of, watches_of
 from keepbit.torch._sdpa import scaled_dot_product_attention
 
 _OWN_OPERATORS = {
@@ -83,6 +82,7 @@ class _Watcher(TorchFunctionMode):
         self.names = {id(module): name for name, module in model.named_modules()}
         self.sites = Sites()
         self.own_call: FrameType | None = None  # the latest call to one of keepbit's operators
+        self.sites_before_own_call = 0
         self.unlisted: str | None = "TorchScript"  # the function in hand, unless it is a site already
 
     def __torch_function__(
@@ -97,7 +97,7 @@ class _Watcher(TorchFunctionMode):
             if drops:
                 self.sites[-1] = self.sites[-1]._replace(served_by="torch", reason=_HANDED_OVER)
         elif dropper is not None and drops:
-            reason = self._routing_obstacle() or dropper.obstacle(args, kwargs)
+            reason = self._routing_obstacle() or dropper.obstacle(args, kwargs) or _HANDED_OVER
             self.add(function.__name__, dropper.p.read(args, kwargs), "torch", reason)
         enclosing = self.unlisted
         self.unlisted = None if own_calls or drops else getattr(function, "__name__", "")
@@ -115,21 +115,25 @@ class _Watcher(TorchFunctionMode):
         self.sites.append(Site(self.names[id(self.modules()[0])], op, float(p), served_by, reason))
 
     def _note_own_call(self, frame: FrameType) -> None:
-        if frame is self.own_call:
+        # `mc_dropout` may change a call's options after its start, so they are read anew each time.
+        if frame is not self.own_call:
+            self.own_call, self.sites_before_own_call = frame, len(self.sites)
+        elif self.sites[self.sites_before_own_call :] and self.sites[-1].served_by == "torch":
             return
-        self.own_call, arguments = frame, frame.f_locals
+        del self.sites[self.sites_before_own_call :]
+        arguments = frame.f_locals
         p = arguments.get("dropout_p", arguments.get("p", 0.0))
         if arguments.get("training", True) and p > 0:
             op = frame.f_code.co_name
             self.add(op, p, "keepbit", "" if op == "dropout_linear" else self._fusion_obstacle())
 
     def _routing_obstacle(self) -> str:
-        patched = [module for module in self.modules() if is_patched(module)]
-        if not patched:
+        served = [module for module in self.modules() if is_patched(module) or choices_of(module)]
+        if not served:
             return "the model is not patched"
-        if not patched[0].training:
+        if not (served[0].training or choices_of(served[0])):
             return "the module is in eval mode"
-        return checkpoints.obstacle(SCOPE_CODE)
+        return checkpoints.obstacle()
 
     def _fusion_obstacle(self) -> str:
         innermost, *outer = self.modules()
@@ -138,7 +142,7 @@ class _Watcher(TorchFunctionMode):
             return ""
         if not is_patched(layer):
             return "not fused: the layer was added after patch"
-        return "not fused: " + (lora.obstacle(layer, own_forward) or "the layer was given further arguments")
+        return "not fused: " + (lora.obstacle(layer) or "the layer was given further arguments")
 
 
 class _MaskWatcher(TorchDispatchMode):
@@ -176,7 +180,12 @@ class _MaskWatcher(TorchDispatchMode):
 
 @contextmanager
 def _training_on_trial(model: nn.Module) -> Iterator[None]:
-    """Put the model in training, on copies of its buffers, and then leave no trace."""
+    """Put the model in training, on copies of its buffers, and then leave no trace.
+
+    A model inside `mc_dropout` stays in its mode, and its blocks' seeds are rewound.
+    """
+    watches = [watch for module in model.modules() for watch in watches_of(module)]
+    streams = {watch.seeds: watch.seeds.numbers.getstate() for watch in watches if watch.seeds}
     saved = [(module, module.training, buffers_of(module)) for module in model.modules()]
     copies = {id(buffer): buffer.clone() for buffer in model.buffers() if not nn.parameter.is_lazy(buffer)}
     unmade = [module for module in model.modules() if any(map(nn.parameter.is_lazy, module.buffers(False)))]
@@ -184,7 +193,8 @@ def _training_on_trial(model: nn.Module) -> Iterator[None]:
     try:
         for module, _, buffers in saved:
             set_buffers(module, {name: copies.get(id(buffer), buffer) for name, buffer in buffers.items()})
-        model.train()
+        if not watches:
+            model.train()
         with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
             yield
     finally:
@@ -194,6 +204,8 @@ def _training_on_trial(model: nn.Module) -> Iterator[None]:
             set_buffers(module, buffers)
         for module in unmade:  # a lazy norm has made its statistics by now, from the trial's batch
             getattr(module, "reset_running_stats", lambda: None)()
+        for stream, state in streams.items():
+            stream.numbers.setstate(state)
         random.setstate(python_state)
         np.random.set_state(numpy_state)
 
@@ -201,7 +213,8 @@ def _training_on_trial(model: nn.Module) -> Iterator[None]:
 def coverage(model: nn.Module, /, *args: Any, **kwargs: Any) -> list[Site]:
     """Run `model(*args, **kwargs)` once in training, and list every dropout that ran, in order.
 
-    The list prints as a table. The model's mode, its buffers and the random state are left as they were.
+    Inside `mc_dropout` the model runs as it is, so the list shows the dropout that is on. The list prints as
+    a table. The model's mode, its buffers and the random state are left as they were.
     """
     check_model(model)
     watcher = _Watcher(model)

@@ -9,7 +9,6 @@ import dis
 import inspect
 import warnings
 from collections.abc import Callable
-from itertools import takewhile
 from types import CodeType
 from typing import Any
 
@@ -17,8 +16,11 @@ import torch
 from torch import Tensor, nn
 
 from keepbit.torch._dropout import dropout, dropout_linear, namesake_probability
-from keepbit.torch._models.frames import callers
+from keepbit.torch._internals import passes_to_compiler
+from keepbit.torch._models.frames import callers_in_scope
 from keepbit.torch._models.module_state import children_of, is_hooked
+from keepbit.torch._models.roles import has_own_forward, is_patched, stock_class
+from keepbit.torch._models.sampling.watches import choices_of
 from keepbit.torch._tensors import uncovered
 
 _PACKAGE = "peft.tuners.lora."
@@ -60,11 +62,19 @@ def _active_adapters(layer: Any) -> list[tuple[str, Any, Any]]:
     return [(name, dropouts[name], linears[name]) for name in layer.active_adapters if name in linears]
 
 
-def obstacle(layer: Any, own_forward: Callable[[nn.Module], bool]) -> str:
+def _runs_plainly(module: nn.Module) -> bool:
+    return has_own_forward(module) and not choices_of(module)
+
+
+def is_fusable(layer: nn.Module, method: Callable[..., Any]) -> bool:
+    return method is stock_class(layer).forward and not obstacle(layer)
+
+
+def obstacle(layer: Any) -> str:
     """Why this LoRA layer must make the dropped copy; empty if it need not."""
-    if type(layer).forward not in _understood or not hasattr(layer, "lora_variant"):
+    if stock_class(layer).forward not in _understood or not hasattr(layer, "lora_variant"):
         return "keepbit does not know this layer's forward, or this version of PEFT"
-    if not own_forward(layer):
+    if not _runs_plainly(layer):
         return "the layer's forward is wrapped, by another library or by mc_dropout"
     for adapter, drop, linear in _active_adapters(layer):
         if adapter in layer.lora_variant:
@@ -73,13 +83,13 @@ def obstacle(layer: Any, own_forward: Callable[[nn.Module], bool]) -> str:
             ("lora_dropout", drop, (nn.Dropout, nn.Identity)),
             ("lora_A", linear, (nn.Linear,)),
         ):
-            if type(part) not in kinds:
+            if stock_class(part) not in kinds:
                 return f"{name} is a {type(part).__name__}, not torch.nn's own {kinds[0].__name__}"
-            if not own_forward(part):
+            if not _runs_plainly(part):
                 return f"the forward of {name} is wrapped"
             if is_hooked(part):
                 return f"a hook on {name} may need the dropped copy"
-        if type(drop) is nn.Dropout and drop.inplace:
+        if isinstance(drop, nn.Dropout) and drop.inplace:
             return "lora_dropout works in place"
     return ""
 
@@ -109,7 +119,7 @@ class _FusedAdapter:
 
     def __call__(self, undropped: _Undropped) -> Tensor:
         x, weight, drop = undropped.x, self.weight, self.drop
-        p = namesake_probability("p", drop.p) if type(drop) is nn.Dropout and drop.training else 0.0
+        p = namesake_probability("p", drop.p) if isinstance(drop, nn.Dropout) and drop.training else 0.0
         if p == 0.0 or not _can_be_kept(x) or uncovered("lora_A's weight", weight):
             return nn.functional.linear(dropout(x.to(weight.dtype), p), weight, self.bias)
         return dropout_linear(x, weight, self.bias, p=p)
@@ -142,9 +152,10 @@ class _FusedLayer:
         return self.layer._cast_input_dtype(x, dtype)
 
 
+@passes_to_compiler
 def fused_forward(layer: nn.Module, x: Tensor) -> Any:
     """Run a LoRA layer that has no `obstacle`."""
-    return type(layer).forward(_FusedLayer(layer), x)
+    return stock_class(layer).forward(_FusedLayer(layer), x)
 
 
 def module_behind(value: Any) -> Any:
@@ -152,22 +163,21 @@ def module_behind(value: Any) -> Any:
     return value.drop if type(value) is _FusedAdapter else value
 
 
-def warn_of_unpatched_layer(innermost: nn.Module, scope_code: CodeType) -> None:
+def warn_of_unpatched_layer(innermost: nn.Module) -> None:
     """Warn if a LoRA layer lies between the call in hand and the innermost patched module."""
     if is_layer(innermost):
         return
-    frames = takewhile(lambda frame: frame.f_code is not scope_code, callers())
-    if any(frame.f_globals.get("__name__", "").startswith(_PACKAGE) for frame in frames):
+    if any(frame.f_globals.get("__name__", "").startswith(_PACKAGE) for frame in callers_in_scope()):
         _warn("They get one-bit dropout, but still keep a dropped copy of their input")
 
 
-def warn_of_unpatched_children(module: nn.Module, is_patched: Callable[[nn.Module], bool]) -> None:
+def warn_of_unpatched_children(module: nn.Module) -> None:
     """For a module in eval, which routes nothing: PEFT adds its layers in training mode all the same."""
     for child in children_of(module).values():
         if child is None or is_patched(child):
             continue
         if not is_layer(child):
-            warn_of_unpatched_children(child, is_patched)
+            warn_of_unpatched_children(child)
         elif any(isinstance(drop, nn.Dropout) and drop.training for _, drop, _ in _active_adapters(child)):
             _warn("Inside a model that is in eval mode, their dropout is PyTorch's")
 

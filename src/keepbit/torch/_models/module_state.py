@@ -5,6 +5,8 @@ from typing import Any
 from torch import nn
 from torch.nn.modules import module as every_module
 
+PRE_HOOKS = "_forward_pre_hooks"
+
 
 def children_of(module: nn.Module) -> dict[str, Any]:
     """By name. `nn.Module`'s own lookup takes ten times as long."""

@@ -1,5 +1,6 @@
 """Fused attention and its backward. Only their own derivatives, and forward mode, hold the scores."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -43,6 +44,12 @@ def _empty_stats(call: AttentionCall, q: Tensor) -> Tensor:
     return q.new_empty((*call.attention.scores[:-1], 2), dtype=XP.compute_type(q))
 
 
+def _flops(call: AttentionCall, tensors: Tensors, like_scores: int, like_output: int) -> int:
+    """Of so many products like `q @ k.mT`, and so many like `weights @ v`."""
+    q, _, v = tensors[:3]
+    return 2 * math.prod(call.attention.scores) * (like_scores * q.shape[-1] + like_output * v.shape[-1])
+
+
 class Attention(Operator):
     """The second result, each query's maximum and sum, is for the backward kernel alone."""
 
@@ -52,6 +59,10 @@ class Attention(Operator):
     options_type = AttentionCall
     unbatchable = ("seed",)
     constant_results = (1,)
+    remakes_results = True
+
+    def flops(self, options: AttentionCall, tensors: Tensors) -> int:
+        return _flops(options, tensors, 1, 1)
 
     def allocate(self, options: AttentionCall, tensors: Tensors) -> Any:
         q, _, v = tensors[:3]
@@ -100,6 +111,9 @@ class AttentionBackward(Operator):
     results = 4
     options_type = BackwardCall
     unbatchable = ("seed",)
+
+    def flops(self, options: BackwardCall, tensors: Tensors) -> int:
+        return _flops(options.forward, tensors, 3, 2)
 
     def allocate(self, options: BackwardCall, tensors: Tensors) -> Any:
         q, k, v, bias = tensors[:4]

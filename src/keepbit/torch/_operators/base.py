@@ -18,8 +18,9 @@ from keepbit.torch._backend import Backend, backend_for
 from keepbit.torch._internals import are_bare, is_bare_call
 from keepbit.torch._operators import schema
 from keepbit.torch._operators.batching import batched_call
+from keepbit.torch._operators.flops import teach_counters
 from keepbit.torch._operators.plain import exports_plainly
-from keepbit.torch._operators.saving import save_checked, saved_unchanged
+from keepbit.torch._operators.saving import WriteWatch, save_checked, saved_unchanged
 from keepbit.torch._operators.storage import check_storage
 
 Tensors = Sequence[Any]  # an operator's operands in order, with None for those that are absent
@@ -49,6 +50,8 @@ class Operator(ABC):
     # Under `vmap`: operands that the kernel cannot take with a batch axis, and results that get none.
     unbatchable: tuple[str, ...] = ()
     unbatched_results: tuple[int, ...] = ()
+    # `record` saves the operands and then the results, which backward makes again if they were overwritten.
+    remakes_results = False
 
     def __init__(self) -> None:
         self.operand_names = [operand.split()[-1] for operand in self.operands]
@@ -79,6 +82,10 @@ class Operator(ABC):
     @abstractmethod
     def batched(self, options: Any, size: int) -> Any:
         """The options for data with a new leading axis, all along which the mask is the same."""
+
+    def flops(self, options: Any, tensors: Tensors) -> int:
+        """Those of its matrix products, which are all that `FlopCounterMode` counts."""
+        return 0
 
     def record(self, run: Run, options: Any, tensors: Tensors, needs: Sequence[bool]) -> tuple[Any, Tensors]:
         """Get the results from `run`, and choose what to save for the gradients in `needs`."""
@@ -111,6 +118,8 @@ class Operator(ABC):
         return self.run_kernel(backend_for(tensors[0].is_cuda), options, tensors)
 
     def dispatch(self, options: Any, tensors: Tensors) -> Any:
+        if not torch.compiler.is_dynamo_compiling() and type(self).flops is not Operator.flops:
+            teach_counters(self.op.overloadpacket, self._on_flat(self.flops))
         return self.op(*tensors, *schema.flatten(options))
 
     def _split(self, arguments: Sequence[Any]) -> tuple[Any, Tensors]:
@@ -155,6 +164,11 @@ class _Recorded(_internals.OneLevelFunction):
         operator, options, run, records, may_have_tangents = ctx.call = call
         needs = ctx.needs_input_grad[1:] if records else (False,) * len(tensors)
         results, saved = operator.record(run, options, tensors, needs)
+        ctx.watch = None
+        if operator.remakes_results and any(needs):
+            # Autograd would refuse such a write, or miss it under a checkpoint. It does not watch `.data`.
+            ctx.watch = WriteWatch(results[0])
+            saved = (*tensors, results[0].data, *results[1:])
         save_checked(ctx, saved, _as_tuple(results))
         ctx.set_materialize_grads(False)
         for index in operator.constant_results:
@@ -168,7 +182,12 @@ class _Recorded(_internals.OneLevelFunction):
         operator, needs = ctx.call.operator, ctx.needs_input_grad
         if all(grad is None for grad in grads):
             return (None,) * len(needs)
-        return None, *operator.backward(ctx.call.options, saved_unchanged(ctx, grads), needs[1:], grads)
+        options, saved = ctx.call.options, saved_unchanged(ctx, grads)
+        if ctx.watch is not None and ctx.watch.has_seen_a_write():
+            operands = saved[: len(operator.operands)]
+            with torch.no_grad():
+                saved = (*operands, *operator(options, operands))
+        return None, *operator.backward(options, saved, needs[1:], grads)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> Any:

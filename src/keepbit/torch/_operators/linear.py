@@ -49,6 +49,10 @@ class DropoutLinear(Operator):
     unbatchable = ("weight", "bias", "seed")
     unbatched_results = constant_results = (1,)
 
+    def flops(self, options: LinearCall, tensors: Tensors) -> int:
+        x, weight = tensors[:2]
+        return 2 * x.numel() * weight.shape[0]
+
     def allocate(self, options: LinearCall, tensors: Tensors) -> Any:
         x, weight = tensors[:2]
         y = x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=options.product_type)

@@ -5,6 +5,21 @@ from typing import Any
 
 from torch import Tensor
 
+from keepbit.torch._internals import are_bare
+
+
+class WriteWatch:
+    """Tells whether a tensor has been written in place since, without keeping its memory alive."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.witness = tensor.detach()  # It shares the count of writes, and goes on doing so once emptied.
+        if are_bare((tensor,)):
+            self.witness.data = tensor.new_empty(0)
+        self.version = self.witness._version
+
+    def has_seen_a_write(self) -> bool:
+        return self.witness._version != self.version
+
 
 def _types_and_shapes(tensors: Sequence[Tensor | None]) -> list[Any]:
     return [None if tensor is None else (tensor.dtype, tensor.shape) for tensor in tensors]

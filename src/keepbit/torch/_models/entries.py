@@ -1,0 +1,98 @@
+"""Where a call enters keepbit: a subclass's methods, and covers for a `forward` set on the module."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from keepbit.torch._models.serving import serve
+
+# Other libraries' wrappers take this mark on from what they wrap, with the rest of its `__dict__`.
+_MARK = "_keepbit_entry"
+
+
+def _disguised(stock: type, name: str, original: Any) -> Any:
+    """An entry with the original's file, line and globals, and a code object of its own.
+
+    The compiler goes by those to skip a function, to count its recompiles and to choose dynamic sizes. So it
+    treats the entry as it would the original.
+    """
+    get, run, traced = getattr, serve, torch.compiler.is_dynamo_compiling  # its globals are not this file's
+    # On one line, for which a traceback shows the original's `def`.
+    entry = lambda self, /, *args, **kw: run(self, get(stock, name), (self, *args), kw, traced())  # noqa: E731
+    source = original.__code__
+    code = entry.__code__.replace(
+        co_filename=source.co_filename,
+        co_firstlineno=source.co_firstlineno,
+        co_name=name,
+        co_qualname=source.co_qualname,
+    )
+    return FunctionType(code, original.__globals__, name, None, entry.__closure__)
+
+
+def for_method(stock: type, name: str) -> Callable[..., Any]:
+    """What a subclass has in the place of a stock method."""
+    method = getattr(stock, name)
+    original = inspect.unwrap(method)
+    entry, innermost = (
+        functools.update_wrapper(
+            _disguised(stock, name, original if inspect.isfunction(original) else method), method, updated=()
+        )
+        for _ in range(2)
+    )
+    # Accelerate undoes its own wrapper by binding the end of the `__wrapped__` chain, so that is served too.
+    del innermost.__wrapped__
+    vars(innermost).update({_MARK: True, "__signature__": inspect.signature(method)})
+    vars(entry).update({_MARK: True, "__wrapped__": innermost})
+    return entry
+
+
+class CoveredForward:
+    """Serves a `forward` that was set on the module, as Accelerate's hooks are, and hides the subclass's.
+
+    Pickles name this file, the class and its two attributes.
+    """
+
+    __name__ = "forward"
+    _keepbit_entry = True
+
+    def __init__(self, module: nn.Module, forward: Callable[..., Any]) -> None:
+        self.module, self.__wrapped__ = module, forward
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return serve(self.module, self.__wrapped__, args, kwargs, torch.compiler.is_dynamo_compiling())
+
+    @property
+    def __code__(self) -> Any:
+        """For `torch.export`, which reads the file and line."""
+        return type(self.module).forward.__code__
+
+
+def covered(module: nn.Module, forward: Any) -> Any:
+    """`forward`, made to enter keepbit if it does not yet."""
+    if getattr(forward, _MARK, False):
+        return forward
+    if not (isinstance(forward, MethodType) and forward.__self__ is module):
+        return CoveredForward(module, forward)
+    function = forward.__func__
+
+    # It stays a method, which copies and wrappers know how to bind to another module.
+    @functools.wraps(function)
+    def cover(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return serve(self, function, (self, *args), kwargs, torch.compiler.is_dynamo_compiling())
+
+    vars(cover)[_MARK] = cover
+    return MethodType(cover, module)
+
+
+def uncovered(forward: Any) -> Any:
+    """Undo `covered`. A cover inside another library's wrapper stays, and only passes calls on."""
+    if isinstance(forward, CoveredForward):
+        return forward.__wrapped__
+    if isinstance(forward, MethodType) and getattr(forward, _MARK, None) is forward.__func__:
+        return MethodType(vars(forward.__func__)["__wrapped__"], forward.__self__)
+    return forward

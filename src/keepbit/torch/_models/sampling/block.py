@@ -1,0 +1,107 @@
+"""`mc_dropout`."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from keepbit.torch._dropout import namesake_probability
+from keepbit.torch._models.patching import Model
+from keepbit.torch._models.roles import check_model, descends_from, has_forward, may_drop, stock_class
+from keepbit.torch._models.sampling import report, traits, watches
+from keepbit.torch._models.sampling.seeds import SeedStream
+from keepbit.torch._models.subclasses import ROLE_LOCK, change_role
+from keepbit.torch._seeds import seed_on_host
+
+
+def _matches(model: nn.Module, argument: str, patterns: Any) -> set[int]:
+    """The ids of the modules that the patterns name, and of all below them."""
+    listed = [patterns] if isinstance(patterns, str) or not isinstance(patterns, Iterable) else list(patterns)
+    named, found = dict(model.named_modules(remove_duplicate=False)), set[int]()
+    for pattern in listed:
+        if not isinstance(pattern, str):
+            raise TypeError(
+                f"{argument} holds {pattern!r}; it must be a list of patterns, such as ['encoder.*']"
+            )
+        matched = [module for name, module in named.items() if fnmatchcase(name, pattern)]
+        if not matched:
+            raise ValueError(
+                f"{argument} holds {pattern!r}, which matches no module; it must match a name in "
+                f"model.named_modules(), such as {list(named)[-1]!r}"
+            )
+        found.update(id(part) for module in matched for part in module.modules())
+    return found
+
+
+def _can_be_sampled(kind: type) -> bool:
+    if issubclass(kind, torch.jit.ScriptModule):
+        return False
+    is_recurrent = descends_from(kind, "RNNBase") and has_forward(kind)
+    return may_drop(kind) or is_recurrent or bool(traits.of_class(kind).methods)
+
+
+@contextmanager
+def _watching(module: nn.Module, watch: watches.Watch) -> Iterator[None]:
+    with ROLE_LOCK:
+        change_role(module, sampled=True)
+        watches.add(module, watch)
+    try:
+        yield
+    finally:
+        with ROLE_LOCK:
+            watches.remove(module, watch)
+            change_role(module, sampled=bool(watches.watches_of(module)))
+
+
+@contextmanager
+def _block(model: Model, chosen: set[int], p: float | None, seed: int | None) -> Iterator[Model]:
+    seeds = None if seed is None else SeedStream(seed)
+    seen: dict[int, watches.Watch] = {}
+    with ExitStack() as stack:
+        if seeds is not None:
+            stack.callback(seeds.close)
+        # The modules that are left out are watched too: a chosen parent's mode must not reach into them.
+        for module in model.modules():
+            kind, is_dropout = stock_class(module), traits.is_dropout(module)
+            needs_flag = is_dropout or traits.of_class(kind).needs_flag
+            seen[id(module)] = watches.Watch(id(module) in chosen, needs_flag, is_dropout, p, seeds)
+            if _can_be_sampled(kind):
+                stack.enter_context(_watching(module, seen[id(module)]))
+        yield model
+    if message := report.warning(model, seen):
+        warnings.warn(message, stacklevel=3)
+
+
+def mc_dropout(
+    model: Model,
+    *,
+    include: Iterable[str] | None = None,
+    exclude: Iterable[str] | None = None,
+    p: float | None = None,
+    seed: int | Tensor | None = None,
+) -> AbstractContextManager[Model]:
+    """Turn on the dropout of a model in eval mode, for Monte Carlo estimates of its uncertainty.
+
+    Inside the block every call draws new masks, in every thread, whether or not the model is patched, under
+    `no_grad` too, and even if something calls `model.eval()`. Batch norm and layer dropping stay off. Blocks
+    may nest and overlap, and the newest that chose a dropout gives its `p` and `seed`. Leaving the block
+    warns if no mask was drawn, and names any chosen dropout that stayed off.
+
+    Args:
+        model: Any module. When its last block ends, it is as it was.
+        include: `fnmatch` patterns on the names in `model.named_modules()`. Only those modules, and what
+            lies below them, are turned on. None chooses all.
+        exclude: Patterns for the modules to leave as they are, even if they are included.
+        p: Replaces the rate of each chosen dropout whose own is above 0.
+        seed: Makes the block's samples repeat, if its calls come in the same order. The default generator is
+            then left as it was.
+    """
+    check_model(model)
+    p = None if p is None else namesake_probability("p", p)
+    seed = None if seed is None else seed_on_host(seed)
+    chosen = _matches(model, "include", "*" if include is None else include)
+    return _block(model, chosen - _matches(model, "exclude", () if exclude is None else exclude), p, seed)

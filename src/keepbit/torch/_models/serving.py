@@ -1,0 +1,81 @@
+"""Choose how one call of a module is served."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from keepbit.torch._dropout import dropout
+from keepbit.torch._internals import (
+    is_exporting,
+    is_in_autograd_function,
+    passes_to_compiler,
+    runs_uncompiled,
+)
+from keepbit.torch._models import checkpoints, lora
+from keepbit.torch._models.calls import Args, Kwargs
+from keepbit.torch._models.frames import run_under
+from keepbit.torch._models.module_state import children_of, is_hooked
+from keepbit.torch._models.roles import has_own_forward, may_drop
+from keepbit.torch._models.routing import Router
+from keepbit.torch._models.sampling import nested, watches
+from keepbit.torch._models.sampling.router import SamplingRouter
+
+_DROPOUT_FORWARD, _DROPOUT, _SEQUENTIAL_FORWARD = nn.Dropout.forward, F.dropout, nn.Sequential.forward
+_NEVER_DROP = frozenset(
+    kind
+    for kind in vars(nn).values()
+    if isinstance(kind, type) and issubclass(kind, nn.Module) and not may_drop(kind)
+)
+
+
+@passes_to_compiler
+def serve(module: nn.Module, method: Callable[..., Any], args: Args, kwargs: Kwargs, from_graph: bool) -> Any:
+    """Call `method` for `module`. `from_graph` says that the compiler traced the caller."""
+    router, method = _route(module, method, args, kwargs, from_graph)
+    return run_under(router, method, args, kwargs)
+
+
+@runs_uncompiled
+def _route(
+    module: nn.Module, method: Callable[..., Any], args: Args, kwargs: Kwargs, from_graph: bool
+) -> tuple[Router | None, Callable[..., Any]]:
+    """The function mode for the call, if it needs one, and the function to call."""
+    role = getattr(type(module), "_keepbit_role", None)
+    if role is None:  # unpatched since another library took the entry
+        return None, method
+    if role.sampled and (choices := watches.note_call(module)):
+        return SamplingRouter(module, from_graph, choices), nested.padding_first(method, args)
+    if not role.patched or is_exporting():
+        return None, method
+    traced = torch.compiler.is_dynamo_compiling()
+    if not module.training:
+        if torch.is_grad_enabled() and not traced:
+            lora.warn_of_unpatched_children(module)
+        # Any function mode turns off the fast path of torch.nn's transformers, and so changes bits.
+        return None, method
+    if method is _DROPOUT_FORWARD and F.dropout is _DROPOUT:
+        method, needs_mode = _plain_dropout, False
+    elif method is _SEQUENTIAL_FORWARD and not traced:
+        needs_mode = any(map(_needs_mode, children_of(module).values()))
+    elif lora.is_layer(module) and len(args) == 2 and not kwargs and lora.is_fusable(module, method):
+        method, needs_mode = lora.fused_forward, any(map(_needs_mode, lora.other_parts(module)))
+    else:
+        return Router(module, from_graph), method
+    if not traced and is_in_autograd_function():
+        checkpoints.guard(Router(module, from_graph))
+    return Router(module, from_graph) if needs_mode else None, method
+
+
+@runs_uncompiled
+def _plain_dropout(self: nn.Dropout, input: Tensor) -> Tensor:
+    return dropout(input, self.p, True, bool(self.inplace))
+
+
+def _needs_mode(child: nn.Module) -> bool:
+    """Whether a call to it may drop, and leave that to its caller's mode."""
+    role = getattr(type(child), "_keepbit_role", None)
+    sees_to_itself = type(child) in _NEVER_DROP if role is None else role.patched
+    return not (sees_to_itself and has_own_forward(child)) or is_hooked(child)
