@@ -95,7 +95,7 @@ class _Served:
     def _change_class(self: Any, kind: type) -> None:
         change_role(self, stock=_stock(kind))
 
-    __class__ = property(type, _change_class)  # type: ignore[assignment]
+    __class__ = property(type, _change_class)
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
         role = role_of(self)
@@ -181,8 +181,9 @@ def _subclass(role: Role, forward: Any) -> type:
     if stock in (nn.Dropout, nn.MultiheadAttention):
         namespace["qconfig"] = _Qconfig()
     # Past the stock metaclass, which may keep a registry too.
+    metaclass: Any = type(stock)
     make: Any = abc.ABCMeta.__new__ if isinstance(stock, abc.ABCMeta) else type.__new__
-    return make(_metaclass(type(stock)), stock.__name__, (stock,), namespace)
+    return make(_metaclass(metaclass), stock.__name__, (stock,), namespace)
 
 
 def change_role(module: nn.Module, **changes: Any) -> None:

@@ -37,7 +37,7 @@ def _matches(model: nn.Module, argument: str, patterns: Any) -> set[int]:
     return found
 
 
-def _can_be_sampled(kind: type) -> bool:
+def _can_be_sampled(kind: Any) -> bool:
     if issubclass(kind, torch.jit.ScriptModule):
         return False
     is_recurrent = descends_from(kind, "RNNBase") and has_forward(kind)

@@ -21,6 +21,7 @@ def _attend_padded(layer: nn.MultiheadAttention, query: Tensor, *_: Tensor, **op
     lengths = [len(sequence) for sequence in query.unbind()]
     x = torch.nested.to_padded_tensor(query, 0.0)
     padding = torch.arange(x.shape[1], device=x.device) >= torch.tensor(lengths, device=x.device)[:, None]
-    y, weights = _ATTENTION_FORWARD(layer, x, x, x, **options | {"key_padding_mask": padding})
+    options["key_padding_mask"] = padding
+    y, weights = _ATTENTION_FORWARD(layer, x, x, x, **options)
     sequences = [sequence[:length] for sequence, length in zip(y, lengths, strict=True)]
     return torch.nested.as_nested_tensor(sequences, layout=query.layout), weights
