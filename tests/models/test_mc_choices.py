@@ -292,10 +292,21 @@ def test_every_dropout_of_sew_d_draws():
 
 
 class Branches(nn.Module):
+    activation = nn.ReLU()
+
     def forward(self, x):
         if not self.training:
             return x
-        return F.dropout(x, 0.5)
+        return F.dropout(self.activation(x), 0.5)
+
+
+class ThroughHelper(nn.Module):
+    def forward(self, x):
+        return drop_if(self.training, x)
+
+
+def drop_if(training, x):
+    return F.dropout(x) if training else x
 
 
 class PicksRate(nn.Module):
@@ -319,6 +330,7 @@ class InForeignCheckpoint(nn.Module):
     [
         (torch.ao.nn.quantized.Dropout(), {}, r"1 \(Dropout\).*ran, and drew no mask"),
         (Branches(), {}, r"1 \(Branches\).*only in training"),
+        (ThroughHelper(), {}, r"1 \(ThroughHelper\).*only in training"),
         (PicksRate(), {}, r"1 \(PicksRate\).*only in training"),
         (SkipsChild(), {}, r"1.drop \(Dropout\).*not called"),
         (InForeignCheckpoint(), {}, r"1 \(InForeignCheckpoint\).*another library's checkpoint"),
@@ -357,3 +369,48 @@ def test_an_ordinary_model_gets_no_false_alarm_even_with_its_rates_at_zero(famil
         torch.no_grad(),
     ):
         model(**batch)
+
+
+def test_excluding_the_layer_that_holds_attentions_rate_turns_it_off():
+    model, batch = build(families.bert)
+    with kb.mc_dropout(model.eval(), exclude=["*.0.attention.self.dropout"]):
+        names = [site.module for site in kb.coverage(model, **batch)]
+    assert [name for name in names if name.endswith("self")] == ["encoder.layer.1.attention.self"]
+
+
+class ByChildsFlag(Predicts):
+    def forward(self, x):
+        return F.scaled_dot_product_attention(x, x, x, dropout_p=self.drop.p if self.drop.training else 0.0)
+
+
+class AttentionByProperty(nn.Module):
+    rate = property(lambda self: 0.5 if self.training else 0.0)
+
+    def forward(self, x):
+        return F.scaled_dot_product_attention(x, x, x, dropout_p=self.rate)
+
+
+class OwnFlag(Bare):
+    training = property(lambda self: False, lambda self, training: None)
+
+
+def with_a_forward_of_its_own():
+    layer = nn.Identity()
+    layer.forward = partial(F.dropout, training=False)
+    return layer
+
+
+@pytest.mark.parametrize(
+    "model", [ByChildsFlag(), AttentionByProperty(), OwnFlag(0.5), with_a_forward_of_its_own()]
+)
+def test_other_ways_to_read_the_flag(model):
+    first, second = samples(model)
+    assert not torch.equal(first, second)
+
+
+def test_a_seeded_block_says_so_when_a_rewound_generator_repeats_its_masks():
+    with kb.mc_dropout(nn.Dropout().eval(), seed=1) as model:
+        with torch.random.fork_rng():
+            CHECKPOINTS["non-reentrant"](model, ONES)
+        with pytest.warns(UserWarning, match="repeats a mask"):
+            CHECKPOINTS["non-reentrant"](model, ONES)

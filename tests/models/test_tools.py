@@ -8,6 +8,7 @@ import pickle
 import typing
 import weakref
 from types import MethodType
+from unittest import mock
 
 import cloudpickle
 import pytest
@@ -228,8 +229,9 @@ def test_the_subclass_stands_for_the_stock_class():
     model = kb.patch(Scale())
     kind = type(model)
     assert kind is not Scale and {Scale: 1}[kind] and str(kind) == str(Scale)
+    assert isinstance(Scale(), kind)
     assert type(kind()) is pickle.loads(pickle.dumps(kind)) is Scale
-    for describe in (inspect.signature, inspect.getsource, typing.get_type_hints):
+    for describe in (inspect.signature, inspect.getfullargspec, inspect.getsource, typing.get_type_hints):
         assert describe(model.forward) == describe(Scale().forward)
 
 
@@ -295,3 +297,34 @@ def test_a_block_run_again_from_a_saved_random_state_draws_the_same_masks():
         first = model(x)
     torch.set_rng_state(state)
     assert torch.equal(model[0](x), first)
+
+
+def test_the_classs_forward_may_be_wrapped_and_put_back():
+    class Own(Scale):
+        def forward(self, input):
+            return input + 1
+
+    model = kb.patch(Own())
+    with mock.patch.object(type(model), "forward", lambda self, input: 0):
+        assert model(1) == Own()(1) == 0
+    assert model(1) == Own()(1) == 2
+    old = type(model).forward
+    type(model).forward = lambda self, input: 2 * old(self, input)
+    assert model(1) == Own()(1) == 4
+
+
+class ByType(Scale):
+    def forward(self, input):
+        return super(type(self), self).forward(input)
+
+
+class ByClass(Scale):
+    def forward(self, input):
+        return super(self.__class__, self).forward(input)
+
+
+@pytest.mark.parametrize("kind", [ByType, ByClass])
+def test_a_class_that_allows_no_subclass_is_served_by_its_parent(kind):
+    assert masks_drawn(kb.patch(nn.Sequential(kind())), ONES) == {"keepbit": 1}
+    with pytest.warns(UserWarning, match="out of reach"), kb.mc_dropout(kind().eval()) as model:
+        model(**ONES)

@@ -2,8 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable
-from types import FunctionType, MethodType
+from collections.abc import Callable, Iterator
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,6 +13,17 @@ from keepbit.torch._models.serving import serve
 
 # Other libraries' wrappers take this mark on from what they wrap, with the rest of its `__dict__`.
 _MARK = "_keepbit_entry"
+_METHOD = "_keepbit_method"
+
+
+class _Attributes(dict[str, Any]):
+    """An entry's `__dict__`. Its signature has `self`, which a wrapper of the bound method must not copy."""
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in super().__iter__() if name != "__signature__")
+
+    def keys(self) -> Any:
+        return list(self)
 
 
 def _disguised(stock: type, name: str, original: Any) -> Any:
@@ -47,8 +58,24 @@ def for_method(stock: type, name: str) -> Callable[..., Any]:
     # Accelerate undoes its own wrapper by binding the end of the `__wrapped__` chain, so that is served too.
     del innermost.__wrapped__
     vars(innermost).update({_MARK: True, "__signature__": inspect.signature(method)})
-    vars(entry).update({_MARK: True, "__wrapped__": innermost})
+    own = {key: value for key, value in vars(method).items() if not key.startswith("_torchdynamo")}
+    entry.__dict__ = _Attributes(own | vars(innermost) | {"__wrapped__": innermost, _METHOD: method})
     return entry
+
+
+def is_entry(value: Any) -> bool:
+    return type(getattr(value, "__dict__", None)) is _Attributes and inspect.isfunction(value)
+
+
+def method_behind(value: Any) -> Any:
+    return vars(value)[_METHOD] if is_entry(value) else value
+
+
+def pin(entry: FunctionType, stock: type, name: str) -> None:
+    """Have the entry call today's method for good, in place of whatever the class has at the call."""
+    for function in (entry, inspect.unwrap(entry)):
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        cells["stock"].cell_contents = SimpleNamespace(**{name: getattr(stock, name)})
 
 
 class CoveredForward:

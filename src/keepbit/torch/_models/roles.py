@@ -1,6 +1,10 @@
 """What keepbit is doing with a module: its class says whether it is patched, and whether it is sampled."""
 
+import dis
+import functools
 import inspect
+from collections.abc import Iterator
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -38,6 +42,27 @@ def descends_from(kind: type, *names: str) -> bool:
     return any(base.__name__ in names for base in kind.__mro__)
 
 
+def own_methods(kind: type) -> Iterator[tuple[str, FunctionType]]:
+    """With the getters of properties, without decorators, and without what is inherited from PyTorch."""
+    for base in kind.__mro__:
+        for name, member in () if base.__module__.startswith("torch.") else vars(base).items():
+            member = member.fget if isinstance(member, property) else member
+            if inspect.isfunction(member) and inspect.isfunction(method := inspect.unwrap(member)):
+                yield name, method
+
+
+@functools.lru_cache(maxsize=1024)
+def allows_subclass(kind: type) -> bool:
+    """`super(type(self), self)` and `super(self.__class__, self)` recurse for ever in a subclass."""
+    for name, method in own_methods(kind):
+        if name != "__init__" and "super" in method.__code__.co_names:
+            loads = [each.argval for each in dis.get_instructions(method) if each.opname.startswith("LOAD")]
+            after_super = (loads[at + 1 : at + 3] for at, load in enumerate(loads) if load == "super")
+            if any(pair[:1] == ["type"] or pair[1:] == ["__class__"] for pair in after_super):
+                return False
+    return True
+
+
 def has_forward(kind: type) -> bool:
     """In Python: TorchScript has none, and nor has a `ModuleList`."""
     forward = inspect.getattr_static(kind, "forward")
@@ -50,7 +75,7 @@ def has_forward(kind: type) -> bool:
 
 def may_drop(kind: Any) -> bool:
     """Whether the class's `forward` may call a dropout that `patch` serves."""
-    if not has_forward(kind):
+    if not (has_forward(kind) and allows_subclass(kind)):
         return False
     home = kind.forward.__module__ or ""
     # Quantisation tells its own layers apart by their exact class.

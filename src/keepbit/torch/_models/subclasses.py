@@ -18,7 +18,7 @@ from torch import fx, nn
 
 from keepbit.torch._internals import is_fx_tracing
 from keepbit.torch._models import entries, lora
-from keepbit.torch._models.roles import Role, has_forward, may_drop, role_of
+from keepbit.torch._models.roles import Role, descends_from, has_forward, may_drop, role_of
 from keepbit.torch._models.sampling import flag, traits, watches
 
 ROLE_LOCK = threading.RLock()
@@ -52,6 +52,9 @@ class _StandsForStock(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         return _stock(cls)(*args, **kwargs)
 
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, _stock(cls))
+
     def __eq__(cls, other: object) -> bool:
         return _stock(cls) is _stock(other)
 
@@ -66,7 +69,12 @@ class _StandsForStock(type):
         return _Lineage(value) if name == "__mro__" else value
 
     def __setattr__(cls, name: str, value: Any) -> None:
-        setattr(_stock(cls), name, value)
+        entry = vars(cls).get(name)
+        if entries.is_entry(entry):  # The new value may call it, and must then reach the old method.
+            entries.pin(entry, _stock(cls), name)
+        setattr(_stock(cls), name, entries.method_behind(value))
+        if entries.is_entry(entry):
+            type.__setattr__(cls, name, entries.for_method(_stock(cls), name))
 
     def __delattr__(cls, name: str) -> None:
         delattr(_stock(cls), name)
@@ -172,7 +180,8 @@ def _subclass(role: Role, forward: Any) -> type:
         namespace["forward"] = entries.for_method(stock, "forward")
     if role.sampled:
         namespace |= {name: entries.for_method(stock, name) for name in traits.of_class(stock).methods}
-        namespace["training"] = flag.TRAINING
+        shown = {"training": flag.TRAINING} | ({"p": flag.RATE} if descends_from(stock, "_DropoutNd") else {})
+        namespace |= {name: view for name, view in shown.items() if not hasattr(stock, name)}
     for name in ("__copy__", "__deepcopy__"):
         if hasattr(stock, name):
             namespace[name] = _keeping_patch(getattr(stock, name))

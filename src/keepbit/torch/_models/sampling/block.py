@@ -11,7 +11,15 @@ from torch import Tensor, nn
 
 from keepbit.torch._dropout import namesake_probability
 from keepbit.torch._models.patching import Model
-from keepbit.torch._models.roles import check_model, descends_from, has_forward, may_drop, stock_class
+from keepbit.torch._models.roles import (
+    allows_subclass,
+    check_model,
+    descends_from,
+    has_forward,
+    has_own_forward,
+    may_drop,
+    stock_class,
+)
 from keepbit.torch._models.sampling import report, traits, watches
 from keepbit.torch._models.sampling.seeds import SeedStream
 from keepbit.torch._models.subclasses import ROLE_LOCK, change_role
@@ -37,9 +45,12 @@ def _matches(model: nn.Module, argument: str, patterns: Any) -> set[int]:
     return found
 
 
-def _can_be_sampled(kind: Any) -> bool:
-    if issubclass(kind, torch.jit.ScriptModule):
+def _can_be_sampled(module: nn.Module) -> bool:
+    kind = stock_class(module)
+    if issubclass(kind, torch.jit.ScriptModule) or not allows_subclass(kind):
         return False
+    if not has_own_forward(module) and not descends_from(kind, "OptimizedModule"):
+        return True
     is_recurrent = descends_from(kind, "RNNBase") and has_forward(kind)
     return may_drop(kind) or is_recurrent or bool(traits.of_class(kind).methods)
 
@@ -69,7 +80,7 @@ def _block(model: Model, chosen: set[int], p: float | None, seed: int | None) ->
             kind, is_dropout = stock_class(module), traits.is_dropout(module)
             needs_flag = is_dropout or traits.of_class(kind).needs_flag
             seen[id(module)] = watches.Watch(id(module) in chosen, needs_flag, is_dropout, p, seeds)
-            if _can_be_sampled(kind):
+            if _can_be_sampled(module):
                 stack.enter_context(_watching(module, seen[id(module)]))
         yield model
     if message := report.warning(model, seen):

@@ -1,10 +1,11 @@
-"""`training`, as a sampled module shows it.
+"""`training`, and a dropout layer's `p`, as a sampled module shows them.
 
-Some modules drop only if they read it as True. They do so inside their own call, on the calling thread, so
-the flag itself never changes and nothing is left to undo.
+Some modules drop only if they read the flag as True. They do so inside their own call, on the calling
+thread, so the flag itself never changes and nothing is left to undo.
 """
 
 import sys
+from typing import Any
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
@@ -22,7 +23,11 @@ def _read(module: nn.Module) -> bool:
     modes, choices = _modes.from_innermost(), watches.choices_of(module)
     if modes and isinstance(modes[0], SamplingRouter):
         router = modes[0]
-        if router.module is module and router.choices[-1].needs_flag and router.follows_into_backward():
+        if router.module is module:
+            is_on = router.choices[-1].needs_flag
+        else:  # as in `dropout_p=self.dropout.p if self.dropout.training else 0.0`
+            is_on = bool(choices) and choices[-1].is_dropout
+        if is_on and router.follows_into_backward():
             return True
     elif choices and not is_dynamo_compiling() and traits.drops_by_flag(code := sys._getframe(1).f_code):
         for watch in choices:
@@ -37,4 +42,19 @@ def _write(module: nn.Module, training: bool) -> None:
     module.__dict__["training"] = training
 
 
-TRAINING = property(_read, _write)
+@runs_uncompiled
+def _read_rate(layer: nn.Module) -> Any:
+    """A layer that was left out stays off where a chosen parent takes only its rate, as attention does."""
+    modes = _modes.from_innermost()
+    is_left_out = (
+        watches.watches_of(layer) and not watches.choices_of(layer) and not layer.__dict__["training"]
+    )
+    return 0.0 if is_left_out and modes and isinstance(modes[0], SamplingRouter) else layer.__dict__["p"]
+
+
+@runs_uncompiled
+def _write_rate(layer: nn.Module, p: Any) -> None:
+    layer.__dict__["p"] = p
+
+
+TRAINING, RATE = property(_read, _write), property(_read_rate, _write_rate)

@@ -1,11 +1,12 @@
 """Name the chosen dropout that stayed off during a block."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import nn
 
-from keepbit.torch._models.roles import descends_from, has_forward, stock_class
+from keepbit.torch._models.roles import allows_subclass, descends_from, has_forward, stock_class
 from keepbit.torch._models.sampling import traits
 from keepbit.torch._models.sampling.watches import Watch
 
@@ -22,41 +23,71 @@ def _is_silent(module: nn.Module, watches: Watches) -> bool:
     )
 
 
-def _skips_its_dropout(watch: Watch) -> bool:
-    """Whether the module may have taken a path that leaves its dropout out."""
+def _kept_its_flag_off(watch: Watch) -> bool:
+    """If so, the module may have taken a path that leaves its dropout out."""
     return watch.ran and watch.read_flag_as_off and not (watch.chosen and watch.needs_flag)
 
 
-def _trouble(module: nn.Module, caller: Watch | None, watches: Watches) -> str:
+def _passes_over(caller: nn.Module, name: str, watches: Watches) -> bool:
+    is_used = name.partition(".")[0] in traits.of_class(stock_class(caller)).attributes
+    return is_used and id(caller) in watches and _kept_its_flag_off(watches[id(caller)])
+
+
+def _has_closed_gate(module: nn.Module) -> bool:
+    def excuses(value: Any) -> bool:  # a dropout layer under the branch is named in its own right
+        return traits.has_zero_rate(value) or (isinstance(value, nn.Module) and traits.is_dropout(value))
+
+    gates = traits.of_class(stock_class(module)).gates
+    return any(not any(excuses(getattr(module, name, None)) for name in names) for names in gates)
+
+
+def _dropped_nothing(module: nn.Module, watches: Watches) -> bool:
+    """Though it speaks of dropout where it reads its flag, and has no layer or zero rate to explain that."""
+    return (
+        traits.of_class(stock_class(module)).speaks_of_dropout
+        and not watches[id(module)].drew
+        and not traits.has_rate_attribute_of_zero(module)
+        and not any(traits.is_dropout(child) or isinstance(child, nn.Identity) for child in module.children())
+    )
+
+
+def _trouble(name: str, module: nn.Module, caller: nn.Module | None, watches: Watches) -> str:
+    """`name` is the module's below `caller`, its nearest ancestor that can be called."""
     watch = watches[id(module)]
     if isinstance(module, torch.jit.ScriptModule):
         is_off = not module.training and "dropout" in str(getattr(module, "graph", ""))
         return "it is TorchScript" if is_off else ""
     if watch.trouble:
         return watch.trouble
+    own = traits.of_class(stock_class(module))
+    if own.speaks_of_dropout and not allows_subclass(stock_class(module)):
+        return "it calls super() with its own class from self, so its own calls may be out of reach"
     if _is_silent(module, watches):
         if watch.ran:
             return "it ran, and drew no mask"
-        if watch.is_dropout and (caller is None or _skips_its_dropout(caller)):
+        if watch.is_dropout and (caller is None or _passes_over(caller, name, watches)):
             return "it was not called; its parent may skip it in eval, or use only its rate"
-    if _skips_its_dropout(watch):
-        for names in traits.of_class(stock_class(module)).gates:
-            values = [getattr(module, name, None) for name in names]
-            # A dropout layer under the branch is named in its own right.
-            if not any(isinstance(value, nn.Module) or traits.has_zero_rate(value) for value in values):
-                return "it drops only in training, and its flag may switch on more than dropout"
+    if _kept_its_flag_off(watch) and (_has_closed_gate(module) or _dropped_nothing(module, watches)):
+        return "it drops only in training, and its flag may switch on more than dropout"
     return ""
 
 
 def warning(model: nn.Module, watches: Watches) -> str:
     """Empty if all went as the block asked."""
-    callers: dict[int, Watch | None] = {id(model): None}  # of the nearest ancestor that can be called
+    callers: dict[int, tuple[str, nn.Module | None]] = {id(model): ("", None)}
     names_by_trouble: dict[str, list[str]] = {}
     for name, module in model.named_modules():
-        watch = watches.get(id(module))
+        prefix, caller = callers[id(module)]
         for child in module.children():
-            callers[id(child)] = watch if has_forward(type(module)) else callers[id(module)]
-        if watch and watch.chosen and (trouble := _trouble(module, callers[id(module)], watches)):
+            callers[id(child)] = (
+                (f"{name}.".lstrip("."), module) if has_forward(type(module)) else (prefix, caller)
+            )
+        watch = watches.get(id(module))
+        if (
+            watch
+            and watch.chosen
+            and (trouble := _trouble(name.removeprefix(prefix), module, caller, watches))
+        ):
             names_by_trouble.setdefault(trouble, []).append(
                 f"{name or 'the model'} ({type(module).__name__})"
             )

@@ -2,6 +2,7 @@
 
 import random
 import threading
+import warnings
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -52,6 +53,12 @@ class SeedStream:
                 self._before_tickets = torch.get_rng_state()
             ticket = draw_on_host()
             self._after_tickets = torch.get_rng_state()
+            if ticket in self._by_ticket:
+                warnings.warn(
+                    "mc_dropout(seed=) repeats a mask: the default generator was rewound, and under a "
+                    "checkpoint or saved-tensor hooks that means a replay; do not seed it in the block",
+                    stacklevel=1,
+                )
             return self._by_ticket.setdefault(ticket, seed)
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from keepbit.torch._models.roles import descends_from
+from keepbit.torch._models.roles import descends_from, own_methods
 
 _DROPOUT = re.compile(r"(?<!mc_)dropout|(^|_|p)drop(_?(p|prob|rate))?\d*$|scaled_dot_product", re.IGNORECASE)
 _ATTENTION_CLASS = re.compile("attention|attn", re.IGNORECASE)
@@ -32,6 +32,8 @@ class Traits(NamedTuple):
     needs_flag: bool
     gates: list[set[str]]  # for each branch on the flag that decides on a dropout, the names under it
     methods: list[str]  # those other than `forward` that may call a dropout
+    attributes: frozenset[str]  # all that its calls may use, if any reads the flag
+    speaks_of_dropout: bool  # where it reads the flag, or in its own name
 
 
 def _is_about_dropout(name: str) -> bool:
@@ -40,6 +42,10 @@ def _is_about_dropout(name: str) -> bool:
 
 def _names(instructions: Sequence[dis.Instruction]) -> set[str]:
     return {each.argval for each in instructions if each.opcode in dis.hasname}
+
+
+def _names_in(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names_in(inner) for inner in code.co_consts if inspect.iscode(inner)))
 
 
 def _reads(instructions: Sequence[dis.Instruction]) -> Iterator[int]:
@@ -111,41 +117,43 @@ def _calls_keepbit(method: FunctionType) -> bool:
     return any(home.partition(".")[0] == "keepbit" for home in homes)
 
 
-def _own_methods(kind: type) -> Iterator[tuple[str, FunctionType]]:
-    """Without their decorators, and without those inherited from PyTorch."""
-    for base in kind.__mro__:
-        for name, member in () if base.__module__.startswith("torch.") else vars(base).items():
-            if inspect.isfunction(member) and inspect.isfunction(method := inspect.unwrap(member)):
-                yield name, method
-
-
 @functools.lru_cache(maxsize=1024)
 def of_class(kind: type) -> Traits:
     """Attention needs the flag, since it passes `dropout_p=0.0` in eval, and so do calls to keepbit.
 
     Any other module keeps its flag off, which may also switch on layer dropping, noise or an extra output.
     """
-    methods = list(_own_methods(kind))
-    readers = [method for _, method in methods if "training" in method.__code__.co_names]
-    names = {name for method in readers for name in method.__code__.co_names}
-    needs_flag = (
-        bool(readers)
-        and not any(map(_OTHER_USE.search, names))
-        and bool(
-            names & _ATTENTION_CALLS
-            or _ATTENTION_CLASS.search(kind.__name__)
-            or any(map(_calls_keepbit, readers))
-        )
+    methods = [(name, method) for name, method in own_methods(kind) if name != "__init__"]
+    readers = [method for _, method in methods if "training" in _names_in(method.__code__)]
+    near_flag = {name for method in readers for name in _names_in(method.__code__)}
+    needs_flag = not any(map(_OTHER_USE.search, near_flag)) and bool(
+        near_flag & _ATTENTION_CALLS
+        or (methods and _ATTENTION_CLASS.search(kind.__name__))
+        or any(map(_calls_keepbit, readers))
     )
     others = [
         name
         for name, method in methods
         if not hasattr(nn.Module, name)
         and inspect.isfunction(inspect.getattr_static(kind, name))
-        and (any(map(_is_about_dropout, method.__code__.co_names)) or (needs_flag and method in readers))
+        and (any(map(_is_about_dropout, _names_in(method.__code__))) or (needs_flag and method in readers))
     ]
-    gates = [gate for method in readers for gate in _gates(method.__code__)]
-    return Traits(needs_flag, [] if _LAYER_DROPPING.search(kind.__name__) else gates, others)
+    if _LAYER_DROPPING.search(kind.__name__) or not readers:
+        return Traits(needs_flag, [], others, frozenset(), False)
+    helpers = [method.__globals__.get(name) for method in readers for name in near_flag]
+    near_flag.update(*(_names_in(helper.__code__) for helper in helpers if inspect.isfunction(helper)))
+    return Traits(
+        needs_flag,
+        [gate for method in readers for gate in _gates(method.__code__)],
+        others,
+        frozenset(name for _, method in methods for name in _names_in(method.__code__)),
+        "drop" in kind.__name__.lower() or any(map(_is_about_dropout, near_flag)),
+    )
+
+
+def has_rate_attribute_of_zero(module: nn.Module) -> bool:
+    names = (name for name in vars(module) if name == "p" or _is_about_dropout(name))
+    return any(has_zero_rate(getattr(module, name)) for name in names)
 
 
 def is_dropout(module: nn.Module) -> bool:
