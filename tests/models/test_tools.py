@@ -159,7 +159,7 @@ def test_a_class_with_a_mixin_loses_only_the_patch(patch_first):
             return 2 * super().forward(input)
 
     def mix_in(model):
-        model.__class__ = type("Doubled", (Doubles, type(model)), {})
+        model.__class__ = type("Doubled", (Doubles, type(model), abc.ABC), {})
         return model
 
     model = patched(Scale(), mix_in, patch_first)
@@ -263,9 +263,10 @@ def test_no_registry_hears_of_the_subclass(base):
         pass
 
     before = list(registered)
+    Model.register(str)
     model = kb.patch(Model())
     assert masks_drawn(model, ONES) == {"keepbit": 1} and registered == before
-    assert isinstance(model, Model) and not isinstance(Scale(), Model)
+    assert isinstance(model, Model) and not isinstance(Scale(), Model) and isinstance("", Model)
 
 
 def test_a_patched_model_is_freed_at_once():

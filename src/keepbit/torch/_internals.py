@@ -28,6 +28,7 @@ NATIVE_LIBRARY = torch._C.__file__  # it links PyTorch's OpenMP
 forward_mode = forward_ad._set_fwd_grad_enabled
 forward_mode_is_enabled = torch._C._is_fwd_grad_enabled
 checkpoints_are_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
+is_fx_symbolic_tracing = _symbolic_trace.is_fx_symbolic_tracing
 is_transformed = torch._C._are_functorch_transforms_active
 one_transform_level = enable_single_level_autograd_function
 
@@ -54,11 +55,7 @@ def is_bare_call() -> bool:
 
 def is_exporting() -> bool:
     """Under the compiler of PyTorch 2.11, `torch.compiler.is_exporting` always says True."""
-    return torch.compiler._is_exporting_flag
-
-
-def is_fx_tracing() -> bool:
-    return _symbolic_trace._is_fx_tracing_flag and not torch.compiler.is_compiling()
+    return getattr(torch.compiler, "_is_exporting_flag", True) and torch.compiler.is_exporting()
 
 
 def is_in_backward() -> bool:

@@ -43,7 +43,7 @@ class Dropper(NamedTuple):
 
     def drops(self, args: Args, kwargs: Kwargs) -> bool:
         training = self.training is None or self.training.read(args, kwargs)
-        return bool(training and self.p.read(args, kwargs) > 0)
+        return training and self.p.read(args, kwargs) > 0  # The compiler refuses `bool` of a symbolic rate.
 
     def obstacle(self, args: Args, kwargs: Kwargs) -> str:
         """Why this call stays PyTorch's; empty if it need not."""

@@ -45,37 +45,51 @@ def _disguised(stock: type, name: str, original: Any) -> Any:
     return FunctionType(code, original.__globals__, name, None, entry.__closure__)
 
 
-def for_method(stock: type, name: str) -> Callable[..., Any]:
-    """What a subclass has in the place of a stock method."""
+def _entry(stock: type, name: str) -> Any:
     method = getattr(stock, name)
     original = inspect.unwrap(method)
-    entry, innermost = (
-        functools.update_wrapper(
-            _disguised(stock, name, original if inspect.isfunction(original) else method), method, updated=()
-        )
-        for _ in range(2)
+    entry = _disguised(stock, name, original if inspect.isfunction(original) else method)
+    functools.update_wrapper(entry, method, updated=())
+    own = {
+        key: value
+        for key, value in vars(method).items()
+        if not key.startswith(("_torchdynamo", "__wrapped__"))
+    }
+    entry.__dict__ = _Attributes(
+        own | {_MARK: True, _METHOD: method, "__signature__": inspect.signature(method)}
     )
-    # Accelerate undoes its own wrapper by binding the end of the `__wrapped__` chain, so that is served too.
-    del innermost.__wrapped__
-    vars(innermost).update({_MARK: True, "__signature__": inspect.signature(method)})
-    own = {key: value for key, value in vars(method).items() if not key.startswith("_torchdynamo")}
-    entry.__dict__ = _Attributes(own | vars(innermost) | {"__wrapped__": innermost, _METHOD: method})
     return entry
 
 
-def is_entry(value: Any) -> bool:
-    return type(getattr(value, "__dict__", None)) is _Attributes and inspect.isfunction(value)
+def for_method(stock: type, name: str) -> Callable[..., Any]:
+    """What a subclass has in the place of a stock method.
+
+    Accelerate undoes its own wrapper by binding the end of the `__wrapped__` chain, so that is an entry too.
+    """
+    entry = _entry(stock, name)
+    entry.__wrapped__ = _entry(stock, name)
+    return entry
 
 
-def method_behind(value: Any) -> Any:
-    return vars(value)[_METHOD] if is_entry(value) else value
+def _is_entry(value: Any) -> bool:
+    return inspect.isfunction(value) and type(vars(value)) is _Attributes
 
 
-def pin(entry: FunctionType, stock: type, name: str) -> None:
-    """Have the entry call today's method for good, in place of whatever the class has at the call."""
-    for function in (entry, inspect.unwrap(entry)):
-        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        cells["stock"].cell_contents = SimpleNamespace(**{name: getattr(stock, name)})
+def replace_method(stock: type, name: str, entry: Any, value: Any) -> None:
+    """Set the stock class's attribute, as a tool asked of the subclass, whose own is `entry`."""
+    if not _is_entry(entry):
+        return setattr(stock, name, value)
+    # The new method may call the inner entry, which a tool gets from the class, and so the old method.
+    inner, replaced = entry.__wrapped__, vars(entry).setdefault("_keepbit_replaced", [])
+    cells = dict(zip(inner.__code__.co_freevars, inner.__closure__, strict=True))
+    cells["stock"].cell_contents = SimpleNamespace(**{name: getattr(stock, name)})
+    if value is entry:  # A mock is putting back what it found in the subclass's `__dict__`.
+        value = replaced.pop() if replaced else getattr(stock, name)
+    else:
+        replaced.append(getattr(stock, name))
+    setattr(stock, name, vars(value)[_METHOD] if _is_entry(value) else value)
+    entry.__wrapped__ = _entry(stock, name)
+    entry.__signature__ = entry.__wrapped__.__signature__
 
 
 class CoveredForward:

@@ -10,13 +10,14 @@ import abc
 import copyreg
 import functools
 import operator
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from torch import fx, nn
 
-from keepbit.torch._internals import is_fx_tracing
+from keepbit.torch._internals import is_fx_symbolic_tracing
 from keepbit.torch._models import entries, lora
 from keepbit.torch._models.roles import Role, descends_from, has_forward, may_drop, role_of
 from keepbit.torch._models.sampling import flag, traits, watches
@@ -28,17 +29,10 @@ _CLASS_DETAILS = ("__module__", "__doc__", "__firstlineno__")
 
 
 def _stock(kind: Any) -> Any:
-    return kind._keepbit_role.stock if isinstance(kind, _StandsForStock) else kind
+    return vars(kind)["_keepbit_role"].stock if isinstance(kind, _StandsForStock) else kind
 
 
-class _Lineage(tuple[type, ...]):
-    """A `__mro__` that tells a subclass from the stock class that it equals. The compiler's `super` asks."""
-
-    def index(self, kind: Any, *_: Any) -> int:
-        return [id(base) for base in self].index(id(kind))
-
-
-class _StandsForStock(type):
+class _StandsForStock(abc.ABCMeta):
     """A class that equals its stock class, and hands it whatever a tool does to the class."""
 
     def __new__(mcs, name: str, bases: tuple[type, ...], namespace: dict[str, Any], **options: Any) -> Any:
@@ -56,25 +50,29 @@ class _StandsForStock(type):
         return isinstance(instance, _stock(cls))
 
     def __eq__(cls, other: object) -> bool:
-        return _stock(cls) is _stock(other)
+        # Code that searches a `__mro__`, as the compiler's `super` does, must tell the two apart.
+        return cls is other or (
+            _stock(cls) is _stock(other) and "__mro__" not in sys._getframe(1).f_code.co_names
+        )
 
     def __hash__(cls) -> int:
         return hash(_stock(cls))
 
-    def __getattribute__(cls, name: str) -> Any:
+    @property
+    def __bases__(cls) -> tuple[type, ...]:  # type: ignore[override]
+        return _stock(cls).__bases__
+
+    @property
+    def forward(cls) -> Any:
         # fx rewrites the code of the `forward` that it traces, which suits only the stock one.
-        if name == "__bases__" or (name == "forward" and is_fx_tracing()):
-            return getattr(_stock(cls), name)
-        value = super().__getattribute__(name)
-        return _Lineage(value) if name == "__mro__" else value
+        if "forward" not in vars(cls) or is_fx_symbolic_tracing():
+            return _stock(cls).forward
+        return vars(cls)["forward"].__wrapped__
 
     def __setattr__(cls, name: str, value: Any) -> None:
-        entry = vars(cls).get(name)
-        if entries.is_entry(entry):  # The new value may call it, and must then reach the old method.
-            entries.pin(entry, _stock(cls), name)
-        setattr(_stock(cls), name, entries.method_behind(value))
-        if entries.is_entry(entry):
-            type.__setattr__(cls, name, entries.for_method(_stock(cls), name))
+        if name in ("_abc_impl", "__abstractmethods__"):  # set as the class is made
+            return super().__setattr__(name, value)
+        entries.replace_method(_stock(cls), name, vars(cls).get(name), value)
 
     def __delattr__(cls, name: str) -> None:
         delattr(_stock(cls), name)
@@ -191,8 +189,7 @@ def _subclass(role: Role, forward: Any) -> type:
         namespace["qconfig"] = _Qconfig()
     # Past the stock metaclass, which may keep a registry too.
     metaclass: Any = type(stock)
-    make: Any = abc.ABCMeta.__new__ if isinstance(stock, abc.ABCMeta) else type.__new__
-    return make(_metaclass(metaclass), stock.__name__, (stock,), namespace)
+    return abc.ABCMeta.__new__(_metaclass(metaclass), stock.__name__, (stock,), namespace)
 
 
 def change_role(module: nn.Module, **changes: Any) -> None:

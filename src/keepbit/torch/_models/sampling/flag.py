@@ -47,7 +47,8 @@ def _read_rate(layer: nn.Module) -> Any:
     """A layer that was left out stays off where a chosen parent takes only its rate, as attention does."""
     modes = _modes.from_innermost()
     is_left_out = (
-        watches.watches_of(layer) and not watches.choices_of(layer) and not layer.__dict__["training"]
+        len(watches.watches_of(layer)) > len(watches.choices_of(layer)) == 0
+        and not layer.__dict__["training"]
     )
     return 0.0 if is_left_out and modes and isinstance(modes[0], SamplingRouter) else layer.__dict__["p"]
 
