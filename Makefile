@@ -1,36 +1,53 @@
-# Each target installs what it needs into .venv. Pass pytest or benchmark arguments as ARGS="...".
+# Each target installs what it needs into VENV. Pass pytest or benchmark arguments as ARGS="...".
 
 PYTHON ?= python3
+VENV ?= .venv
 GPU_PYTHON ?= python3
+VENV ?= .venv
 WORKERS ?= 2
-BIN := .venv/bin
+BIN := $(VENV)/bin
 
-.PHONY: test stress install-check demo bench lint format gpu-check
+.PHONY: test stress compat compat-oldest compat-newest windows-check lock install-check demo bench lint format gpu-check
 
-test: .venv/dev-installed
+test: $(VENV)/dev-installed
 	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
 # One at a time, since some measure time and memory.
-stress: .venv/dev-installed
+stress: $(VENV)/dev-installed
 	$(BIN)/python -m pytest -m stress tests/stress $(ARGS)
+
+# The tests on the oldest versions that pyproject.toml declares, and on the newest. It downloads gigabytes.
+compat: compat-oldest compat-newest
+
+compat-oldest compat-newest: compat-%: $(VENV)/tools-installed
+	UV=$(BIN)/uv .ci/compat $* -n $(WORKERS) --dist worksteal $(ARGS)
+
+windows-check:
+	.ci/windows-check $(ARGS)
+
+# Moves every version in the lock file to the newest that the requirements allow.
+lock: $(VENV)/tools-installed
+	$(BIN)/uv pip compile --quiet --upgrade --universal --python-version 3.11 --no-annotate \
+		--no-emit-package keepbit --custom-compile-command "make lock" \
+		requirements-dev.txt requirements-tools.txt -o constraints.txt
 
 # Installs from a wheel and from the last commit's Git URL, each in a new environment.
 install-check:
 	PYTHON=$(PYTHON) .ci/install-check
 
-demo: .venv/demo-installed
+demo: $(VENV)/demo-installed
 	$(BIN)/python examples/demo.py $(ARGS)
 
-bench: .venv/dev-installed
+bench: $(VENV)/dev-installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
-lint: .venv/dev-installed
+lint: $(VENV)/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-format: .venv/dev-installed
+format: $(VENV)/dev-installed
 	$(BIN)/ruff check --select I --fix .
 	$(BIN)/ruff format .
 
@@ -39,8 +56,8 @@ gpu-check:
 	PYTHONPATH=src TRITON_INTERPRET=0 $(GPU_PYTHON) -m tests.gpu.check $(ARGS)
 
 $(BIN)/pip:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
-.venv/%-installed: requirements-%.txt pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install -r $<
+$(VENV)/%-installed: requirements-%.txt pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/python -m pip install -c constraints.txt -r $<
 	touch $@

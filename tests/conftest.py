@@ -1,5 +1,6 @@
 """Settings and markers for every test."""
 
+import importlib
 import os
 import shutil
 from importlib.util import find_spec
@@ -32,6 +33,10 @@ if find_spec("hypothesis"):  # `make gpu-check` installs nothing
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("needs_torchscript") and not hasattr(
+        importlib.import_module("torch").jit, "script"
+    ):
+        pytest.skip("this PyTorch has no TorchScript")
     compiler = os.environ.get("CXX", "g++")
     if item.get_closest_marker("needs_compiler") and not shutil.which(compiler):
         pytest.skip(f"needs a C++ compiler, and {compiler} is not on PATH")

@@ -67,6 +67,7 @@ def test_a_models_own_drop_path_is_listed():
     assert left and all("drop_path" in site.module and site.p == 0.25 for site in left)
 
 
+@pytest.mark.needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_torchscript_stays_with_pytorch_and_is_listed():
     model = kb.patch(nn.Sequential(torch.jit.script(nn.Dropout(0.25)), nn.Dropout(0.5)))

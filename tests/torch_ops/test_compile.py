@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch._functorch.config
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.func import grad, jvp, vmap
 from torch.testing import assert_close
@@ -114,6 +115,26 @@ def test_gradients_are_right_under_a_region_s_memory_budget():
             return _two_drawn_masks(x, v)
 
     _assert_backward_uses_the_drawn_masks(_compile(function, PARTITIONED))
+
+
+@pytest.mark.skipif(
+    not hasattr(torch._functorch.config, "activation_memory_budget_require_full_coverage"),
+    reason="needs PyTorch 2.15",
+)
+def test_gradients_are_right_under_the_budget_of_a_region_that_leaves_the_dropout_out():
+    def function(x, v):
+        results = _two_drawn_masks(x, v)
+        with torch.autograd.graph.region_activation_memory_budget(0.0):
+            return [result * 1.0 for result in results]
+
+    with torch._functorch.config.patch(activation_memory_budget_require_full_coverage=False):
+        _assert_backward_uses_the_drawn_masks(_compile(function, PARTITIONED))
+
+
+@each("dropout_add", "attention")
+def test_a_tensor_seed_compiles(call):
+    compiled = _compile(lambda seed, *inputs: call.bound(seed)(*inputs))
+    assert_same(compiled(torch.tensor(5), *call.inputs()), call.bound(5)(*call.inputs()))
 
 
 @pytest.mark.needs_compiler

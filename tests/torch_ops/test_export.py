@@ -70,7 +70,8 @@ def test_an_exported_dropout_draws_at_each_run():
     assert not torch.equal(module(torch.ones(99)), module(torch.ones(99)))
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@pytest.mark.needs_torchscript
+@pytest.mark.filterwarnings("ignore:.*(torch.jit.trace|trace to be incorrect|in the trace)")
 @each("dropout_add", "masked_softmax")
 def test_torchscript_traces_the_formulas(call):
     function, inputs = call.bound(training=False), call.inputs(requires_grad=False)

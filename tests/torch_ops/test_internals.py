@@ -26,7 +26,6 @@ def test_ordinary_calls_take_the_direct_route(mode):
         assert _internals.are_bare([x.mT, None, torch.nn.Parameter(x), x > 0])
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_whatever_must_see_an_operator_closes_the_direct_route():
     seen = []
 
@@ -37,11 +36,18 @@ def test_whatever_must_see_an_operator_closes_the_direct_route():
     x = torch.ones(2)
     for watch in (torch.func.vmap, torch.func.grad, make_fx, lambda f: make_fx(f, pre_dispatch=True)):
         watch(probe)(x)
-    torch.jit.trace(probe, x, check_trace=False)
     for mode in (forward_ad.dual_level(), FlopCounterMode(display=False)):
         with mode:
             probe(x)
-    assert seen == [False] * 7
+    assert seen == [False] * 6
+
+
+@pytest.mark.needs_torchscript
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_torchscripts_tracer_closes_the_direct_route():
+    seen = []
+    torch.jit.trace(lambda x: seen.append(_internals.is_bare_call()) or x, torch.ones(2), check_trace=False)
+    assert seen == [False]
 
 
 def test_the_budget_is_read():

@@ -111,12 +111,14 @@ def overrides_operators(kind: type[Any]) -> bool:
 
 
 def may_recompute_anything() -> bool:
-    """Whether the graph being traced has a memory budget, its own or the global one."""
+    """Whether the graph being traced may have a memory budget, its own or the global one."""
     from torch._functorch import config  # slow to import, and only a compiler asks
 
     annotations = get_current_meta().get("custom", {})
     budget = annotations.get("_region_activation_memory_budget", config.activation_memory_budget)
-    return budget < 1 or config.aggressive_recomputation
+    # Without this setting, a region that is traced later may set the budget of the whole graph.
+    regions_cover_all = getattr(config, "activation_memory_budget_require_full_coverage", True)
+    return budget < 1 or config.aggressive_recomputation or not regions_cover_all
 
 
 def register_tree(kind: type, field: str, static_field: str, rebuild: Callable[[Any, Any], Any]) -> None:

@@ -82,7 +82,8 @@ def _check_given_seed(seed: Any, like: Tensor) -> tuple[Tensor | None, int | Non
     """Return the seed as operators take it: a tensor beside `like`, or else a signed 64-bit number."""
     if seed is None:
         return None, None
-    if isinstance(seed, torch.Generator):
+    # In this order, since some releases' compilers cannot ask it of a tensor or a symbolic number.
+    if not isinstance(seed, (Tensor, int)) and isinstance(seed, torch.Generator):
         raise TypeError(
             "seed is a torch.Generator, which checkpointing would not rewind; pass "
             "seed=keepbit.torch.draw_seed(generator), drawn outside any checkpointed function"

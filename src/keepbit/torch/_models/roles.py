@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 _CONTAINERS = ("torch.nn.modules.container", "torch.nn.modules.transformer")
@@ -69,7 +68,7 @@ def has_forward(kind: type) -> bool:
     return (
         inspect.isfunction(forward)
         and forward is not nn.Module.forward
-        and not issubclass(kind, torch.jit.ScriptModule)
+        and not descends_from(kind, "ScriptModule")
     )
 
 

@@ -178,7 +178,9 @@ def _subclass(role: Role, forward: Any) -> type:
         namespace["forward"] = entries.for_method(stock, "forward")
     if role.sampled:
         namespace |= {name: entries.for_method(stock, name) for name in traits.of_class(stock).methods}
-        shown = {"training": flag.TRAINING} | ({"p": flag.RATE} if descends_from(stock, "_DropoutNd") else {})
+        shown = {"training": flag.TRAINING, "_keepbit_attributes": flag.ATTRIBUTES} | (
+            {"p": flag.RATE} if descends_from(stock, "_DropoutNd") else {}
+        )
         namespace |= {name: view for name, view in shown.items() if not hasattr(stock, name)}
     for name in ("__copy__", "__deepcopy__"):
         if hasattr(stock, name):

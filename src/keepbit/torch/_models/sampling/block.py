@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from keepbit.torch._dropout import namesake_probability
@@ -47,7 +46,7 @@ def _matches(model: nn.Module, argument: str, patterns: Any) -> set[int]:
 
 def _can_be_sampled(module: nn.Module) -> bool:
     kind = stock_class(module)
-    if issubclass(kind, torch.jit.ScriptModule) or not allows_subclass(kind):
+    if descends_from(kind, "ScriptModule") or not allows_subclass(kind):
         return False
     if not has_own_forward(module) and not descends_from(kind, "OptimizedModule"):
         return True

@@ -17,8 +17,8 @@ from keepbit.torch._models.sampling.router import SamplingRouter
 
 
 @runs_uncompiled
-def _read(module: nn.Module) -> bool:
-    if module.__dict__["training"]:
+def _read(module: Any) -> bool:
+    if module._keepbit_attributes["training"]:
         return True
     modes, choices = _modes.from_innermost(), watches.choices_of(module)
     if modes and isinstance(modes[0], SamplingRouter):
@@ -43,14 +43,18 @@ def _write(module: nn.Module, training: bool) -> None:
 
 
 @runs_uncompiled
-def _read_rate(layer: nn.Module) -> Any:
+def _read_rate(layer: Any) -> Any:
     """A layer that was left out stays off where a chosen parent takes only its rate, as attention does."""
     modes = _modes.from_innermost()
     is_left_out = (
         len(watches.watches_of(layer)) > len(watches.choices_of(layer)) == 0
-        and not layer.__dict__["training"]
+        and not layer._keepbit_attributes["training"]
     )
-    return 0.0 if is_left_out and modes and isinstance(modes[0], SamplingRouter) else layer.__dict__["p"]
+    return (
+        0.0
+        if is_left_out and modes and isinstance(modes[0], SamplingRouter)
+        else layer._keepbit_attributes["p"]
+    )
 
 
 @runs_uncompiled
@@ -58,4 +62,6 @@ def _write_rate(layer: nn.Module, p: Any) -> None:
     layer.__dict__["p"] = p
 
 
+# `__dict__` under another name: PyTorch 2.11's compiler takes `__dict__["p"]` for the property again.
+ATTRIBUTES = vars(nn.Module)["__dict__"]
 TRAINING, RATE = property(_read, _write), property(_read_rate, _write_rate)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
 from keepbit.torch._models.roles import allows_subclass, descends_from, has_forward, stock_class
@@ -54,7 +53,7 @@ def _dropped_nothing(module: nn.Module, watches: Watches) -> bool:
 def _trouble(name: str, module: nn.Module, caller: nn.Module | None, watches: Watches) -> str:
     """`name` is the module's below `caller`, its nearest ancestor that can be called."""
     watch = watches[id(module)]
-    if isinstance(module, torch.jit.ScriptModule):
+    if descends_from(type(module), "ScriptModule"):
         is_off = not module.training and "dropout" in str(getattr(module, "graph", ""))
         return "it is TorchScript" if is_off else ""
     if watch.trouble:
