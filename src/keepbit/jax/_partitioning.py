@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from keepbit._contract.arrays import Shape
 from keepbit.jax._alignment import MeshAxes, aligned_shape, common_shape, common_splits
@@ -86,9 +86,15 @@ def partitioned(locally: Callable[[Task, Operands], Results], task: Task, operan
 
     def partition(mesh: Mesh, arguments: Results, wholes: Results) -> tuple[Any, ...]:
         splits = _usable_splits(mesh, common_splits(named(arguments), rank), axes, shapes)
+
+        def on_a_part(*arrays: jax.Array) -> Results:
+            # The caller's mesh is still set, and its constraints mean nothing in a program already split.
+            with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+                return _on_a_part(locally, task, splits, wholes, named(arrays))
+
         return (
             mesh,
-            lambda *arrays: _on_a_part(locally, task, splits, wholes, named(arrays)),
+            on_a_part,
             [_sharding(mesh, splits, whole.shape) for whole in wholes],
             tuple(_sharding(mesh, splits, shape) for shape in (*shapes, ())),
         )
