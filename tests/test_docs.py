@@ -37,6 +37,8 @@ def test_python_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, namespace = read(page), {"__name__": "__main__"}
     for block in PYTHON_BLOCK.finditer(text):
+        if re.search(r"^(from|import) flax\b", block[1], re.MULTILINE):
+            pytest.importorskip("flax")  # the newest JAX may have no Flax yet
         padding = "\n" * text.count("\n", 0, block.start(1))  # so that a traceback shows the page's own lines
         exec(compile(padding + block[1], str(page), "exec"), namespace)
 

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
 
 import keepbit.jax as kb
 from tests import reference
@@ -66,10 +65,14 @@ def test_no_batch_axis_and_a_traced_scale():
     assert_close(*both(call, jax.nn.dot_product_attention, *inputs(batch=(), groups=1), jnp.float32(0.3)))
 
 
-def test_takes_every_argument_of_the_three_originals():
-    ours = inspect.signature(kb.dot_product_attention).parameters
-    for original in (jax.nn.dot_product_attention, linen.dot_product_attention, nnx.dot_product_attention):
-        assert inspect.signature(original).parameters.keys() <= ours.keys()
+@pytest.mark.parametrize("module", ["jax.nn", "flax.linen", "flax.nnx"])
+def test_takes_every_argument_of_the_original(module):
+    theirs = inspect.signature(pytest.importorskip(module).dot_product_attention).parameters
+    assert theirs.keys() <= inspect.signature(kb.dot_product_attention).parameters.keys()
+
+
+def test_has_linens_defaults():
+    linen, ours = pytest.importorskip("flax.linen"), inspect.signature(kb.dot_product_attention).parameters
     for name, parameter in inspect.signature(linen.dot_product_attention).parameters.items():
         assert ours[name].default == parameter.default
 
@@ -83,6 +86,8 @@ def test_takes_every_argument_of_the_three_originals():
     ids=["dtype", "einsums"],
 )
 def test_agrees_with_linen_on_two_batch_axes_and_a_float_mask(options):
+    linen = pytest.importorskip("flax.linen")
+
     def call(attention, q, k, v):
         return attention(
             q, k, v, None, MASK.astype(np.float32), dropout_rate=0.5, deterministic=True, **options

@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
 
-import keepbit.flax
 import keepbit.jax as kb
 from tests import reference
 from tests.jax_ops.support import assert_close, assert_equal
+
+linen, nnx = pytest.importorskip("flax.linen"), pytest.importorskip("flax.nnx")
+import keepbit.flax  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -88,7 +89,7 @@ def test_a_patched_model_draws_a_new_mask_at_each_training_step(rates):
 def test_decoding_ignores_what_the_unused_cache_holds():
     layer = keepbit.flax.patch(Block().attention)
     layer.eval()
-    expected = nnx.jit(lambda layer: layer(X, is_causal=True))(layer)
+    expected = nnx.jit(lambda layer: layer(X, mask=CAUSAL))(layer)
     layer.init_cache(X.shape)
     layer.cached_value[...] += jnp.nan
     step = nnx.jit(lambda layer, x: layer(x, decode=True))

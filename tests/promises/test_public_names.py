@@ -4,13 +4,18 @@ import inspect
 import json
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 
 from tests.promises.signatures import MODULES, STORED, describe, is_compatible, public_objects, signature
 
+# The newest JAX may have no Flax yet.
+NEEDS_FLAX = pytest.mark.skipif(not find_spec("flax"), reason="needs Flax, which is not installed")
+INSTALLED = [pytest.param(name, marks=[NEEDS_FLAX] * (name == "keepbit.flax")) for name in MODULES]
 
-@pytest.mark.parametrize("module", MODULES)
+
+@pytest.mark.parametrize("module", INSTALLED)
 def test_no_stored_signature_is_broken(module):
     today = dict(public_objects(module))
     for name, stored in json.loads(STORED.read_text())[module].items():
@@ -34,7 +39,7 @@ def test_what_counts_as_a_break(new, compatible):
     assert is_compatible("(x, p=0.5, *, seed=None)", new) == compatible
 
 
-@pytest.mark.parametrize("module", MODULES)
+@pytest.mark.parametrize("module", INSTALLED)
 def test_every_public_name_has_a_docstring_and_types(module):
     faults = []
     for name, value in public_objects(module):
