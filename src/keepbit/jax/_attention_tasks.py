@@ -73,9 +73,11 @@ class Attention(_Attention):
 
     def kernel(self, operands: Operands) -> Results:
         out, stats = self.result_types(types_of(operands))
-        return _kernels.attention(
+        out, stats = _kernels.attention(
             operands, {"out": out, "stats": stats}, self.options(operands), self.heads_last
         )
+        # An empty row's maximum is -inf, which `debug_infs` would report. Backward goes by its sum of 0.
+        return [out, jnp.where(stats == -jnp.inf, 0, stats)]
 
     def tangents(self, operands: Operands, results: Results, tangents: Operands) -> Results:
         task = Tangent(self.scale, self.band, self.mask, self.heads_last, tuple(tangents))

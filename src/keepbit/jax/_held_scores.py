@@ -14,7 +14,7 @@ from keepbit._formulas.softmax import form_logits
 from keepbit.jax._dropout_tasks import Dropout
 from keepbit.jax._internals import einsum_through
 from keepbit.jax._mask import Mask
-from keepbit.jax._namespace import XP, standard_promotion
+from keepbit.jax._namespace import XP, one_step, standard_promotion
 from keepbit.jax._primitive import run
 from keepbit.jax._softmax_tasks import Softmax
 from keepbit.jax._task import Operands
@@ -51,6 +51,12 @@ def sow(module: Any, weights: jax.Array) -> None:
 
 def _heads_last(rows: jax.Array, dtype: Any) -> jax.Array:
     return rows.astype(dtype).swapaxes(-2, -3)
+
+
+@one_step("scale")
+def _log_sum_exp(scores: jax.Array, visible: jax.Array, bias: jax.Array | None, *, scale: float) -> jax.Array:
+    logits = form_logits(XP, scores, visible, bias, scale)
+    return jax.nn.logsumexp(jax.lax.stop_gradient(logits), axis=-1).swapaxes(-1, -2)
 
 
 class HeldScores:
@@ -91,5 +97,4 @@ class HeldScores:
     @standard_promotion()
     def log_sum_exp(self) -> jax.Array:
         """`jax.nn`'s residual: `(..., T, N)`, with no gradient."""
-        logits = form_logits(XP, self._scores, self._visible, self._bias, self._options.scale)
-        return jax.nn.logsumexp(jax.lax.stop_gradient(logits), axis=-1).swapaxes(-1, -2)
+        return _log_sum_exp(self._scores, self._visible, self._bias, scale=self._options.scale)

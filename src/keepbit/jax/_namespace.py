@@ -40,6 +40,25 @@ def standard_promotion() -> Iterator[None]:
         yield
 
 
+def one_step(*static_argnames: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """A `jit` that `disable_jit` leaves on, so that `debug_nans` and `debug_infs` see only the results.
+
+    On their way to a finite result, the formulas hold -inf and NaN in hidden places.
+    """
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        compiled = jax.jit(function, static_argnames=static_argnames)
+
+        @functools.wraps(function)
+        def call(*arguments: Any, **options: Any) -> Any:
+            with jax.disable_jit(False):
+                return compiled(*arguments, **options)
+
+        return call
+
+    return decorate
+
+
 def repeat(count: int, step: Callable[[jax.Array, Any], Any], state: Any, straight: bool = False) -> Any:
     loop = functools.partial(jax.lax.fori_loop, 0, count, step)
     if not straight:

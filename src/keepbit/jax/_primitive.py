@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching
+from jax.interpreters import ad, batching, xla
 
 from keepbit.jax import _lowering
+from keepbit.jax._namespace import one_step
 from keepbit.jax._task import Operands, Results, Task
 
 Names = tuple[str, ...]
@@ -45,17 +46,6 @@ def _named(names: Names, values: Sequence[Any]) -> Operands:
     return dict(zip(names, values, strict=True))
 
 
-@functools.partial(jax.jit, static_argnames=("task", "names"))
-def _compiled(*arrays: jax.Array, task: Task, names: Names) -> Results:
-    return _primitive.bind(*arrays, task=task, names=names)
-
-
-@_primitive.def_impl
-def _run_eagerly(*arrays: jax.Array, task: Task, names: Names) -> Results:
-    with jax.disable_jit(False):
-        return _compiled(*arrays, task=task, names=names)
-
-
 @_primitive.def_abstract_eval
 def _result_types(*avals: Any, task: Task, names: Names) -> Results:
     # Where no mesh is set, an array that was never split has none, even beside one that was.
@@ -65,12 +55,16 @@ def _result_types(*avals: Any, task: Task, names: Names) -> Results:
     return [aval.update(weak_type=False) for aval in task.result_types(_named(names, avals))]
 
 
-def _formula_tangents(task: Task, operands: Operands, results: Results, tangents: Operands) -> Results:
-    def differentiate(operands: Operands, tangents: Operands) -> Results:
+@one_step("task", "names", "types")
+def _formula_tangents(
+    arrays: Results, tangents: Operands, *, task: Task, names: Names, types: tuple[Any, ...]
+) -> Results:
+    def differentiate(arrays: Results, tangents: Operands) -> Results:
+        operands = _named(names, arrays)
         moving = {name: operands[name] for name in tangents}
         return jax.jvp(lambda moved: list(task.formula(operands | moved)), (moving,), (tangents,))[1]
 
-    return _lowering.leniently(differentiate, [jax.typeof(result) for result in results])(operands, tangents)
+    return _lowering.leniently(differentiate, types)(arrays, tangents)
 
 
 def _jvp(primals: Results, tangents: Results, *, task: Task, names: Names) -> tuple[Results, Results]:
@@ -79,7 +73,9 @@ def _jvp(primals: Results, tangents: Results, *, task: Task, names: Names) -> tu
     results = _primitive.bind(*primals, task=task, names=names)
     out = task.tangents(operands, results, nonzero) if nonzero else [None] * len(results)
     if out is None:
-        out = _formula_tangents(task, operands, results, nonzero)
+        out = _formula_tangents(
+            primals, nonzero, task=task, names=names, types=tuple(map(jax.typeof, results))
+        )
     return results, [
         ad.Zero(jax.typeof(result).to_tangent_aval()) if tangent is None else tangent
         for result, tangent in zip(results, out, strict=True)
@@ -112,6 +108,8 @@ def _batch(
     return results, [0] * len(results)
 
 
+# Not a `jit` of our own: on finding a NaN, `debug_nans` would run its body again, and so on for ever.
+_primitive.def_impl(functools.partial(xla.apply_primitive, _primitive))
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose
 batching.fancy_primitive_batchers[_primitive] = _batch
