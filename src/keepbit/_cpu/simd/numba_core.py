@@ -18,8 +18,9 @@ declarations = typing.templates.Registry()
 definitions = imputils.Registry("keepbit")
 
 
-# Of Numba's own declarations, routines need those of ranges and tuples.
-_stock, _wanted = typing.templates.builtin_registry, (builtins.__name__, collections.__name__)
+# Of Numba's own declarations, routines need those of ranges and tuples. Numba 0.61 keeps the former
+# in another module than it shows them in.
+_stock, _wanted = typing.templates.builtin_registry, (builtins.Range.__module__, collections.__name__)
 declarations.functions += [template for template in _stock.functions if template.__module__ in _wanted]
 declarations.attributes += [template for template in _stock.attributes if template.__module__ in _wanted]
 declarations.globals += [entry for entry in _stock.globals if entry[0] is range]
