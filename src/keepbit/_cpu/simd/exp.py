@@ -44,7 +44,10 @@ def _polynomial(value: Value, coefficients: tuple[float, ...]) -> Value:
 def positive_in(number: Any, element: Element) -> Value:
     """A positive float64 in the compute type, kept from rounding to 0 or to infinity."""
     limits = _limits(element.compute)
-    return clamp(as_value(number), float(limits.smallest_subnormal), float(limits.max)).to(element.compute)
+    normal = float(limits.smallest_normal)
+    # NumPy's own smallest subnormal depends on the mode in which it was first asked for.
+    value = clamp(as_value(number), normal * float(limits.eps), float(limits.max)).to(element.compute)
+    return select(value == 0, normal, value)  # where subnormals are flushed
 
 
 @traced
@@ -53,7 +56,6 @@ def exp_rate(temperature: Any, element: Element) -> tuple[Value, Value]:
     limits, temperature = _limits(element.compute), as_value(temperature)
     exact = _LOG4_E / temperature
     high = positive_in(exact, element)
-    high = select(high == 0, float(limits.smallest_normal), high)  # where subnormals are flushed
     low = (fma(-high.to(F64), temperature, _LOG4_E) + _LOG4_E_LOW) / temperature
     return high, select((exact >= float(limits.smallest_normal)) & (exact <= float(limits.max)), low, 0.0).to(
         element.compute
