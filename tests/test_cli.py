@@ -31,9 +31,19 @@ def test_usage(capsys, arguments, status):
 def test_info_describes_the_install(capsys):
     assert main(["info"]) == 0
     shown = capsys.readouterr().out
-    for fact in ("numba", " bits", f" {keepbit.get_num_threads()}\n", "PyTorch: installed", cache_folder()):
+    for fact in (
+        "numba",
+        " bits",
+        f" {keepbit.get_num_threads()} (from ",
+        "PyTorch: installed",
+        cache_folder(),
+    ):
         assert str(fact) in shown
     assert shown.count(": ok") == len(self_test.CHECKS)
+
+
+def test_info_says_where_the_thread_count_came_from():
+    assert " 1 (from OMP_NUM_THREADS)\n" in python("-m", "keepbit", "info", OMP_NUM_THREADS="1").stdout
 
 
 @pytest.mark.parametrize("operator", ["dropout", "masked_softmax", "attention"])

@@ -5,7 +5,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 from keepbit._cli.self_test import CHECKS
 from keepbit._cpu.cache import cache_folder, stored_count
-from keepbit._cpu.threads.teams import get_num_threads
+from keepbit._cpu.threads.teams import threads_and_origin
 
 # What each extra adds, and the packages that it needs.
 _EXTRAS = {
@@ -51,10 +51,11 @@ def run() -> int:
 
     _show("keepbit", version("keepbit"))
     _show("python", platform.python_version())
-    _show("libraries", _versions(["numpy", "numba", "llvmlite", "ml_dtypes"]))
+    _show("libraries", _versions(["numpy", "numba", "llvmlite", "ml_dtypes", "platformdirs"]))
     _show("processor", f"{target.CPU} ({target.TRIPLE})")
     _show("vector width", f"{target.VECTOR_BITS} bits")
-    _show("threads", get_num_threads())
+    threads, origin = threads_and_origin()
+    _show("threads", f"{threads} (from {origin})")
     _show("back ends", "CPU kernels: built in", *map(_extra, _EXTRAS))
     _show("cache folder", f"{cache_folder()} ({stored_count()} kernels for this version and processor)")
     return 0 if _self_test() else 1

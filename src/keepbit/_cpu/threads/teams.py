@@ -8,6 +8,7 @@ import threading
 from keepbit._contract.scalars import check_thread_count
 from keepbit._cpu import records
 from keepbit._cpu.cache import function_address, provide_symbol
+from keepbit._cpu.threads import limits
 from keepbit._cpu.threads.records import HELPER_BYTES, IDLE, MAX_THREADS, Helper, Job, Team
 
 _WORD = ctypes.c_void_p
@@ -32,7 +33,7 @@ def _after_fork() -> None:
     global _lock, _started, _forked
     _lock, _started, _forked = threading.Lock(), 0, True
     ctypes.memset(_POOL, 0, MAX_THREADS * HELPER_BYTES)
-    for cached in (_team, default_team):
+    for cached in (_team, default_team, limits.settings):
         cached.cache_clear()
 
 
@@ -51,14 +52,19 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """The number given to `set_num_threads`, or else the number of cores open to this process.
+    """The number given to `set_num_threads`, or else `OMP_NUM_THREADS`, or else the cores that can be used.
 
-    Until `set_num_threads` is called, `keepbit.torch` follows `torch.get_num_threads()` instead.
+    Those are the cores open to this process, up to its container's CPU quota. Until `set_num_threads` is
+    called, `keepbit.torch` follows `torch.get_num_threads()` instead.
     """
+    return threads_and_origin()[0]
+
+
+def threads_and_origin() -> tuple[int, str]:
     if _chosen is not None:
-        return _chosen
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, MAX_THREADS)
+        return _chosen, "set_num_threads"
+    threads, origin = limits.default_threads()
+    return min(threads, MAX_THREADS), origin
 
 
 def runner_address(name: str, *parameters: type) -> int:
