@@ -1,7 +1,9 @@
 """The kernel cache: what compiles when, and that no state of the folder gives a wrong result."""
 
+import compileall
 import errno
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -65,20 +67,82 @@ def test_a_failed_write_leaves_nothing_behind(code, tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_other_source_or_another_processor_has_other_files(tmp_path):
-    def fingerprint(**environment):
-        return output_of(
-            start_python("from keepbit._cpu import cache; print(cache.fingerprint())", **environment)
-        )
+def fingerprint(before="", **environment):
+    script = f"{before}\nfrom keepbit._cpu import cache; print(cache.fingerprint())"
+    return output_of(start_python(script, **environment))
 
-    copy = shutil.copytree(Path(keepbit.__file__).parent, tmp_path / "keepbit")
-    assert fingerprint(PYTHONPATH=str(tmp_path)) == cache.fingerprint()
-    with (copy / "_cpu" / "simd" / "exp.py").open("a") as file:
-        file.write("# changed\n")
-    assert cache.fingerprint() not in (
-        fingerprint(PYTHONPATH=str(tmp_path)),
-        fingerprint(NUMBA_CPU_NAME="generic"),
-    )
+
+def release(folder, change=None):
+    """A copy of the package, with a line added to the file `change`."""
+    source = Path(keepbit.__file__).parent
+    copy = shutil.copytree(source, folder / "keepbit", ignore=shutil.ignore_patterns("__pycache__"))
+    if change:
+        with (copy / change).open("a") as file:
+            file.write("CHANGED = True\n")
+    return str(folder)
+
+
+def zipped(folder):
+    return shutil.make_archive(folder, "zip", folder)
+
+
+def bytecode_only(folder):
+    compileall.compile_dir(folder, ddir="", quiet=1, legacy=True)
+    for path in list(Path(folder).rglob("*.py")):
+        path.unlink()
+    return folder
+
+
+@pytest.mark.parametrize("install", [str, zipped, bytecode_only])
+def test_other_source_has_other_files_however_it_is_installed(tmp_path, install):
+    old = install(release(tmp_path / "old"))
+    new = install(release(tmp_path / "new", "_cpu/simd/exp.py"))
+    assert fingerprint(PYTHONPATH=old) == fingerprint(PYTHONPATH=old) != fingerprint(PYTHONPATH=new)
+
+
+def test_another_processor_has_other_files_and_another_front_end_has_not(tmp_path):
+    assert fingerprint(NUMBA_CPU_NAME="generic") != cache.fingerprint()
+    assert fingerprint(PYTHONPATH=release(tmp_path, "torch/__init__.py")) == cache.fingerprint()
+
+
+def test_source_that_cannot_be_read_matches_no_other(tmp_path):
+    frozen = f"""
+import importlib.resources, pathlib, llvmlite.binding
+importlib.resources.files = lambda _: pathlib.Path({str(tmp_path)!r})
+"""
+    assert fingerprint(frozen) != fingerprint(frozen)
+
+
+def test_nothing_is_stored_once_the_source_has_changed_under_the_process(tmp_path):
+    script = """
+import keepbit
+from keepbit._cpu import cache, program
+with open(program.__file__, "a") as file:
+    file.write("CHANGED = True")
+program.run_address()
+print(cache.fingerprint(), cache.stored_count())
+"""
+    process = start_python(script, PYTHONPATH=release(tmp_path), KEEPBIT_CACHE_DIR=str(tmp_path / "cache"))
+    assert output_of(process) == f"{cache.fingerprint()} 0"
+
+
+def test_the_default_folder_is_the_systems_usual_one(monkeypatch, tmp_path):
+    monkeypatch.delenv("KEEPBIT_CACHE_DIR", raising=False)
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    usual = {"darwin": "Library/Caches/keepbit", "win32": "AppData/Local/keepbit/Cache"}
+    assert cache.cache_folder() == Path.home() / usual.get(sys.platform, ".cache/keepbit")
+    monkeypatch.setenv("KEEPBIT_CACHE_DIR", str(tmp_path))
+    assert cache.cache_folder() == tmp_path
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows does not look the folder up by the home")
+def test_a_user_without_a_home_does_without_a_folder(monkeypatch, tmp_path):
+    for variable in ("KEEPBIT_CACHE_DIR", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    monkeypatch.chdir(tmp_path)
+    cache._write(cache.cache_folder() / "kernel.bin", b"machine code")
+    assert not cache.cache_folder().exists()
 
 
 def test_no_new_shape_or_number_compiles_again():

@@ -52,9 +52,9 @@ def interrupt_first_call(module, calls):
     def count_calls(frame, event, _):
         if event == "call" and frame.f_globals.get("__name__", "").startswith(module) and next(seen) == calls:
             sys.setprofile(None)
-            signal.raise_signal(signal.SIGINT)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-    sys.setprofile(count_calls)
+    threading.setprofile(count_calls)  # kernels compile on a thread of their own
     with pytest.raises(KeyboardInterrupt):
         assert_dropout_works()
     assert_dropout_works()

@@ -6,58 +6,72 @@ rest. So a stale file is never found, and a damaged one is compiled again.
 
 import contextlib
 import functools
-import gc
 import hashlib
 import importlib
 import os
-import signal
 import tempfile
-import threading
 from collections.abc import Iterator, Sequence
+from importlib import resources
+from importlib.resources.abc import Traversable
 from pathlib import Path
+from zipfile import BadZipFile
 
-_PACKAGE = Path(__file__).parent.parent
+from keepbit._cpu.compile_thread import run_undisturbed
+
+# No kernel can import these layers, so a change in them need not compile anything again.
+_OTHER_LAYERS = {
+    f"keepbit.{name}" for name in ("_cli", "_formulas", "_gpu", "_numpy", "flax", "jax", "torch")
+}
 _SYMBOL = "keepbit_entry"
-_lock = threading.RLock()
 _addresses: dict[tuple[str, str, tuple[type, ...], str | None], int] = {}
 
-# A child must not inherit a compilation that is half done.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+def _module_files(folder: Traversable, package: str) -> Iterator[tuple[str, bytes]]:
+    for entry in folder.iterdir():
+        name = f"{package}.{entry.name}"
+        if name.endswith((".py", ".pyc")) and entry.is_file():
+            yield name, entry.read_bytes()
+        elif entry.name != "__pycache__" and name not in _OTHER_LAYERS and entry.is_dir():
+            yield from _module_files(entry, name)
 
 
-@contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
-    """Hold the lock, and hold Ctrl-C back: Numba or llvmlite, once half imported, stays broken."""
-    handler, held = signal.getsignal(signal.SIGINT), []
-    holding = callable(handler) and threading.current_thread() is threading.main_thread()
-    with _lock:
-        if holding:
-            signal.signal(signal.SIGINT, lambda number, frame: held.append(number))
-        try:
-            yield
-        finally:
-            if holding:
-                signal.signal(signal.SIGINT, handler)
-    if held:
-        signal.raise_signal(signal.SIGINT)
+def _source_hash() -> bytes | None:
+    """None where the importer does not show the package's files, as in a frozen program."""
+    try:
+        files = dict(_module_files(resources.files("keepbit"), "keepbit"))
+    except (OSError, ValueError, BadZipFile):
+        return None
+    if not files.keys() & {f"{__name__}.py", f"{__name__}.pyc"}:
+        return None
+    digest = hashlib.sha256()
+    for name, content in sorted(files.items()):
+        digest.update(f"{name} {len(content)} ".encode(errors="replace") + content)
+    return digest.digest()
+
+
+# Taken on import, since an upgrade may replace the files under a running process. Source that cannot be
+# read matches no other.
+_SOURCE = _source_hash() or os.urandom(32)
 
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("KEEPBIT_CACHE_DIR"):
         return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "keepbit")
+    import platformdirs
+
+    # A container's user may have no home. Then platformdirs raises, or in older releases leaves the "~".
+    with contextlib.suppress(RuntimeError, OSError):
+        if (usual := platformdirs.user_cache_path("keepbit", appauthor=False)).is_absolute():
+            return usual
+    return Path(os.devnull, "keepbit")  # which cannot be made
 
 
 @functools.cache
 def fingerprint() -> str:
-    """A hash of the processor and of all the source that shapes a kernel or its plan."""
+    """A hash of the processor, the compiler, and all the source that shapes a kernel or its plan."""
     from keepbit._cpu.simd import target
 
-    digest = hashlib.sha256(target.IDENTITY.encode())
-    for path in sorted([*_PACKAGE.glob("_cpu/**/*.py"), *_PACKAGE.glob("_layout/*.py")]):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:24]
+    return hashlib.sha256(target.IDENTITY.encode() + _SOURCE).hexdigest()[:24]
 
 
 def _path_of(name: str, dtype: str | None) -> Path:
@@ -113,14 +127,9 @@ def _load(module: str, name: str, parameters: tuple[type, ...], dtype: str | Non
     path = _path_of(name, dtype)
     object_code = _read(path)
     if object_code is None:
-        collecting = gc.isenabled()
-        gc.disable()  # the compiler's objects mostly live on, and searching them takes a tenth of the time
-        try:
-            object_code = _compile(module, name, parameters, dtype)
-        finally:
-            if collecting:
-                gc.enable()
-        _write(path, object_code)
+        object_code = _compile(module, name, parameters, dtype)
+        if _source_hash() == _SOURCE:  # kernels are imported late, perhaps from newer files
+            _write(path, object_code)
     return target.load_function(object_code, _SYMBOL)
 
 
@@ -130,16 +139,24 @@ def function_address(module: str, name: str, parameters: tuple[type, ...], dtype
     Each parameter is `int`, or the class of a record that it points to. With `dtype`, the routine also
     gets that element type, last.
     """
-    if (key := (module, name, parameters, dtype)) not in _addresses:
-        with _undisturbed():
-            _addresses[key] = _addresses.get(key) or _load(*key)
+    key = module, name, parameters, dtype
+
+    def load_once() -> None:
+        if key not in _addresses:
+            _addresses[key] = _load(*key)
+
+    if key not in _addresses:
+        run_undisturbed(load_once)
     return _addresses[key]
 
 
 @functools.cache
 def provide_symbol(name: str, address: int) -> None:
     """Let kernels refer to something that the dynamic linker may not show them."""
-    with _undisturbed():
+
+    def add() -> None:
         from keepbit._cpu.simd import target
 
         target.add_symbol(name, address)
+
+    run_undisturbed(add)

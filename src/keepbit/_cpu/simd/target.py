@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
 
 llvm.initialize_native_target()
@@ -27,7 +28,8 @@ VECTOR_BITS = int(
     os.environ.get("_KEEPBIT_VECTOR_BITS", 512 if HAS_MASK_REGISTERS else 256 if "avx2" in _ENABLED else 128)
 )
 
-IDENTITY = f"{TRIPLE} {CPU} {FEATURES} {VECTOR_BITS} {llvm.llvm_version_info}"
+# Numba's version is left out: an object file needs nothing of Numba, and asking would slow a cached start.
+IDENTITY = f"{TRIPLE} {CPU} {FEATURES} {VECTOR_BITS} {llvm.llvm_version_info} {llvmlite.__version__}"
 
 
 def machine() -> Any:
