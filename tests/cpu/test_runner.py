@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import sys
 import threading
 from typing import NamedTuple
 
@@ -20,10 +21,11 @@ from keepbit._cpu.simd.values import I64
 from keepbit._cpu.threads.records import Scratch
 from keepbit._cpu.threads.teams import _team
 from keepbit._layout.schedule import AnyPlan, schedule
-from keepbit.torch._cpu import _OPENMP
+from keepbit.torch._openmp import OPENMP
 from tests.cpu.native import as_function
 
-TEAMS = pytest.mark.parametrize("openmp", [0, _OPENMP], ids=["pool", "openmp"])
+TEAMS = pytest.mark.parametrize("openmp", [0, OPENMP], ids=["pool", "openmp"])
+THREAD_ID = "GetCurrentThreadId" if sys.platform == "win32" else "pthread_self"
 
 
 class Report(NamedTuple):
@@ -39,7 +41,7 @@ def _report(plan, call, chunk, scratch):
     while atomic_load(counter) < call.meeting and turns < 500_000_000:
         pause()
         turns += 1
-    row[1], row[2], row[3] = scratch.own, scratch.shared, call_c("pthread_self")
+    row[1], row[2], row[3] = scratch.own, scratch.shared, call_c(THREAD_ID)
 
 
 @functools.cache
@@ -84,7 +86,17 @@ def test_scratch_that_cannot_be_had_is_an_error():
 
 
 def test_pytorch_still_shows_its_openmp():
-    assert (_OPENMP != 0) == torch.backends.openmp.is_available()
+    assert (OPENMP != 0) == torch.backends.openmp.is_available()
+
+
+@pytest.mark.skipif(not OPENMP, reason="this PyTorch has no OpenMP")
+def test_openmp_s_threads_serve_and_pytorch_keeps_its_count():
+    threads = torch.get_num_threads()
+    on_openmp = set(_run([threads + 1], _team(threads + 1, OPENMP), meeting=threads + 1)[3])
+    on_pool = set(_run([threads + 1], _team(threads + 1, 0), meeting=threads + 1)[3])
+    assert len(on_openmp) == threads + 1
+    assert on_openmp & on_pool == {threading.get_ident()}
+    assert torch.get_num_threads() == threads
 
 
 def test_workers_follow_the_callers_flushing():

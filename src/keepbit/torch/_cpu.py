@@ -1,6 +1,5 @@
 """The CPU `Backend`: tensors become layouts and addresses, and the kernels run on PyTorch's threads."""
 
-import ctypes
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -25,11 +24,8 @@ from keepbit._cpu.softmax.launch import (
 from keepbit._cpu.threads.teams import framework_team, framework_threads
 from keepbit._layout.attention_records import Gradients, Inputs
 from keepbit._layout.axes import Strided
-from keepbit.torch._internals import NATIVE_LIBRARY
+from keepbit.torch._openmp import OPENMP
 from keepbit.torch._tensors import DTYPE_NAMES
-
-# 0 where PyTorch was built without OpenMP, or hides it; keepbit's own pool serves then.
-_OPENMP = ctypes.cast(getattr(ctypes.CDLL(NATIVE_LIBRARY), "GOMP_parallel", 0), ctypes.c_void_p).value or 0
 
 
 @functools.lru_cache(PLAN_CACHE_SIZE)
@@ -50,7 +46,7 @@ def _seed(seed: int | Tensor) -> int:
 
 
 def _run(program: Program, call: tuple[Any, ...]) -> None:
-    run(program, call, framework_team(torch.get_num_threads(), _OPENMP))
+    run(program, call, framework_team(torch.get_num_threads(), OPENMP))
 
 
 def keep_mask(bits: Tensor, box: MaskBox, p: float, seed: int | Tensor) -> None:

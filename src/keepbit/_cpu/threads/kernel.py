@@ -7,10 +7,20 @@ from keepbit._cpu.simd.lanes import minimum
 from keepbit._cpu.simd.memory import address, field, on_stack, record_at, record_on_stack
 from keepbit._cpu.simd.system import atomic_add, atomic_load, atomic_replace, atomic_swap, call_c, pause
 from keepbit._cpu.simd.values import U8
-from keepbit._cpu.threads.records import BUSY, FINISHED, HELPER_BYTES, IDLE, MAX_THREADS, Helper, Job, Scratch
+from keepbit._cpu.threads.records import (
+    BUSY,
+    FINISHED,
+    HELPER_BYTES,
+    IDLE,
+    MAX_THREADS,
+    Helper,
+    Job,
+    OpenMP,
+    Scratch,
+)
 from keepbit._layout.schedule import CACHE_LINE
 
-_HELPER, _JOB, _SCRATCH = Static(Helper), Static(Job), Static(Scratch)
+_HELPER, _JOB, _OPENMP, _SCRATCH = Static(Helper), Static(Job), Static(OpenMP), Static(Scratch)
 _FLOAT_MODE_BYTES = 64  # room for any system's fenv_t
 _SPINS = 4000  # about 0.1 ms: calls that follow one another find the helpers awake
 
@@ -87,6 +97,15 @@ def _share_with_pool(job: Any, pool: int, helpers: int, invited: Any) -> None:
 
 
 @routine
+def _share_with_openmp(job: Any, openmp: Any, threads: int) -> None:
+    if openmp.gomp_parallel != 0:
+        call_c(openmp.gomp_parallel, job.work, job, threads, 0)
+    else:
+        call_c(openmp.vcomp_set_threads, threads)
+        call_c(openmp.vcomp_fork, 1, 1, job.work, job)  # in parallel, with one argument
+
+
+@routine
 def run(kernel: int, plan: Any, call: int, team: Any) -> int:
     """Run every pass of `plan`. Return 0, or the bytes of scratch that could not be had."""
     schedule, team_size = plan.schedule, team.threads
@@ -111,7 +130,7 @@ def run(kernel: int, plan: Any, call: int, team: Any) -> int:
         elif helpers > 0:
             call_c("fegetenv", job.float_mode)
             if team.openmp != 0:
-                call_c(team.openmp, team.work, job, threads, 0)
+                _share_with_openmp(job, record_at(_OPENMP, team.openmp), threads)
             else:
                 _share_with_pool(job, team.pool, helpers, on_stack(U8, MAX_THREADS))
     call_c("free", memory)

@@ -14,8 +14,16 @@ class Team(NamedTuple):
 
     threads: int
     work: int  # the address of the routine `work`
-    openmp: int  # the address of GOMP_parallel, or 0 for the pool
+    openmp: int  # the address of an OpenMP record, or 0 for the pool
     pool: int  # the address of the first Helper
+
+
+class OpenMP(NamedTuple):
+    """The addresses of a framework's OpenMP functions: GCC's one, or else Microsoft's two."""
+
+    gomp_parallel: int
+    vcomp_fork: int
+    vcomp_set_threads: int  # for the next fork only
 
 
 class Helper(NamedTuple):
