@@ -10,6 +10,7 @@ import keepbit
 import keepbit.torch
 from keepbit import Shard
 from tests.operators.front_ends import TorchFrontEnd
+from tests.reference.dtypes import HAS_LONG_DOUBLE
 
 SHAPE = (2, 4, 3, 5)  # of `x`, and of attention's scores
 X = np.ones(SHAPE, np.float32)
@@ -137,7 +138,7 @@ NUMPY_FAULTS = [
     (MASKING, {"where": MASKED != 0}, TypeError, ["where", "mask"]),
     (APPLYING, {"keep": MASKED != 0}, TypeError, ["keep", "mask"]),
     (ATTENTION, {"q": np.ma.masked_array(QKV["q"])}, TypeError, ["q", "mask"]),
-    (DROPPING + SOFTMAX, {"x": X.astype(np.longdouble)}, TypeError, ["x", "float64"]),
+    *[(DROPPING + SOFTMAX, {"x": X.astype(np.longdouble)}, TypeError, ["x", "float64"])] * HAS_LONG_DOUBLE,
     (WITH_OUT, {"out": MASKED.copy()}, TypeError, ["out", "mask"]),
     (WITH_OUT, {"out": X.tolist()}, TypeError, ["out", "list"]),
     (WITH_OUT, {"out": X.astype(float)}, TypeError, ["out", "float64", "float32"]),

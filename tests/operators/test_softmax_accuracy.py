@@ -9,6 +9,9 @@ import pytest
 
 import keepbit
 from tests import cases
+from tests.cases.judges import assert_within, unit
+from tests.reference.dtypes import HAS_LONG_DOUBLE
+from tests.reference.softmax import normalize, normalize_in_pairs
 
 both_forms = pytest.mark.parametrize("log", [False, True], ids=["plain", "log"])
 both_types = pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -25,6 +28,17 @@ def peaked_rows(rng, rows, keys, dtype, rest=0.37, temperature=1.0):
     heights = rng.uniform(0, np.log(keys) + 4, rows)
     x[np.arange(rows), rng.integers(0, keys, rows)] = rest + heights * temperature
     return x
+
+
+@pytest.mark.skipif(not HAS_LONG_DOUBLE, reason="this system has no type wider than float64")
+@both_forms
+@pytest.mark.parametrize("temperature", [1, 0.07, 1.1e5, 1e-305, 1e307])
+def test_the_reference_is_fine_enough_without_a_long_double(rng, log, temperature):
+    x = peaked_rows(rng, 300, 700, "float64", 0.37 * temperature, temperature)
+    shown = rng.random(x.shape) < 0.9
+    expected = normalize(x.astype(np.longdouble), shown, -1, temperature, log).astype(np.float64)
+    size = np.maximum(1, np.abs(expected)) if log else expected.max(-1, keepdims=True)
+    assert_within(normalize_in_pairs(x, shown, -1, temperature, log), expected, 2 * unit(size, x.dtype))
 
 
 @both_forms

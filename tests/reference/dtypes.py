@@ -7,10 +7,12 @@ try:
 except ImportError:  # `make gpu-check` installs nothing; the other three types still work
     from numpy import finfo
 
-__all__ = ["BFLOAT16", "FLOATS", "compute_type", "finfo", "promoted_type"]
+__all__ = ["BFLOAT16", "FLOATS", "HAS_LONG_DOUBLE", "compute_type", "finfo", "promoted_type"]
 
 BFLOAT16 = "bfloat16"
 FLOATS = ("float16", BFLOAT16, "float32", "float64")
+# On Windows, and on macOS for arm64, a long double is a float64.
+HAS_LONG_DOUBLE = np.finfo(np.longdouble).nmant > np.finfo(np.float64).nmant
 
 
 def compute_type(dtype):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.reference.dtypes import compute_type
+from tests.reference.dtypes import HAS_LONG_DOUBLE, compute_type
 
 
 def visible(shape, where=None, *, axis=-1, lengths=None, causal=False, window=None, shard=None):
@@ -48,6 +48,43 @@ def normalize(logits, shown, axis, temperature=1.0, log=False):
     return np.where(shown, np.exp(shifted) / total, 0)
 
 
+def _halves(x):
+    """Two parts of 26 bits, whose products are exact."""
+    spread = x * (2**27 + 1)
+    high = spread - (spread - x)
+    return high, x - high
+
+
+def _shift_in_pairs(logits, largest, temperature):
+    """`(logits - largest) / temperature` in float64, and what its two roundings lost."""
+    divisor, exponent = np.frexp(temperature)
+    # The power of two is applied where it cannot cause an overflow of its own.
+    a, b = np.ldexp(logits, -max(exponent, 0)), np.ldexp(-largest, -max(exponent, 0))
+    difference = a + b
+    from_b = difference - a
+    lost = (a - (difference - from_b)) + (b - from_b)
+    difference, lost = np.ldexp(difference, -min(exponent, 0)), np.ldexp(lost, -min(exponent, 0))
+    quotient = difference / divisor
+    (q1, q2), (d1, d2) = _halves(quotient), _halves(divisor)
+    remainder = difference - q1 * d1 - q1 * d2 - q2 * d1 - q2 * d2
+    return quotient, np.nan_to_num((remainder + lost) / divisor, posinf=0, neginf=0)
+
+
+@np.errstate(all="ignore")
+def normalize_in_pairs(logits, shown, axis, temperature=1.0, log=False):
+    """`normalize` of float64 logits to 2 units in the last place, without a wider type."""
+    shown = shown & (logits != -np.inf)
+    largest = np.max(logits, axis, where=shown, initial=-np.inf, keepdims=True)
+    shifted, lost = _shift_in_pairs(logits, largest, float(temperature))
+    weights = np.where(shown, np.exp(shifted), 0)
+    corrections = weights * lost
+    coarse = (weights + 2.0**26) - 2.0**26  # these have few bits, so their sum is exact
+    total = row_sum(coarse, axis) + row_sum(weights - coarse + corrections, axis)
+    if log:
+        return np.where(shown, shifted + (lost - np.log(total)), -np.inf)
+    return np.where(shown, (weights + corrections) / total, 0)
+
+
 @np.errstate(all="ignore")
 def _softmax(x, where, log, *, axis=-1, bias=None, scale=1.0, temperature=1.0, **masks):
     compute = compute_type(x.dtype)
@@ -57,6 +94,8 @@ def _softmax(x, where, log, *, axis=-1, bias=None, scale=1.0, temperature=1.0, *
         shown &= bias != -np.inf
         logits = logits + bias.astype(compute)
     # float64's own sum can be 8 units off, which would leave nothing of the bound for a float64 kernel.
+    if compute is np.float64 and not HAS_LONG_DOUBLE:
+        return normalize_in_pairs(logits, shown, axis, temperature, log)
     wide = np.longdouble if compute is np.float64 else np.float64
     return normalize(logits.astype(wide), shown, axis, temperature, log).astype(np.float64)
 
