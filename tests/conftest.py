@@ -3,6 +3,7 @@
 import importlib
 import os
 import shutil
+import sys
 from importlib.util import find_spec
 from unittest import mock
 
@@ -32,11 +33,32 @@ if find_spec("hypothesis"):  # `make gpu-check` installs nothing
     ).start()
 
 
+# Folders whose tests cannot even be imported on this system, and why.
+UNSUPPORTED = {}
+if sys.platform != "linux":
+    UNSUPPORTED["stress"] = "needs Linux's /proc, mprotect and glibc's heap checks"
+    if not find_spec("triton"):
+        UNSUPPORTED["gpu"] = "needs Triton, which has wheels only for Linux"
+if sys.platform == "win32":
+    UNSUPPORTED["distributed"] = "its ranks are forked, and Windows has no fork"
+
+
+class UnsupportedModule(pytest.Module):
+    def collect(self):
+        pytest.skip(UNSUPPORTED[self.path.parent.name])
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    if module_path.parent.name in UNSUPPORTED:
+        return UnsupportedModule.from_parent(parent, path=module_path)
+    return None
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("needs_torchscript") and not hasattr(
         importlib.import_module("torch").jit, "script"
     ):
         pytest.skip("this PyTorch has no TorchScript")
-    compiler = os.environ.get("CXX", "g++")
+    compiler = os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
     if item.get_closest_marker("needs_compiler") and not shutil.which(compiler):
         pytest.skip(f"needs a C++ compiler, and {compiler} is not on PATH")

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from keepbit._gpu import dropout_kernels
 from tests.gpu.device import INTERPRETED, cpu_tensors_go_to
 
 
@@ -19,6 +18,8 @@ def rng():
 @pytest.fixture
 def launches(monkeypatch):
     """The names of the kernels that have been launched, in order."""
+    from keepbit._gpu import dropout_kernels  # this file is loaded without Triton too
+
     names = []
     kind = type(dropout_kernels.dropout_kernel)
     run = kind.run

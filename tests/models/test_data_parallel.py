@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
@@ -16,6 +17,7 @@ from tests.models.families import build
 from tests.models.observing import assert_same_step, step
 
 RANKS = 2
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def averaged_step(model, batch, rank):
@@ -57,9 +59,10 @@ def check_rank(rank, store):
     dist.destroy_process_group()
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="under Wine, a bare all_reduce of gloo's never returns")
 def test_ddp_and_fsdp2_give_the_mean_of_the_ranks_gradients(tmp_path):
     command = [sys.executable, "-m", "tests.models.test_data_parallel", str(tmp_path / "store")]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
     ranks = [
         subprocess.Popen([*command, str(rank)], env=environment, cwd=Path(__file__).parents[2])
         for rank in range(RANKS)

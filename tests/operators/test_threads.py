@@ -110,6 +110,7 @@ def test_many_callers_at_once(front, set_threads):
         assert all(result == expected[i % 6] for i, result in enumerate(pool.map(run, [*range(6)] * 4)))
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_computes_after_its_parent_used_threads(front, set_threads):
     set_threads(2)
