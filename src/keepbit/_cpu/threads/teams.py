@@ -124,7 +124,7 @@ def framework_threads(threads: int) -> int:
 def framework_team(threads: int, openmp: int) -> bytes:
     """Share the framework's threads where their number is right, since two pools fight over the cores.
 
-    `openmp` is the address of its GOMP_parallel, or 0.
+    `openmp` is the address of its `OpenMP` record, or 0.
     """
     wanted = framework_threads(threads)
     return _team(wanted, openmp if wanted == threads else 0)
