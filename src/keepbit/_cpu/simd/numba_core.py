@@ -83,6 +83,7 @@ class Unit(CodeLibrary):
         super().__init__(target_context.codegen(), name)
         self.callees: list[Any] = []
         self.module: Any = None
+        self._reload_init: set[Any] = set()  # Numba 0.63 expects it of every library
 
     def add_linking_library(self, library: Any) -> None:
         self.callees.append(library)
