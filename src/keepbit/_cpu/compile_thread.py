@@ -5,6 +5,7 @@ the thread's floating-point mode. A new thread runs no signal handler, and has i
 """
 
 import atexit
+import concurrent.futures.thread  # noqa: F401 (SciPy, under Numba, could not import it during exit)
 import contextlib
 import ctypes
 import gc
