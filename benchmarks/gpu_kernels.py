@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from keepbit import _gpu
-from keepbit._contract.dropout import check_mask_box
+from keepbit._contract.dropout import DropoutOptions, MaskOptions, check_mask_box
 from keepbit._contract.softmax import SoftmaxOptions
+from keepbit._gpu.dropout.launch import apply_mask, dropout, keep_mask
+from keepbit._gpu.softmax.launch import softmax, softmax_backward
 
 from ._gpu_compile import compile_launches, instructions, instructions_run, registers_and_spills
 from .harness import Figure, Report, at_most
@@ -32,22 +33,23 @@ def meta(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
 
 
 def main_calls() -> Iterator[tuple[str, Callable[[], None]]]:
-    box, seed = check_mask_box(SHAPE, (), None), meta((), torch.int64)
+    draw, seed = DropoutOptions(check_mask_box(SHAPE, (), None), P), meta((), torch.int64)
     bits = meta((SHAPE[0] * SHAPE[1] // 8,), torch.uint8)
-    yield "keep_mask", partial(_gpu.keep_mask, bits, box, P, seed)
+    yield "keep_mask", partial(keep_mask, draw, seed=seed, bits=bits)
     for name in ("bfloat16", "float32"):
         dtype = getattr(torch, name)
         x, bias = meta(SHAPE, dtype), meta(SHAPE[1:], dtype)
-        yield f"dropout, {name}", partial(_gpu.dropout, x, x, bits, box, P, seed)
-        yield f"dropout backward, {name}", partial(_gpu.apply_mask, x, x, bits, SHAPE, P)
-        yield f"dropout_add with bias, {name}", partial(_gpu.dropout, x, x, bits, box, P, seed, bias, x)
+        drop = partial(dropout, draw, x=x, seed=seed, out=x, bits=bits)
+        yield f"dropout, {name}", drop
+        yield f"dropout backward, {name}", partial(apply_mask, MaskOptions(SHAPE, P), x=x, bits=bits, out=x)
+        yield f"dropout_add with bias, {name}", partial(drop, bias=bias, residual=x)
         options = SoftmaxOptions(axis=2, scale=0.125, temperature=1.0)
         for length in (128, 4096, 32768, 131072):
             x, padding = meta((8, 64, length), dtype), meta((8, 1, length), torch.bool)
-            forward = partial(_gpu.softmax, x, x, padding, None, None, options, False)
+            forward = partial(softmax, options, x=x, where=padding, out=x)
             yield f"masked softmax, rows of {length:,}, {name}", forward
             if length in (4096, 131072):
-                backward = partial(_gpu.softmax_backward, x, x, x, options, False)
+                backward = partial(softmax_backward, options, dy=x, y=x, out=x)
                 yield f"softmax backward, rows of {length:,}, {name}", backward
 
 

@@ -11,8 +11,7 @@ import pytest
 
 import keepbit
 from keepbit._cpu import cache
-from keepbit._cpu.dropout.launch import dropout_program
-from keepbit._cpu.program import PLAN_CACHE_SIZE
+from keepbit._cpu.program import PLAN_CACHE_SIZE, make_program
 from tests.cpu.native import output_of, start_python
 
 FIRST_CALL = """
@@ -163,4 +162,4 @@ def test_no_new_shape_or_number_compiles_again():
 def test_the_plan_cache_is_bounded():
     for count in range(PLAN_CACHE_SIZE + 50):
         keepbit.keep_mask(count, 0.5, seed=0)
-    assert dropout_program.cache_info().currsize == PLAN_CACHE_SIZE
+    assert make_program.cache_info().currsize == PLAN_CACHE_SIZE

@@ -7,12 +7,12 @@ import pytest
 
 from keepbit._cpu import records
 from keepbit._cpu.dropout.launch import DropoutCall, drop_rule
+from keepbit._cpu.dropout.plan import StreamBuffers, stream_buffers
 from keepbit._cpu.philox import decide_words, no_errand, philox4x32_10
 from keepbit._cpu.simd.bridge import routine, traced
 from keepbit._cpu.simd.lanes import splat
 from keepbit._cpu.simd.memory import pointer, read, write
 from keepbit._cpu.simd.values import U32, U64
-from keepbit._layout.dropout import StreamBuffers, stream_buffers
 from tests.cpu.native import as_function
 
 WORDS = 100

@@ -14,13 +14,13 @@ import keepbit
 import keepbit.torch
 from keepbit._cpu import records
 from keepbit._cpu.program import Program, run
+from keepbit._cpu.schedule import AnyPlan, schedule
 from keepbit._cpu.simd.bridge import routine
 from keepbit._cpu.simd.memory import pointer
 from keepbit._cpu.simd.system import atomic_add, atomic_load, call_c, pause
 from keepbit._cpu.simd.values import I64
 from keepbit._cpu.threads.records import Scratch
 from keepbit._cpu.threads.teams import _team
-from keepbit._layout.schedule import AnyPlan, schedule
 from keepbit.torch._openmp import OPENMP
 from tests.cpu.native import as_function
 
@@ -52,7 +52,7 @@ def _kernel():
 def _run(chunks, team, meeting=0, own_bytes=100):
     counter, rows = np.zeros(1, np.int64), np.full((sum(chunks), 4), -1, np.int64)
     program = Program(_kernel(), records.pack(AnyPlan(schedule(chunks, own_bytes, 1000))))
-    run(program, Report(counter.ctypes.data, rows.ctypes.data, meeting), team)
+    run(program, records.pack_flat(Report(counter.ctypes.data, rows.ctypes.data, meeting)), team)
     return rows.T
 
 

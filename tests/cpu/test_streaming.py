@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import keepbit.torch as kb
-from keepbit._layout.schedule import STREAMING_BYTES
+from keepbit._cpu.schedule import STREAMING_BYTES
 
 
 def _large(dtype, length):

@@ -18,10 +18,10 @@ def rng():
 @pytest.fixture
 def launches(monkeypatch):
     """The names of the kernels that have been launched, in order."""
-    from keepbit._gpu import dropout_kernels  # this file is loaded without Triton too
+    from keepbit._gpu.dropout import kernels  # this file is loaded without Triton too
 
     names = []
-    kind = type(dropout_kernels.dropout_kernel)
+    kind = type(kernels.dropout_kernel)
     run = kind.run
 
     def record(kernel, **arguments):

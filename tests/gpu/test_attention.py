@@ -5,11 +5,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import keepbit.torch as kb
-from keepbit import Shard, _gpu
+from keepbit import Shard
 from keepbit._contract.attention import AttentionOptions
 from keepbit._contract.dropout import check_mask_box
 from keepbit._contract.softmax import Band
-from keepbit._layout import gpu_blocks
+from keepbit._gpu.attention import launch, plan
 from tests.cases import Array
 from tests.cases.attention import DROP, attention_case
 from tests.cases.case import mask
@@ -39,8 +39,8 @@ BLOCKED = {
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(gpu_blocks, "BLOCK_QUERIES", 8)
-    monkeypatch.setattr(gpu_blocks, "BLOCK_ELEMENTS", 1000)
+    monkeypatch.setattr(plan, "BLOCK_QUERIES", 8)
+    monkeypatch.setattr(plan, "BLOCK_ELEMENTS", 1000)
 
 
 @pytest.mark.parametrize("name", BLOCKED)
@@ -67,10 +67,10 @@ def recorded(queries=5, keys=7):
     q, k = (torch.ones(1, size, 2, device=DEVICE) for size in (queries, keys))
     scores = (1, queries, keys)
     options = AttentionOptions(scores, 1.0, Band(), 0, 0.0, check_mask_box(scores, (), None))
-    call = (q, k, k, None, None, None, options, 0, torch.empty_like(q), torch.empty_like(q))
+    arrays = {"q": q, "k": k, "v": k, "seed": 0, "out": torch.empty_like(q), "stats": torch.empty_like(q)}
     with Recorder() as recorder:
-        _gpu.attention(*call)
-        _gpu.attention_backward(*call, q, (*map(torch.empty_like, (q, k, k)), None))
+        launch.attention(options, **arrays)
+        launch.attention_backward(options, **arrays, dy=q, dq=q.clone(), dk=k.clone(), dv=k.clone())
     return recorder.results
 
 

@@ -11,7 +11,7 @@ from benchmarks.harness import in_fresh_process
 from keepbit import _gpu
 from tests.gpu import variants
 
-SOURCE = "".join(path.read_text() for path in Path(_gpu.__file__).parent.glob("*.py"))
+SOURCE = "".join(path.read_text() for path in Path(_gpu.__file__).parent.rglob("*.py"))
 KERNELS = set(re.findall(r"^def (\w+_kernel)\(", SOURCE, re.MULTILINE))
 FUSED = re.compile(r"\b((fma|mad)\.\S*f(32|64)|v_(pk_)?(fma|mac|mad)\w*_f(16|32|64))")
 # On AMD, integer division scales by 2**32 in floats, and a lone product or sum may widen a float16 so.

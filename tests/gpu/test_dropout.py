@@ -8,8 +8,9 @@ import pytest
 import torch
 
 import keepbit.torch as kb
-from keepbit import Shard, _gpu
-from keepbit._contract.dropout import check_mask_box
+from keepbit import Shard
+from keepbit._contract.dropout import DropoutOptions, check_mask_box
+from keepbit._gpu.dropout.launch import dropout
 from tests import cases, reference
 from tests.gpu.device import DEVICE, cpu_tensors_go_to
 
@@ -140,7 +141,7 @@ def test_nothing_is_written_beside_unaligned_outputs(shape, shared_axes):
     bits = torch.full((1 + expected.size + 512,), 0xA5, dtype=torch.uint8, device=DEVICE)
     data = torch.full((1 + count + 4096,), 7.0, device=DEVICE)
     x = data[1 : 1 + count].view(shape)
-    _gpu.dropout(x, x, bits[1 : 1 + expected.size], box, 0.3, 1)
+    dropout(DropoutOptions(box, 0.3), x=x, seed=1, out=x, bits=bits[1 : 1 + expected.size])
     assert bits.tolist() == [0xA5, *expected, *[0xA5] * 512]
     assert (data == 7).tolist() == [True, *[False] * count, *[True] * 4096]
 

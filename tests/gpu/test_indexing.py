@@ -7,7 +7,7 @@ import triton.language as tl
 
 import keepbit.torch as kb
 from keepbit._gpu import launch
-from keepbit._gpu.rows import locate_tile
+from keepbit._gpu.softmax.rows import locate_tile
 from tests.gpu.device import DEVICE
 
 FAR = 2**31 + 5

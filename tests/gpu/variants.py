@@ -8,33 +8,39 @@ import torch
 from benchmarks import gpu_kernels
 from benchmarks._gpu_compile import compile_launches
 from benchmarks.gpu_kernels import meta
-from keepbit import Shard, _gpu
-from keepbit._contract.dropout import check_mask_box
+from keepbit import Shard
+from keepbit._contract.dropout import DropoutOptions, MaskOptions, check_mask_box
 from keepbit._contract.softmax import Band, SoftmaxOptions
+from keepbit._gpu.dropout.launch import apply_mask, dropout
+from keepbit._gpu.softmax.launch import softmax, softmax_backward
+
+BITS = meta((9,), torch.uint8)
 
 
 def _dropout(x, seed, shared_axes=(), shard=None, **addends):
     box = check_mask_box(tuple(x.shape), shared_axes, shard)
-    return partial(_gpu.dropout, x, torch.empty_like(x), meta((9,), torch.uint8), box, 0.1, seed, **addends)
+    return partial(
+        dropout, DropoutOptions(box, 0.1), x=x, seed=seed, out=torch.empty_like(x), bits=BITS, **addends
+    )
 
 
-def _softmax(x, axis, log, band=(None, None), where=None, lengths=None, bias=None):
-    options = SoftmaxOptions(axis, 0.3, 0.7, Band(*band))
+def _softmax(x, axis, log, band=(None, None), **masks):
+    options = SoftmaxOptions(axis, 0.3, 0.7, Band(*band), log)
 
     def both_ways():
-        _gpu.softmax(x, x, where, lengths, bias, options, log)
-        _gpu.softmax_backward(x, x, x, options, log)
+        softmax(options, x=x, out=x, **masks)
+        softmax_backward(options, dy=x, y=x, out=x)
 
     return both_ways
 
 
 def calls():
-    seed, bits = meta((), torch.int64), meta((9,), torch.uint8)
+    seed, half = meta((), torch.int64), meta((99,), torch.float16)
     yield _dropout(meta((64, 4096), torch.bfloat16), seed)
     x = meta((7, 5, 33), torch.float32)
     yield _dropout(x, 1, 1, Shard((2**40, 5, 99), (3, 0, 1)), bias=meta((33,), torch.float16), residual=x)
     yield _dropout(meta((2**17, 2**17 + 1), torch.float64).T, 2**64 - 1)
-    yield partial(_gpu.apply_mask, meta((99,), torch.float16), meta((99,), torch.float16), bits, (99,), 0.1)
+    yield partial(apply_mask, MaskOptions((99,), 0.1), x=half, bits=BITS, out=half)
 
     yield _softmax(meta((1,), torch.float16), 0, log=True)
     masks = {"where": meta((2, 1, 197), torch.bool), "lengths": meta((2, 1, 1), torch.uint64)}
@@ -58,8 +64,8 @@ def kernels_for_many_values():
         box = check_mask_box((64, 4096), (), Shard((2**41, 4096), (number, 0)))
         options = SoftmaxOptions(1, float(number), 1 / number, Band(-number, number))
         for call in (
-            partial(_gpu.dropout, x, x, meta((9,), torch.uint8), box, 1 / number, number),
-            partial(_gpu.softmax, x, x, None, None, None, options, False),
+            partial(dropout, DropoutOptions(box, 1 / number), x=x, seed=number, out=x, bits=BITS),
+            partial(softmax, options, x=x, out=x),
         ):
             used |= {kernel.hash for kernel, _ in compile_launches(call, "sm_90")}
     return len(used)

@@ -14,13 +14,15 @@ from jax.experimental import serialize_executable
 
 import keepbit
 import keepbit.jax as kb
+from keepbit._contract.dropout import DropoutOptions, check_mask_box
 from keepbit._cpu import records
-from keepbit._cpu.dropout.launch import DropoutCall, dropout_program
+from keepbit._cpu.dropout.launch import keep_mask
+from keepbit._cpu.program import Launch
+from keepbit._cpu.schedule import AnyPlan, schedule
 from keepbit._cpu.threads.teams import default_team
 from keepbit._cpu.xla import launch
 from keepbit._cpu.xla.records import Registry
-from keepbit._layout.schedule import AnyPlan, schedule
-from keepbit.jax._custom_call import custom_call
+from keepbit.jax._launch import custom_call
 from tests import reference
 from tests.jax_ops.support import assert_close, assert_equal, normal
 
@@ -62,14 +64,12 @@ def test_export_with_symbolic_sizes():
 
 
 def test_a_lack_of_scratch_memory_is_an_xla_error():
-    program = dropout_program(None, None, None, None, (8,), (8,), True)
+    program, call = keep_mask(DropoutOptions(check_mask_box((8,), (), None), 0.0), 1)
     too_large = schedule([1], own_bytes=0)._replace(shared_bytes=2**60)  # past the planner's own check
     greedy = program._replace(plan=records.pack(AnyPlan(too_large)))
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"RESOURCE_EXHAUSTED.*scratch memory"):
         jax.block_until_ready(
-            custom_call(
-                "keep_mask", greedy, DropoutCall(0, 1.0), {}, {"bits": jax.ShapeDtypeStruct((1,), "uint8")}
-            )
+            custom_call(Launch(greedy, call), {}, {"bits": jax.ShapeDtypeStruct((1,), "uint8")})
         )
 
 

@@ -79,6 +79,6 @@ class Arena:
         numpy = type(np)("numpy")
         vars(numpy).update(vars(np), empty=self.empty, empty_like=self._empty_like)
         with contextlib.ExitStack() as stack:
-            for module in ("arrays", "dropout", "attention"):
+            for module in ("arrays", "launch"):
                 stack.enter_context(mock.patch(f"keepbit._numpy.{module}.np", numpy))
             yield

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from keepbit._cpu.dropout.launch import drop_rule
-from keepbit._cpu.linear.launch import LinearCall, linear_backward_program, linear_program
-from keepbit._cpu.program import run
+from keepbit._cpu.linear.launch import BACKWARD, FORWARD, LinearCall
+from keepbit._cpu.program import make_program, run
+from keepbit._cpu.records import pack_flat
 from keepbit._cpu.threads.teams import framework_team
 from tests import reference
 from tests.stress.children import OTHER_PROCESSORS, run_in_child
@@ -38,7 +39,7 @@ def check_one_call(chance, arena):
 
     for saved in (None, bits):
         call = LinearCall(*drop_rule(p), seed, **addresses(x=x, weight=weight, bits=saved, y=y))
-        run(linear_program(rows, columns, rank), call, team)
+        run(make_program(FORWARD, "float32", rows, columns, rank), pack_flat(call), team)
         np.testing.assert_array_equal(y, dropped @ weight.T)
         y[...] = np.nan
     np.testing.assert_array_equal(bits, reference.pack(keep))
@@ -47,7 +48,11 @@ def check_one_call(chance, arena):
         for_dx = {"weight": weight, "dx": filled(rows, columns)} if wants_dx else {"weight": None}
         for_dweight = {"x": x, "dweight": filled(rank, columns)} if wants_dweight else {"x": None}
         call = LinearCall(*drop_rule(p), 0, **addresses(bits=bits, dy=dy, **for_dx, **for_dweight))
-        run(linear_backward_program(rows, columns, rank, wants_dweight, threads), call, team)
+        run(
+            make_program(BACKWARD, "float32", rows, columns, rank, wants_dweight, threads),
+            pack_flat(call),
+            team,
+        )
         if wants_dx:
             np.testing.assert_array_equal(for_dx["dx"], reference.apply_mask(dy @ weight, keep, p))
         if wants_dweight:

@@ -22,7 +22,7 @@ from keepbit.torch import _backend, _internals
 def test_ordinary_calls_take_the_direct_route(mode):
     with mode():
         x = torch.ones(2, 2)
-        assert _internals.is_bare_call() and _internals.is_bare_on_cpu(x)
+        assert _internals.is_bare_call()
         assert _internals.are_bare([x.mT, None, torch.nn.Parameter(x), x > 0])
 
 

@@ -6,6 +6,7 @@ from importlib.metadata import version
 
 from keepbit._cli import info, warmup
 from keepbit._contract.arrays import FLOATS
+from keepbit._cpu.operators import OPERATORS
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -24,7 +25,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Compile the CPU kernels into the cache folder, which KEEPBIT_CACHE_DIR sets. The exit "
         "status is 1 if they could not be stored there.",
     )
-    for option, choices in (("--dtype", sorted(FLOATS)), ("--operator", list(warmup.OPERATORS))):
+    for option, choices in (("--dtype", sorted(FLOATS)), ("--operator", list(OPERATORS))):
         warming.add_argument(
             option, nargs="+", action="extend", choices=choices, help="compile only these (default: all)"
         )
@@ -36,4 +37,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     if options.command == "info":
         return info.run()
-    return warmup.run(options.operator or list(warmup.OPERATORS), options.dtype or sorted(FLOATS))
+    return warmup.run(options.operator or list(OPERATORS), options.dtype or sorted(FLOATS))

@@ -1,30 +1,17 @@
-"""`keepbit warmup`. A kernel depends only on its operator and type, so one tiny call compiles it."""
+"""`keepbit warmup`. A routine depends only on its operator and type, so it compiles without a call."""
 
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import ml_dtypes  # noqa: F401 (teaches NumPy the name "bfloat16")
-import numpy as np
 from tqdm import tqdm
 
 from keepbit._cpu import cache
-from keepbit._cpu.linear.launch import linear_backward_program, linear_program
+from keepbit._cpu.operators import OPERATORS
 from keepbit._cpu.threads.records import Helper
 from keepbit._cpu.threads.teams import runner_address
 from keepbit._cpu.xla.launch import handler_address
-from keepbit._numpy.arrays import Array
-from keepbit._numpy.attention import attention_backward
-from keepbit._numpy.dropout import dropout, keep_mask
-from keepbit._numpy.softmax import masked_softmax, masked_softmax_backward
-
-# Each uses its operator's kernels, forward and backward.
-OPERATORS: dict[str, Callable[[Array], object]] = {
-    "dropout": lambda x: (dropout(x, seed=0), keep_mask(x.shape, 0.5, seed=0)),
-    "softmax": lambda x: masked_softmax_backward(x, masked_softmax(x)),
-    "attention": lambda x: attention_backward(x, x, x, x),
-}
 
 
 def _compile(operators: Sequence[str], dtypes: Sequence[str]) -> None:
@@ -32,12 +19,12 @@ def _compile(operators: Sequence[str], dtypes: Sequence[str]) -> None:
         "threads": partial(runner_address, "serve", Helper),  # no call needs it where there is one core
         "JAX's handler": handler_address,
     }
-    for dtype in dtypes:
-        for operator in operators:
-            steps[f"{operator} {dtype}"] = partial(OPERATORS[operator], np.ones((2, 2), dtype))
-    if "dropout" in operators and "float32" in dtypes:
-        steps["dropout_linear"] = partial(linear_program, 1, 32, 1)
-        steps["dropout_linear's backward"] = partial(linear_backward_program, 1, 32, 1, True, 1)
+    if "dropout" in operators:  # `dropout_linear` is a form of it
+        operators = [*operators, "linear"]
+    for routine in (routine for operator in operators for routine in OPERATORS[operator].ROUTINES):
+        for dtype in dtypes:
+            if dtype in routine.dtypes:
+                steps[f"{routine.name} {dtype}"] = partial(routine.address, dtype)
     with tqdm(steps.items(), unit="step") as progress:
         for name, step in progress:
             progress.set_description(name)

@@ -1,9 +1,10 @@
-"""Attention's checks."""
+"""Attention's checks and kernels."""
 
 from typing import Any, NamedTuple
 
-from keepbit._contract.arrays import ArrayInfo, Shape, check_float
-from keepbit._contract.dropout import MaskBox, check_mask_box, check_shared_axes
+from keepbit._contract.arrays import ArrayInfo, Shape, check_float, compute_type
+from keepbit._contract.dropout import DropoutOptions, MaskBox, check_mask_box, check_shared_axes
+from keepbit._contract.kernel import Kernel, Result
 from keepbit._contract.scalars import check_flag, check_positive, check_probability
 from keepbit._contract.shard import check_shard
 from keepbit._contract.softmax import Band, check_band, check_masks
@@ -16,6 +17,12 @@ class AttentionOptions(NamedTuple):
     query_start: Any  # the first query's position in the whole
     p: float  # 0 in eval
     box: MaskBox
+    seed_is_given: bool = False
+    with_dbias: bool = False  # for backward
+
+    @property
+    def dropout(self) -> DropoutOptions:
+        return DropoutOptions(self.box, self.p, seed_is_given=self.seed_is_given)
 
 
 def _check_inputs(q: ArrayInfo, k: ArrayInfo, v: ArrayInfo) -> Shape:
@@ -93,3 +100,28 @@ def check_bias_gradient(return_dbias: Any, has_bias: bool) -> bool:
     if check_flag("return_dbias", return_dbias) and not has_bias:
         raise ValueError("return_dbias is True, but bias is None; pass the forward call's bias")
     return bool(return_dbias)
+
+
+def _describe(options: AttentionOptions, q: ArrayInfo, v: ArrayInfo, **_: ArrayInfo) -> dict[str, Result]:
+    rows = options.scores[:-1]
+    return {
+        "out": Result((*rows, v.shape[-1]), q.dtype, ordered_as="q"),
+        "stats": Result((*rows, 2), compute_type(q.dtype)),  # each row's maximum and sum, for backward alone
+    }
+
+
+def _describe_gradients(options: AttentionOptions, **operands: ArrayInfo) -> dict[str, Result]:
+    names = ("q", "k", "v", "bias") if options.with_dbias else ("q", "k", "v")
+    return {f"d{name}": Result(operands[name].shape, operands[name].dtype, like=name) for name in names}
+
+
+_INPUTS = ("q", "k", "v", "bias", "where", "lengths")
+ATTENTION = Kernel("attention", "attention", (*_INPUTS, "seed"), ("out", "stats"), _describe)
+ATTENTION_BACKWARD = Kernel(
+    "attention",
+    "attention_backward",
+    (*_INPUTS, "out", "stats", "dy", "seed"),
+    ("dq", "dk", "dv", "dbias"),
+    _describe_gradients,
+    packed=("stats",),
+)

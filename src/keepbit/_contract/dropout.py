@@ -1,8 +1,10 @@
-"""Dropout's checks, and the numbers that `p` stands for."""
+"""Dropout's checks and kernels, and the numbers that `p` stands for."""
 
 from typing import Any, NamedTuple
 
 from keepbit._contract.arrays import ArrayInfo, Shape, check_addend, check_float, promoted_type
+from keepbit._contract.bitmask import packed_size
+from keepbit._contract.kernel import Kernel, Result
 from keepbit._contract.scalars import as_tuple, check_axis
 from keepbit._contract.shard import check_shard
 
@@ -22,6 +24,22 @@ class MaskBox(NamedTuple):
         return index
 
 
+class DropoutOptions(NamedTuple):
+    """A mask to draw."""
+
+    box: MaskBox
+    p: float  # 0 in eval
+    with_bits: bool = False  # the mask is a result too
+    seed_is_given: bool = False  # so no other mask will do
+
+
+class MaskOptions(NamedTuple):
+    """A mask that is given, as bits."""
+
+    mask_shape: Shape
+    p: float
+
+
 def check_shared_axes(shared_axes: Any, rank: int) -> tuple[int, ...]:
     axes = tuple(check_axis("an axis in shared_axes", axis, rank) for axis in as_tuple(shared_axes))
     if len(set(axes)) != len(axes):
@@ -29,15 +47,10 @@ def check_shared_axes(shared_axes: Any, rank: int) -> tuple[int, ...]:
     return axes
 
 
-def is_whole_mask(shared_axes: Any, shard: Any) -> bool:
-    """Whether both options are at their defaults, which need no check."""
-    return shard is None and type(shared_axes) is tuple and not shared_axes
-
-
 def check_mask_box(shape: Shape, shared_axes: Any, shard: Any) -> MaskBox:
     """Check `shared_axes` and `shard` for data of `shape`."""
     origin = (0,) * len(shape)
-    if is_whole_mask(shared_axes, shard):
+    if shard is None and type(shared_axes) is tuple and not shared_axes:  # the defaults need no check
         return MaskBox(shape, shape, origin)
     axes = check_shared_axes(shared_axes, len(shape))
 
@@ -54,24 +67,16 @@ def check_addends(name: str, x: ArrayInfo, residual: ArrayInfo, bias: ArrayInfo 
     """Check `dropout_add`'s arrays, and return the result's type."""
     check_float(name, x.dtype)
     check_addend("residual", residual, name, x.shape)
-    dtype = promoted_type(x.dtype, residual.dtype)
-    if bias is None:
-        return dtype
-    check_addend("bias", bias, name, x.shape)
-    return promoted_type(dtype, bias.dtype)
-
-
-def check_linear(x: ArrayInfo, weight: ArrayInfo, bias: ArrayInfo | None) -> None:
-    """Check `dropout_linear`'s arrays."""
-    check_float("input", x.dtype)
-    check_float("weight", weight.dtype)
-    if len(weight.shape) != 2 or len(x.shape) == 0 or x.shape[-1] != weight.shape[1]:
-        raise ValueError(
-            f"input has shape {tuple(x.shape)} and weight has {tuple(weight.shape)}; they must be "
-            "(..., in_features) and (out_features, in_features)"
-        )
     if bias is not None:
-        check_addend("bias", bias, f"one output row of weight {tuple(weight.shape)}", weight.shape[:1])
+        check_addend("bias", bias, name, x.shape)
+    return _sum_type(x, residual, bias)
+
+
+def _sum_type(x: ArrayInfo, *addends: ArrayInfo | None) -> str:
+    dtype = x.dtype
+    for addend in addends:
+        dtype = dtype if addend is None else promoted_type(dtype, addend.dtype)
+    return dtype
 
 
 def check_keep(keep: ArrayInfo, shape: Shape) -> None:
@@ -100,3 +105,28 @@ def keep_scale(p: float) -> float:
     At `p=1` it is 0, and every element gives 0, even one that a given mask keeps.
     """
     return 1.0 / (1.0 - p) if p < 1.0 else 0.0
+
+
+def describe_bits(options: DropoutOptions) -> Result:
+    return Result((packed_size(options.box.shape),), "uint8")
+
+
+def _describe_dropout(options: DropoutOptions, x: ArrayInfo, **addends: ArrayInfo) -> dict[str, Result]:
+    out = Result(x.shape, _sum_type(x, *addends.values()), like="x")
+    return {"out": out, "bits": describe_bits(options)} if options.with_bits else {"out": out}
+
+
+KEEP_MASK = Kernel(
+    "dropout", "keep_mask", ("seed",), ("bits",), lambda options, **_: {"bits": describe_bits(options)}
+)
+# `residual + dropout(x + bias)`
+DROPOUT = Kernel("dropout", "dropout", ("x", "bias", "residual", "seed"), ("out", "bits"), _describe_dropout)
+# Only NumPy's `accumulate=True` brings a `residual`, which is then `out` itself.
+APPLY_MASK = Kernel(
+    "dropout",
+    "apply_mask",
+    ("x", "bits", "residual"),
+    ("out",),
+    lambda options, x, **_: {"out": Result(x.shape, x.dtype, like="x")},
+    packed=("bits",),
+)

@@ -11,6 +11,7 @@ import numpy as np
 from keepbit._contract.arrays import FLOATS, INTEGERS, Shape
 
 MAX_ELEMENTS = 2**63 - 1
+_FLOAT32_RANGE = (2.0**-149, (2 - 2.0**-23) * 2.0**127)
 
 
 def _is_numpy_scalar(value: Any, dtypes: tuple[str, ...]) -> bool:
@@ -64,6 +65,12 @@ def check_positive(name: str, value: Any) -> float:
     if not 0.0 < number < math.inf:
         raise ValueError(f"{name} is {value!r}; it must be {wanted}")
     return number
+
+
+def fitted_factor(factor: float, dtype: str) -> float:
+    """A positive factor, kept from rounding to 0 or to infinity in the compute type of `dtype`."""
+    low, high = (math.ulp(0.0), sys.float_info.max) if dtype == "float64" else _FLOAT32_RANGE
+    return min(max(factor, low), high)
 
 
 def check_seed(seed: Any, wanted: str = "an int") -> int:

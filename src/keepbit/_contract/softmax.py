@@ -1,4 +1,4 @@
-"""Masked softmax's checks, which attention shares."""
+"""Masked softmax's kernels, and its checks, which attention shares."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -14,6 +14,7 @@ from keepbit._contract.arrays import (
     check_alike,
     check_float,
 )
+from keepbit._contract.kernel import Kernel, Result
 from keepbit._contract.scalars import MAX_ELEMENTS, check_axis, check_flag, check_integer, check_positive
 
 Causal = bool | Literal["upper_left", "lower_right"]
@@ -34,6 +35,8 @@ class SoftmaxOptions(NamedTuple):
     scale: float
     temperature: float
     band: Band = Band()
+    log: bool = False
+    accumulate: bool = False  # backward adds to `out`
 
 
 def _check_where(where: ArrayInfo, name: str, shape: Shape) -> None:
@@ -157,20 +160,41 @@ def check_softmax(
     window: Any,
     scale: Any,
     temperature: Any,
+    log: bool,
 ) -> SoftmaxOptions:
     check_float("x", x.dtype)
     axis = check_axis("axis", axis, len(x.shape))
     check_masks("x", x.shape, axis, where, lengths, bias)
     band = check_band(causal, window, x.shape, axis)
     return SoftmaxOptions(
-        axis, check_positive("scale", scale), check_positive("temperature", temperature), band
+        axis, check_positive("scale", scale), check_positive("temperature", temperature), band, log
     )
 
 
 def check_softmax_backward(
-    dy: ArrayInfo, y: ArrayInfo, axis: Any, scale: Any, temperature: Any
+    dy: ArrayInfo, y: ArrayInfo, axis: Any, scale: Any, temperature: Any, log: bool
 ) -> SoftmaxOptions:
     check_float("y", y.dtype)
     check_alike("dy", dy, "y", y)
     axis = check_axis("axis", axis, len(y.shape))
-    return SoftmaxOptions(axis, check_positive("scale", scale), check_positive("temperature", temperature))
+    return SoftmaxOptions(
+        axis, check_positive("scale", scale), check_positive("temperature", temperature), log=log
+    )
+
+
+# `where` and `bias` broadcast to `x`, and so does `lengths`, in its aligned shape.
+SOFTMAX = Kernel(
+    "softmax",
+    "softmax",
+    ("x", "where", "lengths", "bias"),
+    ("out",),
+    lambda options, x, **_: {"out": Result(x.shape, x.dtype, like="x")},
+)
+# The gradient of `x`. With `scale=1` that is the gradient of the broadcast `bias`.
+SOFTMAX_BACKWARD = Kernel(
+    "softmax",
+    "softmax_backward",
+    ("dy", "y"),
+    ("out",),
+    lambda options, dy, y: {"out": Result(y.shape, y.dtype, like="y")},
+)

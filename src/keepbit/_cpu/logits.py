@@ -7,7 +7,7 @@ from keepbit._cpu.simd.bridge import routine
 from keepbit._cpu.simd.lanes import clamp, lanes, lanes_within, max_registers, maximum, minimum, select, splat
 from keepbit._cpu.simd.memory import address, load_like, pointer, store
 from keepbit._cpu.simd.values import I8, I16, I32, I64, U8, U16, U32
-from keepbit._layout.axes import TYPE_CODES
+from keepbit._strides.axes import TYPE_CODES
 
 HIDDEN = -math.inf
 _INT8, _UINT8, _INT16, _UINT16, _INT32, _UINT32, _UINT64 = (

@@ -1,27 +1,55 @@
-"""A kernel with its plan, and running one."""
+"""A compiled routine with its plan and its call, and running one."""
 
 import ctypes
 import functools
+import typing
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from keepbit._contract.arrays import FLOATS
 from keepbit._cpu import records
 from keepbit._cpu.cache import function_address
+from keepbit._cpu.schedule import AnyPlan
 from keepbit._cpu.threads.records import Scratch, Team
 from keepbit._cpu.threads.teams import runner_address
-from keepbit._layout.schedule import AnyPlan
 
 PLAN_CACHE_SIZE = 1024
 
 
+class Routine(NamedTuple):
+    """Declares a C function `(plan, call, chunk, scratch)`, which is compiled once for each type."""
+
+    module: str  # under `keepbit._cpu`. It is named, because importing it loads Numba.
+    name: str
+    plan: Callable[..., Any]  # makes the record that follows from shapes and strides alone
+    call: type  # the record of all else: options, the seed, and an address for each array, by its name
+    dtypes: tuple[str, ...] = FLOATS
+
+    def address(self, dtype: str) -> int:
+        plan_type = typing.get_type_hints(self.plan)["return"]
+        return function_address(self.module, self.name, (plan_type, self.call, int, Scratch), dtype)
+
+
 class Program(NamedTuple):
-    kernel: int  # the address of a C function (plan, call, chunk, scratch)
+    kernel: int  # the routine's address
     plan: bytes
+    name: str = ""  # stands for the kernel in every process
+    is_one_chunk: bool = False  # so it needs no team
 
 
-def make_program(module: str, name: str, dtype: str, plan: tuple[Any, ...], call: type) -> Program:
-    kernel = function_address(module, name, (type(plan), call, int, Scratch), dtype)
-    return Program(kernel, records.pack(plan))
+class Launch(NamedTuple):
+    """What a back end makes of a kernel's options and layouts. The front end fills in the rest of `call`."""
+
+    program: Program
+    call: Any
+
+
+@functools.lru_cache(PLAN_CACHE_SIZE)
+def make_program(routine: Routine, dtype: str, *arguments: Any) -> Program:
+    """`arguments` are those of the routine's `plan`."""
+    plan = routine.plan(*arguments)
+    is_one_chunk = plan.schedule.pass_ends[-1] <= 1
+    return Program(routine.address(dtype), records.pack(plan), f"{routine.name} {dtype}", is_one_chunk)
 
 
 def run_address() -> int:
@@ -34,6 +62,7 @@ def _runner() -> Callable[..., int]:
     return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4)(run_address())
 
 
-def run(program: Program, call: tuple[Any, ...], team: int | bytes) -> None:
-    if lacking := _runner()(program.kernel, program.plan, records.pack_flat(call), team):
+def run(program: Program, call: bytes, team: int | bytes) -> None:
+    """`call` is packed."""
+    if lacking := _runner()(program.kernel, program.plan, call, team):
         raise MemoryError(f"could not allocate {lacking} bytes of scratch memory; nothing was written")

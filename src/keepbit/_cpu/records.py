@@ -30,23 +30,23 @@ def size_of(record: type) -> int:
 
 
 @functools.cache
-def _head(record: type) -> struct.Struct:
+def head(record: type) -> struct.Struct:
     return struct.Struct("=" + "".join(_NUMBERS.get(kind, "q") for kind in field_types(record).values()))
 
 
 def pack_flat(record: tuple[Any, ...]) -> bytes:
     """The quick way, for a record of numbers alone."""
-    return _head(type(record)).pack(*record)
+    return head(type(record)).pack(*record)
 
 
 def pack(record: tuple[Any, ...]) -> bytes:
     if type(record) is tuple:
         return struct.pack(f"={len(record)}q", *record)
-    head, fields, tail = _head(type(record)), [], b""
+    own, fields, tail = head(type(record)), [], b""
     for value in record:
         if isinstance(value, tuple):
-            fields.append(head.size + len(tail))
+            fields.append(own.size + len(tail))
             tail += pack(value)
         else:
             fields.append(value)
-    return head.pack(*fields) + tail
+    return own.pack(*fields) + tail

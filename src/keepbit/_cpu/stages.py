@@ -6,7 +6,7 @@ from keepbit._cpu.simd.bridge import routine, traced
 from keepbit._cpu.simd.lanes import item_size, lanes, minimum, transpose
 from keepbit._cpu.simd.memory import load_stored, pointer, shifted, store
 from keepbit._cpu.simd.values import BF16, F16, F32, F64, FLAG, U16, U32, U64, Pointer, Value, spread
-from keepbit._layout.axes import TYPE_CODES
+from keepbit._strides.axes import TYPE_CODES
 
 _FLOAT16, _BFLOAT16, _FLOAT32 = (TYPE_CODES[dtype] for dtype in ("float16", "bfloat16", "float32"))
 

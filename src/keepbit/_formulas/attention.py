@@ -45,33 +45,25 @@ def seen(xp: Namespace, grouped: Array, visible: Array) -> Array:
 
 def _weights_and_visible(
     xp: Namespace,
+    options: AttentionOptions,
     q: Array,
     k: Array,
-    where: Array | None,
-    lengths: Array | None,
-    bias: Array | None,
-    options: AttentionOptions,
+    where: Array | None = None,
+    lengths: Array | None = None,
+    bias: Array | None = None,
 ) -> tuple[Array, Array]:
     bias = None if bias is None else xp.cast(bias, xp.compute_type(q))
     visible = visible_scores(xp, q, where, lengths, bias, options)
     scores = xp.matmul(seeing(xp, q, visible), xp.swapaxes(seen(xp, k, visible), -1, -2))
     softmax = SoftmaxOptions(q.ndim - 1, options.scale, 1.0)
-    return normalize(xp, scores, visible, bias, softmax, log=False), visible
+    return normalize(xp, scores, visible, bias, softmax), visible
 
 
 def attention(
-    xp: Namespace,
-    q: Array,
-    k: Array,
-    v: Array,
-    where: Array | None,
-    lengths: Array | None,
-    bias: Array | None,
-    keep: Array | None,
-    options: AttentionOptions,
+    xp: Namespace, options: AttentionOptions, keep: Array | None, q: Array, k: Array, v: Array, **masks: Array
 ) -> Array:
     """`keep` broadcasts to the scores. It is None if nothing is dropped, and may be None at `p=1`."""
-    weights, visible = _weights_and_visible(xp, q, k, where, lengths, bias, options)
+    weights, visible = _weights_and_visible(xp, options, q, k, **masks)
     out = xp.matmul(apply_mask(xp, weights, keep, options.p), seen(xp, v, visible))
     return xp.cast(seeing(xp, out, visible), q.dtype)
 
@@ -96,27 +88,25 @@ def _for_each_group(xp: Namespace, gradient: Array, grouped: Array, visible: Arr
 
 def attention_backward(
     xp: Namespace,
+    options: AttentionOptions,
+    keep: Array | None,
     dy: Array,
     q: Array,
     k: Array,
     v: Array,
-    where: Array | None,
-    lengths: Array | None,
-    bias: Array | None,
-    keep: Array | None,
-    options: AttentionOptions,
-) -> tuple[Array, Array, Array, Array | None]:
-    """`(dq, dk, dv, dbias)`, for where autograd cannot be started. `bias` has the rank of the scores."""
-    weights, visible = _weights_and_visible(xp, q, k, where, lengths, bias, options)
+    **masks: Array,
+) -> dict[str, Array]:
+    """The gradients by name, for where autograd cannot be started. `bias` has the rank of the scores."""
+    weights, visible = _weights_and_visible(xp, options, q, k, **masks)
     queries, dy = seeing(xp, q, visible), seeing(xp, dy, visible)
     dweights = apply_mask(xp, xp.matmul(dy, xp.swapaxes(seen(xp, v, visible), -1, -2)), keep, options.p)
-    dlogits = softmax_backward(xp, dweights, weights, SoftmaxOptions(q.ndim - 1, 1.0, 1.0), log=False)
+    dlogits = softmax_backward(xp, SoftmaxOptions(q.ndim - 1, 1.0, 1.0), dweights, weights)
     dq = times(xp, seeing(xp, xp.matmul(dlogits, seen(xp, k, visible)), visible), options.scale)
     dk = times(xp, xp.matmul(xp.swapaxes(dlogits, -1, -2), queries), options.scale)
     dv = xp.matmul(xp.swapaxes(apply_mask(xp, weights, keep, options.p), -1, -2), dy)
-    return (
-        _summed_to(xp, dq, q),
-        _for_each_group(xp, dk, k, visible),
-        _for_each_group(xp, dv, v, visible),
-        None if bias is None else _summed_to(xp, dlogits, bias),
-    )
+    gradients = {
+        "dq": _summed_to(xp, dq, q),
+        "dk": _for_each_group(xp, dk, k, visible),
+        "dv": _for_each_group(xp, dv, v, visible),
+    }
+    return gradients | {"dbias": _summed_to(xp, dlogits, masks["bias"])} if options.with_dbias else gradients

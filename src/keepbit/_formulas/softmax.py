@@ -31,11 +31,9 @@ def form_logits(xp: Namespace, x: Array, visible: Array, bias: Array | None, sca
     return logits if bias is None else xp.where(visible, logits + bias, -math.inf)
 
 
-def normalize(
-    xp: Namespace, x: Array, visible: Array, bias: Array | None, options: SoftmaxOptions, log: bool
-) -> Array:
+def normalize(xp: Namespace, x: Array, visible: Array, bias: Array | None, options: SoftmaxOptions) -> Array:
     """Softmax of the visible logits. All is in the compute type, and `visible` has every option in it."""
-    axis = options.axis
+    axis, log = options.axis, options.log
     if x.shape[axis] == 0:
         return x if bias is None else x + bias
     logits = form_logits(xp, x, visible, bias, options.scale)
@@ -50,38 +48,37 @@ def normalize(
 
 def softmax(
     xp: Namespace,
-    x: Array,
-    where: Array | None,
-    lengths: Array | None,
-    bias: Array | None,
     options: SoftmaxOptions,
-    log: bool,
+    x: Array,
+    where: Array | None = None,
+    lengths: Array | None = None,
+    bias: Array | None = None,
 ) -> Array:
-    compute = xp.compute_type(x)
+    compute, log = xp.compute_type(x), options.log
     bias = None if bias is None else xp.cast(bias, compute)
     visible = restrict(xp, xp.ones_like(x, dtype=xp.bool), where, lengths, bias, options.axis, options.band)
-    y = xp.cast(normalize(xp, xp.cast(x, compute), visible, bias, options, log), x.dtype)
+    y = xp.cast(normalize(xp, xp.cast(x, compute), visible, bias, options), x.dtype)
     # No value changes here. It makes backward ignore `dy` where a visible result has underflowed.
     return xp.where(y == _hidden_result(log), _hidden_result(log), y)
 
 
-def softmax_backward(xp: Namespace, dy: Array, y: Array, options: SoftmaxOptions, log: bool) -> Array:
+def softmax_backward(xp: Namespace, options: SoftmaxOptions, dy: Array, y: Array) -> Array:
     """The gradient of `x`. With `scale=1` it is the gradient of the broadcast `bias`."""
     compute = xp.compute_type(y)
     stored = xp.cast(y, compute)
-    live = stored != _hidden_result(log)
+    live = stored != _hidden_result(options.log)
     dy = xp.where(live, xp.cast(dy, compute), 0.0)
-    if log:
+    if options.log:
         dx = dy - xp.exp(stored) * xp.sum(dy, axis=options.axis, keepdims=True)
     else:
         dx = stored * (dy - xp.sum(dy * stored, axis=options.axis, keepdims=True))
     return xp.cast(times(xp, xp.where(live, dx, 0.0), options.scale / options.temperature), y.dtype)
 
 
-def softmax_tangent(xp: Namespace, dx: Array, y: Array, options: SoftmaxOptions, log: bool) -> Array:
+def softmax_tangent(xp: Namespace, options: SoftmaxOptions, dx: Array, y: Array) -> Array:
     """The tangent of `y` for a tangent of `x`: the transpose of `softmax_backward`."""
-    if not log:
-        return softmax_backward(xp, dx, y, options, log)  # this Jacobian is symmetric
+    if not options.log:
+        return softmax_backward(xp, options, dx, y)  # this Jacobian is symmetric
     compute = xp.compute_type(y)
     stored = xp.cast(y, compute)
     live = stored != -math.inf

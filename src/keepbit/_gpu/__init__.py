@@ -1,16 +1,7 @@
-"""The Triton back end. Its functions are those that the PyTorch front end asks of a back end."""
+"""The Triton back end: for each operator that it serves, the module that launches its kernels."""
 
-from keepbit._gpu.attention import attention, attention_backward
-from keepbit._gpu.dropout import apply_mask, dropout, keep_mask
-from keepbit._gpu.softmax import softmax
-from keepbit._gpu.softmax_backward import softmax_backward
+from keepbit._gpu.attention import launch as attention_launch
+from keepbit._gpu.dropout import launch as dropout_launch
+from keepbit._gpu.softmax import launch as softmax_launch
 
-__all__ = [
-    "apply_mask",
-    "attention",
-    "attention_backward",
-    "dropout",
-    "keep_mask",
-    "softmax",
-    "softmax_backward",
-]
+OPERATORS = {"dropout": dropout_launch, "softmax": softmax_launch, "attention": attention_launch}

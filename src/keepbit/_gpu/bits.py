@@ -4,8 +4,7 @@ import triton
 import triton.language as tl
 
 from keepbit._gpu.philox import ALL_LANES, Stream, stream_words
-from keepbit._gpu.walks import offset_of
-from keepbit._layout.gpu_plans import Walk
+from keepbit._gpu.walks import Walk, offset_of
 
 
 @triton.jit

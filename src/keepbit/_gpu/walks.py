@@ -1,9 +1,41 @@
-"""From an element's number to its place, inside a kernel."""
+"""From an element's number to its place. Strides count elements."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from keepbit._layout.gpu_plans import Walk
+from keepbit._contract.arrays import Shape
+from keepbit._strides.axes import merge_axes
+
+Strides = tuple[int, ...]
+
+# Kernels index in 32 bits below this, which leaves room for the lanes of a last block that lie past the end.
+NARROW_LIMIT = 2**31 - 2**20
+
+
+class Walk(NamedTuple):
+    """Turns a row-major position in `sizes` into an offset. Triton compiles a kernel for each rank."""
+
+    sizes: Shape
+    strides: Strides
+
+
+def is_wide(largest_index: int) -> bool:
+    return largest_index >= NARROW_LIMIT
+
+
+def needs_wide(shape: Shape, operands: Sequence[Strides]) -> bool:
+    reaches = (sum((size - 1) * step for size, step in zip(shape, own, strict=True)) for own in operands)
+    return is_wide(max(math.prod(shape), *reaches))
+
+
+def shortest_walk(shape: Shape, strides: Strides) -> Walk:
+    sizes, (steps,) = merge_axes(shape, strides)
+    # A stride of 0 tells Triton that every offset is aligned.
+    return Walk(sizes, steps) if sizes else Walk((1,), (0,))
 
 
 @triton.jit

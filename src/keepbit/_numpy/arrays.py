@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keepbit._contract.arrays import ArrayInfo, check_alike, check_writable
-from keepbit._layout.axes import Strided
-from keepbit._layout.overlap import overlaps_itself
+from keepbit._strides.axes import Strided
+from keepbit._strides.overlap import overlaps_itself
 
 Array = NDArray[Any]
 
@@ -59,12 +59,8 @@ def layout(array: Array) -> Strided:
     return Strided(_dtype_name(array.dtype), array.shape, array.strides)
 
 
-def optional_layout(array: Array | None) -> Strided | None:
-    return None if array is None else layout(array)
-
-
-def address(array: Array | None) -> int:
-    return 0 if array is None else array.ctypes.data
+def address(array: Array) -> int:
+    return array.ctypes.data
 
 
 def check_out(out: Any, result: ArrayInfo) -> None:
@@ -84,27 +80,25 @@ def empty_like(model: Array, dtype: Any = None) -> Array:
 
 
 class Destination:
-    """Where a kernel writes: a new array, the caller's `out`, or a native copy of a byte-swapped `out`."""
+    """Where a kernel writes the caller's `out`: that array, or a native copy of a byte-swapped one."""
 
-    def __init__(self, out: Array | None, model: Array, dtype: Any = None) -> None:
-        self._out = out
-        if out is None:
-            self.array = empty_like(model, dtype)
-        else:
-            self.array = np.asarray(out, out.dtype.newbyteorder("="))
+    def __init__(self, out: Array) -> None:
+        self._out, self.array = out, np.asarray(out, out.dtype.newbyteorder("="))
 
-    def safe_input(self, array: Any) -> Any:
+    def safe_input(self, array: Array) -> Array:
         """`array`, or a copy if writing could change it before it is read."""
         own = self.array
-        if array is None or self._out is None or not np.may_share_memory(array, own):
-            return array
-        if address(array) == address(own) and layout(array) == layout(own):
-            return array
-        return _copy(array)
+        is_own = address(array) == address(own) and layout(array) == layout(own)
+        return array if is_own or not np.may_share_memory(array, own) else _copy(array)
 
     def result(self) -> Array:
-        if self._out is None:
-            return self.array
         if not self._out.dtype.isnative:
             np.copyto(self._out, self.array)
         return self._out
+
+
+def copy_into(out: Array | None, array: Array) -> Array:
+    """The result where nothing is dropped. Multiplying by 1 would change the bits of some NaNs."""
+    out = empty_like(array) if out is None else out
+    np.copyto(out, array)
+    return out

@@ -2,60 +2,34 @@
 
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from keepbit._contract.arrays import ArrayInfo, Axes, check_alike, compute_type
-from keepbit._contract.attention import check_attention, check_bias_gradient
+from keepbit._contract.arrays import ArrayInfo, Axes, check_alike
+from keepbit._contract.attention import (
+    ATTENTION,
+    ATTENTION_BACKWARD,
+    AttentionOptions,
+    check_attention,
+    check_bias_gradient,
+)
 from keepbit._contract.shard import Shard
 from keepbit._contract.softmax import Causal, Window, aligned_lengths
-from keepbit._cpu.attention.launch import attention_call, attention_program
-from keepbit._cpu.program import run
-from keepbit._cpu.threads.teams import default_team, get_num_threads
-from keepbit._layout.attention_records import Gradients, Inputs
-from keepbit._numpy.arrays import (
-    Array,
-    address,
-    as_input,
-    as_optional_input,
-    empty_like,
-    info,
-    optional_info,
-    optional_layout,
-)
+from keepbit._numpy.arrays import Array, as_input, as_optional_input, info, optional_info
+from keepbit._numpy.launch import launch
 from keepbit._numpy.seeds import Seed, resolve_seed, resolve_seed_again
 from keepbit._numpy.softmax import as_lengths
 
 
-class _Attention:
-    """One call's checked arguments."""
-
-    def __init__(self, q: Any, k: Any, v: Any, where: Any, lengths: Any, bias: Any, *settings: Any) -> None:
-        q, k, v, lengths = as_input("q", q), as_input("k", k), as_input("v", v), as_lengths(lengths)
-        where, bias = as_optional_input("where", where), as_optional_input("bias", bias)
-        masks = optional_info(where), optional_info(lengths), optional_info(bias)
-        self.options = check_attention(info(q), info(k), info(v), *masks, *settings)
-        self.inputs = q, k, v, bias, where, aligned_lengths(lengths, q.ndim, q.ndim - 1)
-        self.result = ArrayInfo((*self.options.scores[:-1], v.shape[-1]), info(q).dtype)
-
-    def forward(self, seed: int) -> tuple[Array, Array]:
-        shape, dtype = self.result
-        out, stats = np.empty(shape, dtype), np.empty((*shape[:-1], 2), compute_type(dtype))
-        self.run(seed, out, stats)
-        return out, stats
-
-    def run(self, seed: int, out: Array, stats: Array, *gradients: Array | None) -> None:
-        inputs, options = (*self.inputs, out), self.options
-        program = attention_program(
-            Inputs._make((*map(optional_layout, inputs), options.scores, options.box.whole)),
-            Gradients._make(map(optional_layout, gradients)) if gradients else None,
-            get_num_threads(),
-        )
-        run(
-            program,
-            attention_call(options, seed, *map(address, (*inputs, stats, *gradients))),
-            default_team(),
-        )
+def _checked(
+    q: Any, k: Any, v: Any, where: Any, lengths: Any, bias: Any, *settings: Any
+) -> tuple[AttentionOptions, dict[str, Any]]:
+    """The options and the operands."""
+    q, k, v, lengths = as_input("q", q), as_input("k", k), as_input("v", v), as_lengths(lengths)
+    where, bias = as_optional_input("where", where), as_optional_input("bias", bias)
+    masks = optional_info(where), optional_info(lengths), optional_info(bias)
+    options = check_attention(info(q), info(k), info(v), *masks, *settings)
+    lengths = aligned_lengths(lengths, q.ndim, q.ndim - 1)
+    return options, {"q": q, "k": k, "v": v, "where": where, "lengths": lengths, "bias": bias}
 
 
 def attention(
@@ -90,10 +64,10 @@ def attention(
     Returns:
         `(..., H, Q, E)`. A query that sees nothing gives zeros.
     """
-    call = _Attention(
+    options, operands = _checked(
         q, k, v, where, lengths, bias, causal, window, scale, dropout_p, shared_axes, training, shard
     )
-    return call.forward(resolve_seed(seed, call.options.p, shard))[0]
+    return launch(ATTENTION, options, **operands, seed=resolve_seed(seed, options.p, shard))["out"]
 
 
 def attention_backward(
@@ -120,13 +94,13 @@ def attention_backward(
     The other arguments are the forward call's, which runs again. So with dropout, `seed` must be the int
     that it had.
     """
-    call = _Attention(
+    options, operands = _checked(
         q, k, v, where, lengths, bias, causal, window, scale, dropout_p, shared_axes, training, shard
     )
     dy = as_input("dy", dy)
-    check_alike("dy", info(dy), "the result", call.result)
-    count = 4 if check_bias_gradient(return_dbias, bias is not None) else 3
-    number = resolve_seed_again(seed, call.options.p, shard)
-    gradients = tuple(empty_like(array) for array in call.inputs[:count] if array is not None)
-    call.run(number, *call.forward(number), dy, *(*gradients, None)[:4])
-    return gradients
+    shape, dtype, *_ = ATTENTION.describe(options, q=info(operands["q"]), v=info(operands["v"]))["out"]
+    check_alike("dy", info(dy), "the result", ArrayInfo(shape, dtype))
+    options = options._replace(with_dbias=check_bias_gradient(return_dbias, bias is not None))
+    operands["seed"] = resolve_seed_again(seed, options.p, shard)
+    forward = launch(ATTENTION, options, **operands)
+    return tuple(launch(ATTENTION_BACKWARD, options, **operands, **forward, dy=dy).values())

@@ -7,43 +7,31 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from keepbit._contract.arrays import ArrayInfo, Axes, check_accumulate, check_float
-from keepbit._contract.bitmask import BitMask, check_bits, packed_size
-from keepbit._contract.dropout import MaskBox, check_addends, check_keep, check_mask_box
+from keepbit._contract.bitmask import BitMask, check_bits
+from keepbit._contract.dropout import (
+    APPLY_MASK,
+    DROPOUT,
+    KEEP_MASK,
+    DropoutOptions,
+    MaskOptions,
+    check_addends,
+    check_keep,
+    check_mask_box,
+)
 from keepbit._contract.scalars import check_flag, check_probability, check_shape
 from keepbit._contract.shard import Shard
-from keepbit._cpu.dropout.launch import DropoutCall, drop_rule, dropout_program
-from keepbit._cpu.program import run
-from keepbit._cpu.threads.teams import default_team
 from keepbit._numpy.arrays import (
     Array,
-    Destination,
-    address,
     as_input,
     as_optional_input,
     check_out,
+    copy_into,
     info,
-    layout,
     optional_info,
-    optional_layout,
     unbroadcast,
 )
+from keepbit._numpy.launch import launch
 from keepbit._numpy.seeds import Seed, resolve_seed
-
-
-def _draw(
-    box: MaskBox,
-    p: float,
-    seed: int,
-    bits: Array | None,
-    x: Array | None = None,
-    out: Array | None = None,
-    bias: Array | None = None,
-    residual: Array | None = None,
-) -> None:
-    layouts = map(optional_layout, (x, out, bias, residual))
-    program = dropout_program(*layouts, box.shape, box.whole, bits is not None)
-    addresses = map(address, (x, out, bits, bias, residual))
-    run(program, DropoutCall(*drop_rule(p), seed, box.first_index(), *addresses), default_team())  # type: ignore[arg-type]
 
 
 def _dropout(
@@ -63,20 +51,15 @@ def _dropout(
     training, return_mask = check_flag("training", training), check_flag("return_mask", return_mask)
     box = check_mask_box(x.shape, shared_axes, shard)
     check_out(out, ArrayInfo(x.shape, dtype))
-    if not training:
-        p = 0.0
-    number = resolve_seed(seed, p, shard)
-    destination = Destination(out, x, dtype)
-    bits = np.empty(packed_size(box.shape), np.uint8) if return_mask and training else None
-    if p == 0.0 and residual is None:
-        np.copyto(destination.array, x)  # multiplying by 1 would change the bits of some NaNs
-        if bits is not None:
-            _draw(box, p, number, bits)
+    options = DropoutOptions(box, p if training else 0.0, with_bits=return_mask and training)
+    number = resolve_seed(seed, options.p, shard)
+    if options.p == 0.0 and residual is None:
+        results = launch(KEEP_MASK, options, seed=number) if options.with_bits else {}
+        results["out"] = copy_into(out, x)
     else:
-        x, bias, residual = map(destination.safe_input, (x, bias, residual))
-        _draw(box, p, number, bits, x, destination.array, bias, residual)
-    y = destination.result()
-    return (y, None if bits is None else BitMask(bits, box.shape)) if return_mask else y
+        results = launch(DROPOUT, options, out, x=x, bias=bias, residual=residual, seed=number)
+    keep = BitMask(results["bits"], box.shape) if options.with_bits else None
+    return (results["out"], keep) if return_mask else results["out"]
 
 
 @overload
@@ -161,10 +144,8 @@ def keep_mask(
     """The mask that `dropout` gives an array of `shape` under the same arguments."""
     box = check_mask_box(check_shape("shape", shape), shared_axes, shard)
     p = check_probability("p", p)
-    number = resolve_seed(seed, p, shard)
-    bits = np.empty(packed_size(box.shape), np.uint8)
-    _draw(box, p, number, bits)
-    return BitMask(bits, box.shape)
+    results = launch(KEEP_MASK, DropoutOptions(box, p), seed=resolve_seed(seed, p, shard))
+    return BitMask(results["bits"], box.shape)
 
 
 def _as_bitmask(keep: Any, data: Array) -> BitMask:
@@ -183,31 +164,13 @@ def _apply(name: str, x: Any, keep: Any, p: Any, out: Any, accumulate: Any) -> A
     p, accumulate = check_probability("p", p), check_flag("accumulate", accumulate)
     check_accumulate(accumulate, out is not None)
     check_out(out, info(data))
-    if keep is None:
-        mask, p = BitMask.from_bool(np.ones((1,) * data.ndim, bool)), 0.0
-    else:
-        mask = _as_bitmask(keep, data)
-    destination = Destination(out, data)
-    result = destination.array
     if keep is None and not accumulate:
-        np.copyto(result, data)
-        return destination.result()
-    data = destination.safe_input(data)
-    bits = destination.safe_input(np.ascontiguousarray(mask.bits))
-    earlier = result if accumulate else None
-    program = dropout_program(
-        layout(data), layout(result), None, optional_layout(earlier), mask.shape, None, True
-    )
-    call = DropoutCall(
-        *drop_rule(p),
-        x=address(data),
-        out=address(result),
-        bits=address(bits),
-        residual=address(earlier),
-        accumulate=accumulate,
-    )
-    run(program, call, default_team())
-    return destination.result()
+        return copy_into(out, data)
+    if keep is None:
+        keep, p = np.ones((1,) * data.ndim, bool), 0.0
+    mask = _as_bitmask(keep, data)
+    bits, earlier = np.ascontiguousarray(mask.bits), as_input("out", out) if accumulate else None
+    return launch(APPLY_MASK, MaskOptions(mask.shape, p), out, x=data, bits=bits, residual=earlier)["out"]
 
 
 def apply_mask(

@@ -7,7 +7,8 @@ from numpy.typing import ArrayLike
 from keepbit._contract.arrays import check_accumulate
 from keepbit._contract.scalars import check_flag
 from keepbit._contract.softmax import (
-    Band,
+    SOFTMAX,
+    SOFTMAX_BACKWARD,
     Causal,
     Window,
     aligned_lengths,
@@ -15,26 +16,8 @@ from keepbit._contract.softmax import (
     check_softmax_backward,
     fitted_lengths,
 )
-from keepbit._cpu.program import run
-from keepbit._cpu.softmax.launch import (
-    SoftmaxBackwardCall,
-    softmax_backward_program,
-    softmax_call,
-    softmax_program,
-)
-from keepbit._cpu.threads.teams import default_team
-from keepbit._numpy.arrays import (
-    Array,
-    Destination,
-    address,
-    as_input,
-    as_optional_input,
-    check_out,
-    info,
-    layout,
-    optional_info,
-    optional_layout,
-)
+from keepbit._numpy.arrays import Array, as_input, as_optional_input, check_out, info, optional_info
+from keepbit._numpy.launch import launch
 
 
 def as_lengths(lengths: Any) -> Array | None:
@@ -45,17 +28,11 @@ def _forward(log: bool, x: Any, where: Any, lengths: Any, bias: Any, out: Any, *
     x, where, bias = as_input("x", x), as_optional_input("where", where), as_optional_input("bias", bias)
     lengths = as_lengths(lengths)
     options = check_softmax(
-        info(x), optional_info(where), optional_info(lengths), optional_info(bias), *settings
+        info(x), optional_info(where), optional_info(lengths), optional_info(bias), *settings, log=log
     )
     check_out(out, info(x))
-    destination = Destination(out, x)
-    x, bias, where, lengths = map(
-        destination.safe_input, (x, bias, where, aligned_lengths(lengths, x.ndim, options.axis))
-    )
-    arrays = x, destination.array, bias, where, lengths
-    program = softmax_program(*map(optional_layout, arrays), options.axis, options.band != Band())
-    run(program, softmax_call(options, log, *map(address, arrays)), default_team())
-    return destination.result()
+    lengths = aligned_lengths(lengths, x.ndim, options.axis)
+    return launch(SOFTMAX, options, out, x=x, where=where, lengths=lengths, bias=bias)["out"]
 
 
 def masked_softmax(
@@ -111,16 +88,11 @@ def masked_log_softmax(
 
 def _backward(log: bool, dy: Any, y: Any, out: Any, accumulate: Any, *settings: Any) -> Array:
     dy, y = as_input("dy", dy), as_input("y", y)
-    options = check_softmax_backward(info(dy), info(y), *settings)
+    options = check_softmax_backward(info(dy), info(y), *settings, log=log)
     accumulate = check_flag("accumulate", accumulate)
     check_accumulate(accumulate, out is not None)
     check_out(out, info(y))
-    destination = Destination(out, y)
-    arrays = destination.safe_input(y), destination.array, destination.safe_input(dy)
-    program = softmax_backward_program(*map(layout, arrays), options.axis)
-    call = SoftmaxBackwardCall(options.scale, options.temperature, log, accumulate, *map(address, arrays))
-    run(program, call, default_team())
-    return destination.result()
+    return launch(SOFTMAX_BACKWARD, options._replace(accumulate=accumulate), out, dy=dy, y=y)["out"]
 
 
 def masked_softmax_backward(

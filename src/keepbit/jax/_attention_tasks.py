@@ -7,14 +7,17 @@ import jax
 import jax.numpy as jnp
 
 from keepbit import _formulas
-from keepbit._contract.attention import AttentionOptions
+from keepbit._contract.attention import ATTENTION, ATTENTION_BACKWARD, AttentionOptions
+from keepbit._contract.kernel import Kernel
 from keepbit._contract.softmax import Band
-from keepbit.jax import _kernels
 from keepbit.jax._alignment import common_shape, common_splits
+from keepbit.jax._launch import launch
 from keepbit.jax._mask import Mask, from_words
 from keepbit.jax._namespace import XP
 from keepbit.jax._primitive import run
-from keepbit.jax._task import Operands, Results, Steps, Task, types_of
+from keepbit.jax._task import PER_EXAMPLE, Operands, Results, Steps, Task
+
+_BY_HEAD = frozenset({"q", "k", "v", "out", "dy", "dq", "dk", "dv"})
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,14 @@ class _Attention(Task):
             options = options._replace(
                 query_start=jnp.expand_dims(start, range(start.ndim, len(options.scores)))
             )
-        q, k, v, where, lengths, bias = map(operands.get, ("q", "k", "v", "where", "lengths", "bias"))
-        keep = self.mask.keep(options.scores, operands)
-        return _formulas.attention(XP, q, k, v, where, lengths, bias, keep, options)
+        inputs = {
+            name: operands[name] for name in ATTENTION.operands if name in operands.keys() - PER_EXAMPLE
+        }
+        return _formulas.attention(XP, options, self.mask.keep(options.scores, operands), **inputs)
+
+    def launch(self, kernel: Kernel, operands: Operands, with_dbias: bool = False) -> Operands:
+        options = self.options(operands)._replace(with_dbias=with_dbias)
+        return launch(kernel, options, operands, _BY_HEAD if self.heads_last else ())
 
     def split_axes(self, rank: int) -> Sequence[int]:
         return range(rank - 2)
@@ -72,10 +80,7 @@ class Attention(_Attention):
         return [out, jnp.zeros((*out.shape[:-1], 2), XP.compute_type(out))]
 
     def kernel(self, operands: Operands) -> Results:
-        out, stats = self.result_types(types_of(operands))
-        out, stats = _kernels.attention(
-            operands, {"out": out, "stats": stats}, self.options(operands), self.heads_last
-        )
+        out, stats = self.launch(ATTENTION, operands).values()
         # An empty row's maximum is -inf, which `debug_infs` would report. Backward goes by its sum of 0.
         return [out, jnp.where(stats == -jnp.inf, 0, stats)]
 
@@ -128,6 +133,5 @@ class Backward(_Derivative):
         return jax.vjp(lambda *moved: self.attend_at(operands, *moved), *inputs)[1](operands["dy"])
 
     def kernel(self, operands: Operands) -> Results:
-        made = {f"d{name}": operands[name] for name in ("q", "k", "v", *self.inputs)}
-        results = _kernels.attention(operands, made, self.options(operands), self.heads_last)
-        return [results[list(made).index(f"d{name}")] for name in self.inputs]
+        gradients = self.launch(ATTENTION_BACKWARD, operands, with_dbias="bias" in self.inputs)
+        return [gradients[f"d{name}"] for name in self.inputs]

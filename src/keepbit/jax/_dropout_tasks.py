@@ -11,7 +11,8 @@ from jax.interpreters import ad
 from keepbit import _formulas
 from keepbit._contract.arrays import Shape, compute_type
 from keepbit._contract.bitmask import packed_size
-from keepbit.jax import _kernels
+from keepbit._contract.dropout import APPLY_MASK, DROPOUT, KEEP_MASK, DropoutOptions, MaskOptions
+from keepbit.jax._launch import launch
 from keepbit.jax._mask import Mask
 from keepbit.jax._namespace import XP
 from keepbit.jax._primitive import run, spread
@@ -46,7 +47,8 @@ class Dropout(Task):
         return [_formulas.dropout_add(XP, x, residual, bias, keep, self.mask.p)]
 
     def kernel(self, operands: Operands) -> Results:
-        return _kernels.dropout(operands, self.mask.box(operands["x"].shape), self.mask.p, self.dtype)
+        options = DropoutOptions(self.mask.box(operands["x"].shape), self.mask.p)
+        return [launch(DROPOUT, options, operands)["out"]]
 
     def split_axes(self, rank: int) -> Sequence[int]:
         return range(rank)
@@ -94,7 +96,8 @@ class ApplyBits(Task):
         return [_formulas.apply_mask(XP, operands["x"], keep, self.p)]
 
     def kernel(self, operands: Operands) -> Results:
-        return _kernels.apply_mask(operands, operands["bits"].shape[:-1] + self.shape, self.p)
+        options = MaskOptions(operands["bits"].shape[:-1] + self.shape, self.p)
+        return [launch(APPLY_MASK, options, operands)["out"]]
 
     def tangents(self, operands: Operands, results: Results, tangents: Operands) -> Results:
         return [_on_other_data(self, operands, tangents["x"])]
@@ -123,4 +126,5 @@ class KeepBits(Task):
     def kernel(self, operands: Operands) -> Results:
         if 0 in self.shape:
             return self.formula(operands)
-        return _kernels.keep_mask(operands, self.mask.box(self.shape), self.mask.p)
+        bits = launch(KEEP_MASK, DropoutOptions(self.mask.box(self.shape), self.mask.p), operands)["bits"]
+        return [bits.reshape(*operands["seed"].shape[:-1], -1)]

@@ -25,9 +25,10 @@ def _softmax(log: bool, x: Any, where: Any, lengths: Any, bias: Any, **given_opt
         optional_info(lengths),
         optional_info(bias),
         **{name: static(name, value) for name, value in given_options.items()},
+        log=log,
     )
     operands = {"x": jnp.asarray(x)} | visibility_operands(x.shape, options.axis, where, lengths, bias)
-    return run(Softmax(options._replace(axis=options.axis - x.ndim), log), operands)[0]
+    return run(Softmax(options._replace(axis=options.axis - x.ndim)), operands)[0]
 
 
 def masked_softmax(

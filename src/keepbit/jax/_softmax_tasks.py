@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import jax
 
 from keepbit import _formulas
-from keepbit._contract.softmax import SoftmaxOptions
+from keepbit._contract.softmax import SOFTMAX, SOFTMAX_BACKWARD, Band, SoftmaxOptions
 from keepbit._formulas.softmax import times
-from keepbit.jax import _kernels
+from keepbit.jax._launch import launch
 from keepbit.jax._namespace import XP
 from keepbit.jax._primitive import run, spread
 from keepbit.jax._task import Operands, Results, Task
@@ -17,7 +17,6 @@ from keepbit.jax._task import Operands, Results, Task
 @dataclass(frozen=True)
 class _AlongRows(Task):
     options: SoftmaxOptions  # but with `axis` counted from the end
-    log: bool
 
     def options_for(self, operands: Operands) -> SoftmaxOptions:
         return self.options._replace(axis=operands["x"].ndim + self.options.axis)
@@ -36,22 +35,21 @@ class _AlongRows(Task):
 @dataclass(frozen=True)
 class Softmax(_AlongRows):
     def formula(self, operands: Operands) -> Results:
-        x, where, lengths, bias = map(operands.get, ("x", "where", "lengths", "bias"))
-        return [_formulas.softmax(XP, x, where, lengths, bias, self.options_for(operands), self.log)]
+        return [_formulas.softmax(XP, self.options_for(operands), **operands)]
 
     def kernel(self, operands: Operands) -> Results:
-        return _kernels.softmax(operands, self.options_for(operands), self.log)
+        return [launch(SOFTMAX, self.options_for(operands), operands)["out"]]
 
     def tangents(self, operands: Operands, results: Results, tangents: Operands) -> Results:
         y = results[0]
-        options = SoftmaxOptions(self.options.axis, self.options.scale, self.options.temperature)
+        options = self.options._replace(band=Band())
         if "bias" not in tangents:
-            return run(Jacobian(options, self.log), {"x": tangents["x"], "y": y})
+            return run(Jacobian(options), {"x": tangents["x"], "y": y})
         compute = XP.compute_type(y)
         logits = spread(tangents["bias"].astype(compute), y)
         if "x" in tangents:
             logits += times(XP, tangents["x"].astype(compute), options.scale)
-        (dy,) = run(Jacobian(options._replace(scale=1.0), self.log), {"x": logits, "y": y.astype(compute)})
+        (dy,) = run(Jacobian(options._replace(scale=1.0)), {"x": logits, "y": y.astype(compute)})
         return [dy.astype(y.dtype)]
 
 
@@ -63,12 +61,13 @@ class Jacobian(_AlongRows):
 
     def formula(self, operands: Operands) -> Results:
         multiply = _formulas.softmax_backward if self.transposed else _formulas.softmax_tangent
-        return [multiply(XP, operands["x"], operands["y"], self.options_for(operands), self.log)]
+        return [multiply(XP, self.options_for(operands), operands["x"], operands["y"])]
 
     def kernel(self, operands: Operands) -> Results:
-        if self.log and not self.transposed:  # only the plain form's Jacobian is symmetric
+        if self.options.log and not self.transposed:  # only the plain form's Jacobian is symmetric
             return self.formula(operands)
-        return _kernels.softmax_backward(operands["x"], operands["y"], self.options_for(operands), self.log)
+        named = {"dy": operands["x"], "y": operands["y"]}
+        return [launch(SOFTMAX_BACKWARD, self.options_for(operands), named)["out"]]
 
     def never_broadcast(self, operands: Operands) -> set[str]:
         return {"x", "y"}

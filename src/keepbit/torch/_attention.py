@@ -1,15 +1,15 @@
 """Fused attention with dropout."""
 
-import torch
 from torch import Tensor
 
 from keepbit._contract.arrays import Axes
 from keepbit._contract.attention import check_attention
 from keepbit._contract.shard import Shard
 from keepbit._contract.softmax import Causal, Window, aligned_lengths
+from keepbit.torch._distributed import on_dtensors
 from keepbit.torch._modes import adjusted, count_modes
-from keepbit.torch._operators.attention import ATTENTION, AttentionCall
-from keepbit.torch._seeds import Seed, resolve_seed
+from keepbit.torch._operators.attention import ATTENTION
+from keepbit.torch._seeds import Seed
 from keepbit.torch._softmax import Lengths, lengths_beside
 from keepbit.torch._tensors import (
     autocast_type,
@@ -17,7 +17,6 @@ from keepbit.torch._tensors import (
     check_tensor,
     info,
     is_dtensor,
-    on_dtensors,
     optional_info,
     with_rank,
     without_broadcast,
@@ -62,22 +61,22 @@ def attention(
     """
     if count_modes():
         dropout_p, training, seed = adjusted(q, dropout_p, training, seed)
+    settings = causal, window, scale, dropout_p, shared_axes, training, shard
+    call = ATTENTION.repeat(settings, seed, q=q, k=k, v=v, where=where, lengths=lengths, bias=bias)
+    if type(call) is tuple:
+        return call[0]
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         check_tensor(name, tensor)
     lengths = lengths_beside(q, lengths)
     check_beside("q", q, k=k, v=v, where=where, lengths=lengths, bias=bias)
     q, k, v = (_autocast(tensor) for tensor in (q, k, v))
-    options = check_attention(
-        *(info(q), info(k), info(v), optional_info(where), optional_info(lengths), optional_info(bias)),
-        *(causal, window, scale, dropout_p, shared_axes, training, shard),
+    masks = optional_info(where), optional_info(lengths), optional_info(bias)
+    options = check_attention(info(q), info(k), info(v), *masks, *settings)._replace(
+        seed_is_given=seed is not None
     )
-    seed_tensor, seed_number = resolve_seed(seed, q, options.p, shard)
-    if seed is not None and seed_tensor is not None:
-        seed_tensor = seed_tensor.clone()  # backward needs it, and the caller may step it before then
-    if seed is None and seed_tensor is None and options.p > 0.0:
-        # A checkpoint's two passes must save alike, even if a dispatch mode in one of them hides the number.
-        seed_tensor, seed_number = torch.full((), seed_number, device=q.device), 0
+    seed = ATTENTION.seed(seed, q, options.p, shard)
     bias = None if bias is None else with_rank(bias, q.ndim)
-    call = AttentionCall(options, seed_number, seed is not None)
-    operands = (q, k, v, bias, where, aligned_lengths(lengths, q.ndim, q.ndim - 1), seed_tensor)
-    return on_dtensors().attention(call, *operands) if is_dtensor(q) else ATTENTION(call, operands)[0]
+    operands = {"bias": bias, "where": where, "lengths": aligned_lengths(lengths, q.ndim, q.ndim - 1)}
+    if is_dtensor(q):
+        return on_dtensors().attention(options, q, k, v, seed, **operands)
+    return ATTENTION(options, call, q=q, k=k, v=v, seed=seed, **operands)[0]

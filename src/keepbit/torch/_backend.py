@@ -1,98 +1,72 @@
-"""What the PyTorch front end asks of a back end.
-
-A back end gets checked arguments and outputs that its caller allocated, and trusts them. Tensors are
-plain, dense, on one device, with any strides; they may be empty. `where`, `bias`, `residual` and
-`lengths` (in its aligned shape) broadcast to the data. An output overlaps nothing, except that dropout's
-`out` may be `x` itself. `bits` is contiguous uint8. A seed is an int in [0, 2**64) or a 0-d int64 tensor
-on the data's device.
-"""
+"""The two back ends, behind one function: bind a kernel to the layouts of its tensors."""
 
 import functools
 import importlib
 import os
-from typing import Protocol, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from keepbit._contract.arrays import Shape
-from keepbit._contract.attention import AttentionOptions
-from keepbit._contract.dropout import MaskBox
-from keepbit._contract.softmax import SoftmaxOptions
+from keepbit._contract.kernel import Kernel
+from keepbit._cpu import records
+from keepbit._cpu.operators import prepare
+from keepbit._cpu.program import run
+from keepbit._cpu.threads.teams import framework_team, framework_threads
+from keepbit._strides.axes import Strided
+from keepbit.torch._openmp import OPENMP
+from keepbit.torch._tensors import DTYPE_NAMES
+
+# It runs the kernel on tensors of those layouts, and a seed, which are at their `Places` in the sequence.
+Bound = Callable[[Sequence[Any]], None]
+Places = Mapping[str, int]
+Backend = Callable[[Kernel, Any, Places, Sequence[Any]], Bound]
 
 
-class Backend(Protocol):
-    def keep_mask(self, bits: Tensor, box: MaskBox, p: float, seed: int | Tensor) -> None:
-        """Fill `bits`, for any `p` in [0, 1]."""
-
-    def dropout(
-        self,
-        x: Tensor,
-        out: Tensor,
-        bits: Tensor | None,
-        box: MaskBox,
-        p: float,
-        seed: int | Tensor,
-        bias: Tensor | None = None,
-        residual: Tensor | None = None,
-    ) -> None:
-        """Set `out`, of the promoted type, to `residual + dropout(x + bias)`, and fill `bits` if given."""
-
-    def apply_mask(self, x: Tensor, out: Tensor, bits: Tensor, mask_shape: Shape, p: float) -> None:
-        """Dropout with a given mask."""
-
-    def softmax(
-        self,
-        x: Tensor,
-        out: Tensor,
-        where: Tensor | None,
-        lengths: Tensor | None,
-        bias: Tensor | None,
-        options: SoftmaxOptions,
-        log: bool,
-    ) -> None:
-        """Masked softmax, or its log form."""
-
-    def softmax_backward(
-        self, dy: Tensor, y: Tensor, out: Tensor, options: SoftmaxOptions, log: bool
-    ) -> None:
-        """Set `out` to the gradient of `x`. With `scale=1` that is the gradient of the broadcast `bias`."""
-
-    def attention(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        where: Tensor | None,
-        lengths: Tensor | None,
-        bias: Tensor | None,
-        options: AttentionOptions,
-        seed: int | Tensor,
-        out: Tensor,
-        stats: Tensor,
-    ) -> None:
-        """Fill `out`, and `stats`: contiguous `(..., H, Q, 2)` in the compute type, for backward alone."""
-
-    def attention_backward(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        where: Tensor | None,
-        lengths: Tensor | None,
-        bias: Tensor | None,
-        options: AttentionOptions,
-        seed: int | Tensor,
-        out: Tensor,
-        stats: Tensor,
-        dy: Tensor,
-        gradients: tuple[Tensor, Tensor, Tensor, Tensor | None],
-    ) -> None:
-        """Fill `(dq, dk, dv, dbias)`, each of its input's shape and type. `dbias` is None unless wanted."""
+def _layout(tensor: Tensor) -> Strided:
+    strides = tuple(stride * tensor.itemsize for stride in tensor.stride())
+    return Strided(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), strides)
 
 
-def _triton_backend() -> Backend:
+def _bind_on_cpu(kernel: Kernel, options: Any, places: Places, examples: Sequence[Any]) -> Bound:
+    """The kernels run on PyTorch's threads."""
+    threads, arrays = torch.get_num_threads(), {name: at for name, at in places.items() if name != "seed"}
+    layouts = {name: _layout(examples[place]) for name, place in arrays.items()}
+    program, call = prepare(kernel, options, framework_threads(threads), layouts)
+    addresses = [(call._fields.index(name), place) for name, place in arrays.items()]
+    seeds = [(call._fields.index("seed"), places["seed"])] if "seed" in places else []
+    pack, alone = records.head(type(call)).pack, program.is_one_chunk and framework_team(1, 0)
+
+    def bound(values: Sequence[Any]) -> None:
+        fields = list(call)
+        for field, place in addresses:
+            fields[field] = values[place].data_ptr()
+        for field, place in seeds:
+            fields[field] = int(values[place] or 0) % 2**64
+        run(program, pack(*fields), alone or framework_team(threads, OPENMP))
+
+    return bound
+
+
+def _bind_on_gpu(kernel: Kernel, options: Any, places: Places, examples: Sequence[Any]) -> Bound:
+    operators = _triton_operators()
+    if kernel.operator not in operators:
+        raise NotImplementedError(f"{kernel.name} has no GPU kernel")
+    launch = getattr(operators[kernel.operator], kernel.name)
+
+    def bound(values: Sequence[Any]) -> None:
+        named = {name: values[place] for name, place in places.items()}
+        if "seed" in named and not isinstance(named["seed"], Tensor):
+            named["seed"] = (named["seed"] or 0) % 2**64
+        launch(options, **named)
+
+    return bound
+
+
+def _triton_operators() -> Mapping[str, Any]:
     try:
-        return cast(Backend, importlib.import_module("keepbit._gpu"))
+        return importlib.import_module("keepbit._gpu").OPERATORS
     except ModuleNotFoundError as error:
         if error.name != "triton":
             raise
@@ -107,13 +81,12 @@ def backend_for(on_cuda: bool) -> Backend:
     choice = os.environ.get("KEEPBIT_BACKEND", "")
     if choice not in ("", "triton"):
         raise ValueError(f"KEEPBIT_BACKEND is {choice!r}; set it to 'triton', or leave it unset")
-    if on_cuda:
-        return _triton_backend()
-    if not choice:
-        return cast(Backend, importlib.import_module("keepbit.torch._cpu"))
-    if os.environ.get("TRITON_INTERPRET") != "1":
+    if not (on_cuda or choice):
+        return _bind_on_cpu
+    if not on_cuda and os.environ.get("TRITON_INTERPRET") != "1":
         raise ValueError(
             "KEEPBIT_BACKEND is 'triton', but only Triton's interpreter can run CPU tensors; "
             "set TRITON_INTERPRET=1 too"
         )
-    return _triton_backend()
+    _triton_operators()
+    return _bind_on_gpu

@@ -9,16 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from keepbit._contract.arrays import check_float
+from keepbit._contract.dropout import DropoutOptions
 from keepbit._contract.scalars import check_flag
 from keepbit._contract.shard import Shard
-from keepbit.torch._dropout import draw_for, drop_and_add, dropout, namesake_probability
-from keepbit.torch._operators.masks import APPLY_MASK, KEEP_MASK, Draw, Scaling, device_of
+from keepbit.torch._distributed import on_dtensors
+from keepbit.torch._dropout import draw_for, drop, dropout, namesake_probability
+from keepbit.torch._operators.masks import apply_bits, draw_bits
 from keepbit.torch._seeds import Seed
 from keepbit.torch._tensors import (
     OperandError,
     check_tensor,
     is_dtensor,
-    on_dtensors,
     refuse_keywords,
     type_name,
     uncovered,
@@ -134,14 +135,14 @@ def drop_path(
         return dropout(input, 0.0, False, seed=seed, shard=shard)  # only checks, in mc_dropout too
     check_tensor("input", input)
     check_float("input", type_name(input))
-    draw, seed_tensor = draw_for(input, p, seed, tuple(range(1, input.ndim)), shard)
-    drop = drop_and_add if scale_by_keep else _drop_unscaled
+    options, seed = draw_for(input, p, seed, tuple(range(1, input.ndim)), shard)
+    apply = drop if scale_by_keep else _drop_unscaled
     return (
-        on_dtensors().dropout(drop, draw, seed_tensor, input)
+        on_dtensors().dropout(apply, options, seed, input)
         if is_dtensor(input)
-        else drop(draw, seed_tensor, input)
+        else apply(options, seed, input)
     )
 
 
-def _drop_unscaled(draw: Draw, seed: Tensor | None, input: Tensor) -> Tensor:
-    return APPLY_MASK(Scaling(draw.box.shape, 0.0), (input, KEEP_MASK(draw, (device_of(input), seed))))
+def _drop_unscaled(options: DropoutOptions, seed: Any, input: Tensor) -> Tensor:
+    return apply_bits(options._replace(p=0.0), input, draw_bits(options, input, seed))

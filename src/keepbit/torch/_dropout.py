@@ -1,6 +1,5 @@
 """Dropout and its fused forms."""
 
-from functools import partial
 from typing import Any, Literal, overload
 
 import torch
@@ -9,25 +8,26 @@ from torch import Tensor
 
 from keepbit._contract.arrays import Axes, check_float, check_writable
 from keepbit._contract.bitmask import BitMask
-from keepbit._contract.dropout import check_addends, check_linear, check_mask_box, is_whole_mask
+from keepbit._contract.dropout import DropoutOptions, check_addends, check_mask_box
+from keepbit._contract.linear import LinearOptions, check_linear
 from keepbit._contract.scalars import as_tuple, check_flag, check_probability
 from keepbit._contract.shard import Shard
-from keepbit._layout.overlap import overlaps_itself
+from keepbit._strides.overlap import overlaps_itself
+from keepbit.torch._distributed import on_dtensors
 from keepbit.torch._internals import is_bare_call
 from keepbit.torch._modes import adjusted, count_modes
-from keepbit.torch._operators.dropout import DROPOUT, DROPOUT_WITH_BITS, dropout_in_place
-from keepbit.torch._operators.linear import DROPOUT_LINEAR, LinearCall
-from keepbit.torch._operators.masks import KEEP_MASK, Draw, device_of
+from keepbit.torch._operators.base import Unchecked
+from keepbit.torch._operators.dropout import DROPOUT, dropout_in_place
+from keepbit.torch._operators.linear import DROPOUT_LINEAR
+from keepbit.torch._operators.masks import draw_bits
 from keepbit.torch._seeds import Seed, resolve_seed
-from keepbit.torch._shortcut.dropout import try_dropout
-from keepbit.torch._shortcut.linear import try_dropout_linear
 from keepbit.torch._tensors import (
+    DTYPE_NAMES,
     autocast_type,
     check_beside,
     check_tensor,
     info,
     is_dtensor,
-    on_dtensors,
     optional_info,
     refuse_keywords,
     type_name,
@@ -47,11 +47,12 @@ def _live_probability(p: Any, training: Any) -> float:
     return p if check_flag("training", training) else 0.0
 
 
-def draw_for(x: Tensor, p: float, seed: Any, shared_axes: Any, shard: Any) -> tuple[Draw, Tensor | None]:
+def draw_for(
+    x: Tensor, p: float, seed: Any, shared_axes: Any, shard: Any
+) -> tuple[DropoutOptions, Seed | None]:
     """Check the options of a mask for `x`, and only then draw its seed."""
     box = check_mask_box(tuple(x.shape), shared_axes, shard)
-    seed_tensor, seed_number = resolve_seed(seed, x, p, shard)
-    return Draw(box, p, seed_number, seed is not None), seed_tensor
+    return DropoutOptions(box, p, seed_is_given=seed is not None), resolve_seed(seed, x, p, shard)
 
 
 def _check_in_place(x: Tensor) -> None:
@@ -119,10 +120,9 @@ def dropout(
     """
     if count_modes():
         p, training, seed = adjusted(input, p, training, seed)
-    if training is True and inplace is False and return_mask is False and is_whole_mask(shared_axes, shard):
-        y = try_dropout(input, p, seed)
-        if y is not None:
-            return y
+    call = DROPOUT.repeat(("dropout", p, training, inplace, shared_axes, shard, return_mask), seed, x=input)
+    if type(call) is tuple:
+        return call[0]
     p = namesake_probability("p", p)
     training, return_mask = check_flag("training", training), check_flag("return_mask", return_mask)
     kind = uncovered("input", input)
@@ -143,33 +143,34 @@ def dropout(
     check_float("input", type_name(input))
     if inplace:
         _check_in_place(input)
-    draw, seed_tensor = draw_for(input, p, seed, shared_axes, shard)
+    options, seed = draw_for(input, p, seed, shared_axes, shard)
+    if return_mask:
+        options, call = options._replace(with_bits=True), None
     if not is_dtensor(input):
-        return _drop(draw, seed_tensor, input, inplace, return_mask)
-    result = on_dtensors().dropout(
-        partial(_drop, inplace=False, return_mask=return_mask), draw, seed_tensor, input
-    )
+        return drop(options, seed, input, inplace=inplace, call=call)
+    result = on_dtensors().dropout(drop, options, seed, input)
     if not inplace:
         return result
     return (input.copy_(result[0]), result[1]) if return_mask else input.copy_(result)
 
 
-def _drop(draw: Draw, seed: Tensor | None, input: Tensor, inplace: bool, return_mask: bool) -> Any:
-    if draw.p == 0.0:
-        y, bits = input, KEEP_MASK(draw, (device_of(input), None))
+def drop(
+    options: DropoutOptions,
+    seed: Any,
+    input: Tensor,
+    *,
+    inplace: bool = False,
+    call: Unchecked | None = None,
+    **addends: Any,
+) -> Any:
+    """A checked call's result, with its `BitMask` if the options ask for that."""
+    if options.p == 0.0 and not addends:
+        y, bits = input, draw_bits(options, input, None)
     elif inplace:
-        y, bits = input, dropout_in_place(draw, input, seed, return_mask)
-    elif return_mask:
-        y, bits = DROPOUT_WITH_BITS(draw, (input, seed, None, None))
+        y, bits = input, dropout_in_place(options, input, seed)
     else:
-        return DROPOUT(draw, (input, seed, None, None))
-    return (y, BitMask(bits, draw.box.shape)) if return_mask else y
-
-
-def drop_and_add(
-    draw: Draw, seed: Tensor | None, input: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
-) -> Tensor:
-    return DROPOUT(draw, (input, seed, bias, residual))
+        y, bits = DROPOUT(options, call, x=input, seed=seed, **addends)
+    return (y, BitMask(bits, options.box.shape)) if options.with_bits else y
 
 
 def dropout_add(
@@ -190,14 +191,19 @@ def dropout_add(
     """
     if count_modes():
         p, training, seed = adjusted(input, p, training, seed)
+    call = DROPOUT.repeat(
+        ("add", p, training, shared_axes, shard), seed, x=input, bias=bias, residual=residual
+    )
+    if type(call) is tuple:
+        return call[0]
     check_tensor("input", input)
     check_tensor("residual", residual)
     check_beside("input", input, residual=residual, bias=bias)
     check_addends("input", info(input), info(residual), optional_info(bias))
-    draw, seed_tensor = draw_for(input, _live_probability(p, training), seed, shared_axes, shard)
+    options, seed = draw_for(input, _live_probability(p, training), seed, shared_axes, shard)
     if is_dtensor(input):
-        return on_dtensors().dropout(drop_and_add, draw, seed_tensor, input, bias=bias, residual=residual)
-    return drop_and_add(draw, seed_tensor, input, bias, residual)
+        return on_dtensors().dropout(drop, options, seed, input, bias=bias, residual=residual)
+    return drop(options, seed, input, call=call, bias=bias, residual=residual)
 
 
 def dropout_linear(
@@ -218,10 +224,9 @@ def dropout_linear(
     """
     if count_modes():
         p, training, seed = adjusted(input, p, training, seed)
-    if training is True and bias is None and is_whole_mask(shared_axes, shard):
-        y = try_dropout_linear(input, weight, p, seed)
-        if y is not None:
-            return y
+    call = DROPOUT_LINEAR.repeat((p, training, shared_axes, shard), seed, x=input, weight=weight, bias=bias)
+    if type(call) is tuple:
+        return call[0]
     check_tensor("input", input)
     check_tensor("weight", weight)
     check_beside("input", input, weight=weight, bias=bias)
@@ -229,10 +234,10 @@ def dropout_linear(
     check_linear(info(input), info(weight), optional_info(bias))
     if bias is not None and autocast_type(bias) != product_type:
         raise TypeError(f"bias has type {type_name(bias)}; it must be {type_name(weight)}, like weight")
-    draw, seed_tensor = draw_for(input, _live_probability(p, training), seed, shared_axes, shard)
-    call, operands = LinearCall(draw, weight.dtype, product_type), (input, weight, bias, seed_tensor)
+    options, seed = draw_for(input, _live_probability(p, training), seed, shared_axes, shard)
+    linear = LinearOptions(options, type_name(weight), DTYPE_NAMES[product_type])
     if is_dtensor(input):
-        return on_dtensors().dropout_linear(call, *operands)
-    if draw.p == 0.0 and input.dtype == weight.dtype:
+        return on_dtensors().dropout_linear(linear, input, weight, bias, seed)
+    if options.p == 0.0 and input.dtype == weight.dtype:
         return F.linear(input, weight, bias)
-    return DROPOUT_LINEAR(call, operands)[0]
+    return DROPOUT_LINEAR(linear, call, x=input, weight=weight, bias=bias, seed=seed)[0]

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet, _dispatch_keys, _dispatch_tls_local_include_set
+from torch._C import DispatchKey, DispatchKeySet, _dispatch_tls_local_include_set
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.fake_tensor import FakeTensor
@@ -25,6 +25,8 @@ TRACER_TYPES = (FakeTensor, FunctionalTensor)
 
 NATIVE_LIBRARY = torch._C.__file__  # it links PyTorch's OpenMP
 
+dispatch_keys = torch._C._dispatch_keys
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # a quarter of `torch.empty`'s cost
 forward_mode = forward_ad._set_fwd_grad_enabled
 forward_mode_is_enabled = torch._C._is_fwd_grad_enabled
 checkpoints_are_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
@@ -40,15 +42,16 @@ def _all_keys_but(*names: str) -> int:
     return mask
 
 
-_UNUSUAL_ON_CPU = _all_keys_but("CPU", "AutogradCPU", "AutocastCPU", "ADInplaceOrView", "BackendSelect")
-_UNUSUAL_KEYS = _UNUSUAL_ON_CPU & _all_keys_but("CUDA", "AutocastCUDA")
+UNUSUAL_KEYS = _all_keys_but(
+    "CPU", "CUDA", "AutogradCPU", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView", "BackendSelect"
+)
 
 
 def is_bare_call() -> bool:
     """Whether no tracer, dispatch mode, transform or forward mode needs to see this thread's operators."""
     return not (
         torch.compiler.is_dynamo_compiling()
-        or _dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_KEYS
+        or _dispatch_tls_local_include_set().raw_repr() & UNUSUAL_KEYS
         or forward_ad._current_level >= 0
     )
 
@@ -92,15 +95,18 @@ def are_bare(tensors: Sequence[Tensor | None]) -> bool:
     for tensor in tensors:
         if tensor is not None and (
             (type(tensor) is not Tensor and type(tensor) is not Parameter)
-            or _dispatch_keys(tensor).raw_repr() & _UNUSUAL_KEYS
+            or dispatch_keys(tensor).raw_repr() & UNUSUAL_KEYS
         ):
             return False
     return True
 
 
-def is_bare_on_cpu(x: Any) -> bool:
-    """`are_bare` for one dense CPU tensor. Anything else gives False."""
-    return (type(x) is Tensor or type(x) is Parameter) and not _dispatch_keys(x).raw_repr() & _UNUSUAL_ON_CPU
+def autocast_state() -> tuple[Any, ...] | None:
+    if not torch._C._is_any_autocast_enabled():
+        return None
+    return tuple(
+        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")
+    )
 
 
 def overrides_operators(kind: type[Any]) -> bool:

@@ -8,18 +8,18 @@ from torch import Tensor
 
 from keepbit._contract.arrays import ArrayInfo, Axes, check_float
 from keepbit._contract.bitmask import BitMask, check_bits, rebuild_bitmask
-from keepbit._contract.dropout import check_keep, check_mask_box
+from keepbit._contract.dropout import DropoutOptions, MaskOptions, check_keep, check_mask_box
 from keepbit._contract.scalars import check_probability, check_shape
 from keepbit._contract.shard import Shard
+from keepbit.torch._distributed import on_dtensors
 from keepbit.torch._internals import register_tree
-from keepbit.torch._operators.masks import APPLY_MASK, KEEP_MASK, Draw, Scaling
+from keepbit.torch._operators.masks import APPLY_MASK, KEEP_MASK
 from keepbit.torch._seeds import Seed, resolve_seed
 from keepbit.torch._tensors import (
     check_beside,
     check_tensor,
     info,
     is_dtensor,
-    on_dtensors,
     type_name,
     without_broadcast,
 )
@@ -44,8 +44,8 @@ def keep_mask(
     box = check_mask_box(check_shape("shape", shape), shared_axes, shard)
     like = torch.empty(0, device=seed.device if device is None and isinstance(seed, Tensor) else device)
     check_tensor("the mask", like)
-    seed_tensor, seed_number = resolve_seed(seed, like, p, shard)
-    return BitMask(KEEP_MASK(Draw(box, p, seed_number, seed is not None), (like, seed_tensor)), box.shape)
+    options = DropoutOptions(box, p, seed_is_given=seed is not None)
+    return BitMask(KEEP_MASK(options, like=like, seed=resolve_seed(seed, like, p, shard))[0], box.shape)
 
 
 def apply_mask(input: Tensor, keep: BitMask | Tensor | None, p: float) -> Tensor:
@@ -74,4 +74,4 @@ def apply_mask(input: Tensor, keep: BitMask | Tensor | None, p: float) -> Tensor
     if isinstance(bits, np.ndarray):
         bits = torch.tensor(np.ascontiguousarray(bits), device=input.device)
     check_beside("input", input, keep=bits)
-    return APPLY_MASK(Scaling(keep.shape, p), (input, bits))
+    return APPLY_MASK(MaskOptions(keep.shape, p), x=input, bits=bits)[0]

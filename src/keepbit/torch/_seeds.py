@@ -78,10 +78,10 @@ def signed_seed(seed: Any) -> int:
     return (check_seed(seed, _WANTED) + 2**63) % 2**64 - 2**63
 
 
-def _check_given_seed(seed: Any, like: Tensor) -> tuple[Tensor | None, int | None]:
+def _check_given_seed(seed: Any, like: Tensor) -> Seed | None:
     """Return the seed as operators take it: a tensor beside `like`, or else a signed 64-bit number."""
     if seed is None:
-        return None, None
+        return None
     # In this order, since some releases' compilers cannot ask it of a tensor or a symbolic number.
     if not isinstance(seed, (Tensor, int)) and isinstance(seed, torch.Generator):
         raise TypeError(
@@ -89,7 +89,7 @@ def _check_given_seed(seed: Any, like: Tensor) -> tuple[Tensor | None, int | Non
             "seed=keepbit.torch.draw_seed(generator), drawn outside any checkpointed function"
         )
     if not isinstance(seed, Tensor):
-        return None, signed_seed(seed)
+        return signed_seed(seed)
     check_tensor("seed", seed)
     if seed.dtype != torch.int64:
         raise TypeError(f"seed is a tensor of type {seed.dtype}; it must be {_WANTED}")
@@ -98,34 +98,33 @@ def _check_given_seed(seed: Any, like: Tensor) -> tuple[Tensor | None, int | Non
     if is_dtensor(seed):
         seed = seed.full_tensor()  # type: ignore[attr-defined]
     if seed.device == like.device:
-        return seed, 0
+        return seed
     if not seed.is_cpu:
         raise ValueError(
             f"seed is on {seed.device}, but the data is on {like.device}; draw it with "
             f"draw_seed(device='{like.device}'), or pass an int"
         )
-    return seed.clone().to(like.device, non_blocking=True), 0  # a pinned seed may be stepped meanwhile
+    return seed.clone().to(like.device, non_blocking=True)  # a pinned seed may be stepped meanwhile
 
 
 def seed_on_host(seed: Any) -> int:
     """A given seed as a number, wherever it lies."""
-    tensor, number = _check_given_seed(seed, seed if isinstance(seed, Tensor) else _HOST.halves)
-    return int(tensor) if tensor is not None else number or 0
+    return int(_check_given_seed(seed, seed if isinstance(seed, Tensor) else _HOST.halves) or 0)
 
 
-def resolve_seed(seed: Any, like: Tensor, p: float, shard: Any) -> tuple[Tensor | None, int]:
+def resolve_seed(seed: Any, like: Tensor, p: float, shard: Any) -> Seed | None:
     """Check `seed`, and draw one if none is given and `p` calls for it. This follows all other checks."""
-    tensor, number = _check_given_seed(seed, like)
+    given = _check_given_seed(seed, like)
     distributed = is_dtensor(like)
     if distributed and shard is not None:
         raise ValueError("shard is given, but a DTensor supplies its own; leave shard= out")
     if p == 0.0:
-        return None, 0
-    if number is not None:
-        return tensor, number
+        return None
+    if given is not None:
+        return given
     check_shard_has_seed(shard, seed)
     if distributed:
-        return None, 0  # its ranks draw together, once the placements too have been checked
+        return None  # its ranks draw together, once the placements too have been checked
     if like.is_cpu and is_bare_call():
-        return None, draw_on_host()
-    return draw_seed(device=like.device), 0
+        return draw_on_host()
+    return draw_seed(device=like.device)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from keepbit._contract.softmax import Causal, Window, aligned_lengths, check_softmax, fitted_lengths
-from keepbit.torch._operators.softmax import MASKED_SOFTMAX, SoftmaxForm
-from keepbit.torch._tensors import check_beside, check_tensor, info, is_dtensor, on_dtensors, optional_info
+from keepbit.torch._distributed import on_dtensors
+from keepbit.torch._operators.softmax import MASKED_SOFTMAX
+from keepbit.torch._tensors import check_beside, check_tensor, info, is_dtensor, optional_info
 
 Lengths = Tensor | int | Sequence[int]
 
@@ -27,18 +28,25 @@ def _one_axis(axis: Any, dim: Any) -> Any:
     return axis if dim is None else dim
 
 
-def _softmax(x: Tensor, where: Any, lengths: Any, bias: Any, *options: Any, log: bool) -> Tensor:
+def _softmax(x: Tensor, where: Any, lengths: Any, bias: Any, *settings: Any) -> Tensor:
+    call = MASKED_SOFTMAX.repeat(settings, x=x, where=where, lengths=lengths, bias=bias)
+    if type(call) is tuple:
+        return call[0]
     check_tensor("x", x)
     lengths = lengths_beside(x, lengths)
     check_beside("x", x, where=where, lengths=lengths, bias=bias)
-    checked = check_softmax(
-        info(x), optional_info(where), optional_info(lengths), optional_info(bias), *options
+    options = check_softmax(
+        info(x), optional_info(where), optional_info(lengths), optional_info(bias), *settings
     )
-    form, operands = (
-        SoftmaxForm(checked, log),
-        (x, where, aligned_lengths(lengths, x.ndim, checked.axis), bias),
-    )
-    return on_dtensors().masked_softmax(form, *operands) if is_dtensor(x) else MASKED_SOFTMAX(form, operands)
+    operands = {
+        "x": x,
+        "where": where,
+        "lengths": aligned_lengths(lengths, x.ndim, options.axis),
+        "bias": bias,
+    }
+    if is_dtensor(x):
+        return on_dtensors().masked_softmax(options, **operands)
+    return MASKED_SOFTMAX(options, call, **operands)[0]
 
 
 def masked_softmax(
@@ -72,9 +80,7 @@ def masked_softmax(
         scale: Multiplies `x`. It is finite and above 0.
         temperature: Divides the logits. It is finite and above 0.
     """
-    return _softmax(
-        x, where, lengths, bias, _one_axis(axis, dim), causal, window, scale, temperature, log=False
-    )
+    return _softmax(x, where, lengths, bias, _one_axis(axis, dim), causal, window, scale, temperature, False)
 
 
 def masked_log_softmax(
@@ -91,6 +97,4 @@ def masked_log_softmax(
     temperature: float = 1.0,
 ) -> Tensor:
     """The logarithm of `masked_softmax`, with the same arguments. A hidden element gives -inf."""
-    return _softmax(
-        x, where, lengths, bias, _one_axis(axis, dim), causal, window, scale, temperature, log=True
-    )
+    return _softmax(x, where, lengths, bias, _one_axis(axis, dim), causal, window, scale, temperature, True)

@@ -38,13 +38,6 @@ def is_dtensor(value: Any) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
-def on_dtensors() -> Any:
-    """The module that serves `DTensor`s, imported when the first one arrives."""
-    from keepbit.torch._dtensor import operators
-
-    return operators
-
-
 def _stands_for_plain(value: Tensor) -> bool:
     return (
         isinstance(value, TRACER_TYPES)

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from keepbit._cpu.attention.plan import SUM_CHUNK
 from keepbit._cpu.simd.bridge import hot_routine, routine
 from keepbit._cpu.simd.lanes import item_size, lanes, minimum, splat
 from keepbit._cpu.simd.memory import fill_bytes, load, on_stack, pointer, store
 from keepbit._cpu.stages import scatter_floats
 from keepbit._cpu.walks import for_each_run, run_stride
-from keepbit._layout.attention import SUM_CHUNK
 
 _BLOCK = 1024
 

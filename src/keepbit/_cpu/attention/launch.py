@@ -1,28 +1,28 @@
-"""Attention's programs and calls."""
+"""Attention's routines."""
 
-import functools
 from typing import NamedTuple
 
 from keepbit._contract.attention import AttentionOptions
+from keepbit._cpu.attention.plan import plan_attention
+from keepbit._cpu.attention.records import Gradients, Inputs
 from keepbit._cpu.dropout.launch import drop_rule
-from keepbit._cpu.program import PLAN_CACHE_SIZE, Program, make_program
+from keepbit._cpu.program import Launch, Routine, make_program
 from keepbit._cpu.records import Unsigned
 from keepbit._cpu.softmax.launch import band_limits
-from keepbit._layout.attention import plan_attention
-from keepbit._layout.attention_records import Gradients, Inputs
+from keepbit._strides.axes import Strided
 
 
 class AttentionCall(NamedTuple):
-    """An absent array has address 0. The addresses follow the order of `Inputs` and `Gradients`."""
+    """An absent array has address 0."""
 
     threshold: Unsigned
     keep_scale: float
     scale: float
     band_low: int
     band_high: int
+    first_index: int
+    query_start: int
     seed: Unsigned = 0
-    first_index: int = 0
-    query_start: int = 0
     q: int = 0
     k: int = 0
     v: int = 0
@@ -30,7 +30,7 @@ class AttentionCall(NamedTuple):
     where: int = 0
     lengths: int = 0
     out: int = 0
-    stats: int = 0  # contiguous (..., H, Q, 2) in the compute type: each row's maximum and sum
+    stats: int = 0
     dy: int = 0
     dq: int = 0
     dk: int = 0
@@ -38,14 +38,19 @@ class AttentionCall(NamedTuple):
     dbias: int = 0
 
 
-def attention_call(options: AttentionOptions, seed: int, *addresses: int) -> AttentionCall:
+FORWARD = Routine("attention.forward", "attention", plan_attention, AttentionCall)
+BACKWARD = Routine("attention.backward", "attention_backward", plan_attention, AttentionCall)
+ROUTINES = (FORWARD, BACKWARD)
+
+
+def attention(options: AttentionOptions, threads: int, **arrays: Strided) -> Launch:
+    """Backward, if there is a `dy`."""
+    fields = {**arrays, "scores": options.scores, "whole": options.box.whole}
+    inputs = Inputs._make(map(fields.get, Inputs._fields))
+    gradients = Gradients._make(map(fields.get, Gradients._fields)) if "dy" in arrays else None
+    program = make_program(BACKWARD if gradients else FORWARD, inputs.q.dtype, inputs, gradients, threads)
     rule = *drop_rule(options.p), options.scale, *band_limits(options.band)
-    return AttentionCall(*rule, seed, options.box.first_index(), options.query_start, *addresses)
+    return Launch(program, AttentionCall(*rule, options.box.first_index(), options.query_start))
 
 
-@functools.lru_cache(PLAN_CACHE_SIZE)
-def attention_program(inputs: Inputs, gradients: Gradients | None, threads: int) -> Program:
-    """Forward, or with `gradients` backward. It runs on any team, and best on one of `threads`."""
-    module, name = ("backward", "attention_backward") if gradients else ("forward", "attention")
-    plan = plan_attention(inputs, gradients, threads)
-    return make_program(f"attention.{module}", name, inputs.q.dtype, plan, AttentionCall)
+attention_backward = attention

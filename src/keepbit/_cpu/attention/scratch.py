@@ -4,13 +4,13 @@ from typing import Any, NamedTuple
 
 from keepbit._cpu.logits import visible_range
 from keepbit._cpu.products import panel_width
+from keepbit._cpu.schedule import CACHE_LINE
 from keepbit._cpu.simd.bridge import hot_routine, routine, traced
 from keepbit._cpu.simd.lanes import item_size, lanes, splat
 from keepbit._cpu.simd.memory import fill_bytes, load, pointer, pointers_in, prefetch, store
 from keepbit._cpu.simd.values import FLAG, I64, Element, Pointer, Record, Value
 from keepbit._cpu.stages import copy_run, is_float_type
 from keepbit._cpu.walks import for_each_run, offset_of, run_stride
-from keepbit._layout.schedule import CACHE_LINE
 
 _ROWS_AHEAD = 8
 

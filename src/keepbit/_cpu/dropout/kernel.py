@@ -1,8 +1,9 @@
-"""Dropout's kernel. `keepbit._layout.dropout` describes its passes."""
+"""Dropout's kernel. `keepbit._cpu.dropout.plan` describes its passes."""
 
 from typing import Any
 
 from keepbit._cpu.bits import draw_bits, gather_bits, transpose_tiles
+from keepbit._cpu.dropout.plan import BLOCK, TILES_IN_CHUNK
 from keepbit._cpu.simd.bridge import hot_routine, routine, traced
 from keepbit._cpu.simd.lanes import from_bits, item_size, lanes, minimum, select, splat
 from keepbit._cpu.simd.memory import (
@@ -20,7 +21,6 @@ from keepbit._cpu.simd.memory import (
 from keepbit._cpu.simd.values import U8, U32, Pointer, Value
 from keepbit._cpu.stages import copy_run, gather_floats
 from keepbit._cpu.walks import for_each_run, run_stride
-from keepbit._layout.dropout import BLOCK, TILES_IN_CHUNK
 
 _BYTES_AHEAD = 2048
 

@@ -1,14 +1,12 @@
-"""Dropout's programs and calls."""
+"""Dropout's one routine, which draws a mask, applies one, or does both."""
 
-import functools
 from typing import NamedTuple
 
-from keepbit._contract.arrays import Shape
-from keepbit._contract.dropout import keep_scale, threshold
-from keepbit._cpu.program import PLAN_CACHE_SIZE, Program, make_program
+from keepbit._contract.dropout import DropoutOptions, MaskOptions, keep_scale, threshold
+from keepbit._cpu.dropout.plan import plan_dropout
+from keepbit._cpu.program import Launch, Routine, make_program
 from keepbit._cpu.records import Unsigned
-from keepbit._layout.axes import Strided
-from keepbit._layout.dropout import plan_dropout
+from keepbit._strides.axes import Strided
 
 
 class DropoutCall(NamedTuple):
@@ -16,32 +14,49 @@ class DropoutCall(NamedTuple):
 
     threshold: Unsigned
     keep_scale: float
-    seed: Unsigned = 0
     first_index: int = 0
+    accumulate: bool = False  # `residual` is `out`, and the dropped value is rounded before it is added
+    seed: Unsigned = 0
     x: int = 0
     out: int = 0
     bits: int = 0
     bias: int = 0
     residual: int = 0
-    accumulate: bool = False  # `residual` is `out`, and the dropped value is rounded before it is added
 
 
-@functools.lru_cache(64)
+ROUTINE = Routine("dropout.kernel", "dropout", plan_dropout, DropoutCall)
+ROUTINES = (ROUTINE,)
+
+
 def drop_rule(p: float) -> tuple[int, float]:
     """A call's `threshold` and `keep_scale`. At `p=1` both are 0."""
     return threshold(p) % 2**64, keep_scale(p)
 
 
-@functools.lru_cache(PLAN_CACHE_SIZE)
-def dropout_program(
-    x: Strided | None,
-    out: Strided | None,
-    bias: Strided | None,
-    residual: Strided | None,
-    mask_shape: Shape,
-    whole: Shape | None,
-    has_bits: bool,
-) -> Program:
-    """See `plan_dropout`."""
-    plan = plan_dropout(x, out, bias, residual, mask_shape, whole, has_bits)
-    return make_program("dropout.kernel", "dropout", out.dtype if out else "float32", plan, DropoutCall)
+def dropout(
+    options: DropoutOptions,
+    threads: int,
+    x: Strided | None = None,
+    out: Strided | None = None,
+    bits: Strided | None = None,
+    bias: Strided | None = None,
+    residual: Strided | None = None,
+) -> Launch:
+    box, dtype = options.box, out.dtype if out else "float32"
+    program = make_program(ROUTINE, dtype, x, out, bias, residual, box.shape, box.whole, bits is not None)
+    return Launch(program, DropoutCall(*drop_rule(options.p), box.first_index()))
+
+
+keep_mask = dropout
+
+
+def apply_mask(
+    options: MaskOptions,
+    threads: int,
+    x: Strided,
+    bits: Strided,
+    out: Strided,
+    residual: Strided | None = None,
+) -> Launch:
+    program = make_program(ROUTINE, x.dtype, x, out, None, residual, options.mask_shape, None, True)
+    return Launch(program, DropoutCall(*drop_rule(options.p), accumulate=residual is not None))

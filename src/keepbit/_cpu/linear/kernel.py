@@ -1,4 +1,4 @@
-"""The narrow linear layer's kernels. `keepbit._layout.linear` describes their blocks and strips.
+"""The narrow linear layer's kernels. `keepbit._cpu.linear.plan` describes their blocks and strips.
 
 A matrix is (pointer, elements from one row to the next), and so are the mask's words.
 """
@@ -6,6 +6,7 @@ A matrix is (pointer, elements from one row to the next), and so are the mask's 
 from typing import Any
 
 from keepbit._cpu.dropout.kernel import drop_word, load_word, prefetch_word
+from keepbit._cpu.linear.plan import BLOCK_ROWS, FORWARD_STRIP, SUM_CHUNK, TILE_RANKS
 from keepbit._cpu.philox import decide_words, list_words, no_errand, stream_planes
 from keepbit._cpu.products import AS_IS, TRANSPOSED, Matrix, multiply
 from keepbit._cpu.simd import target
@@ -13,7 +14,6 @@ from keepbit._cpu.simd.bridge import hot_routine, routine, traced
 from keepbit._cpu.simd.lanes import add_lanes, item_size, lanes, minimum, multiply_add, splat
 from keepbit._cpu.simd.memory import copy_bytes, fill_bytes, load, pointer, read, store, write
 from keepbit._cpu.simd.values import I64, U32, Pointer, Value
-from keepbit._layout.linear import BLOCK_ROWS, FORWARD_STRIP, SUM_CHUNK, TILE_RANKS
 
 _TILE_ROWS = 4 if target.REGISTERS == 32 else 3
 

@@ -1,11 +1,15 @@
-"""The narrow linear layer's programs and calls."""
+"""The narrow linear layer's routines. They decline any other layer."""
 
-import functools
+import math
 from typing import NamedTuple
 
-from keepbit._cpu.program import PLAN_CACHE_SIZE, Program, make_program
+from keepbit._contract.arrays import Shape
+from keepbit._contract.linear import LinearOptions
+from keepbit._cpu.dropout.launch import drop_rule
+from keepbit._cpu.linear.plan import is_narrow, plan_backward, plan_forward
+from keepbit._cpu.program import Launch, Routine, make_program
 from keepbit._cpu.records import Unsigned
-from keepbit._layout.linear import plan_backward, plan_forward
+from keepbit._strides.axes import Strided, is_contiguous
 
 
 class LinearCall(NamedTuple):
@@ -13,22 +17,41 @@ class LinearCall(NamedTuple):
 
     threshold: Unsigned
     keep_scale: float
-    seed: Unsigned
-    x: int
-    weight: int
-    bits: int
+    seed: Unsigned = 0
+    x: int = 0
+    weight: int = 0
+    bits: int = 0
     y: int = 0
     dy: int = 0
     dx: int = 0
     dweight: int = 0
 
 
-@functools.lru_cache(PLAN_CACHE_SIZE)
-def linear_program(rows: int, columns: int, rank: int) -> Program:
-    return make_program("linear.kernel", "linear", "float32", plan_forward(rows, columns, rank), LinearCall)
+FORWARD = Routine("linear.kernel", "linear", plan_forward, LinearCall, ("float32",))
+BACKWARD = Routine("linear.kernel", "linear_backward", plan_backward, LinearCall, ("float32",))
+ROUTINES = (FORWARD, BACKWARD)
 
 
-@functools.lru_cache(PLAN_CACHE_SIZE)
-def linear_backward_program(rows: int, columns: int, rank: int, wants_dweight: bool, threads: int) -> Program:
-    plan = plan_backward(rows, columns, rank, wants_dweight, threads)
-    return make_program("linear.kernel", "linear_backward", "float32", plan, LinearCall)
+def _sizes(options: LinearOptions, x: Shape, rank: int, arrays: dict[str, Strided]) -> tuple[int, int, int]:
+    """Rows, columns and rank."""
+    sizes, box = (math.prod(x[:-1]), x[-1], rank), options.dropout.box
+    if not (
+        is_narrow(*sizes)
+        and options.p > 0.0
+        and box.shape == box.whole == x
+        and "bias" not in arrays
+        and all(is_contiguous(array) and array.dtype in ("float32", "uint8") for array in arrays.values())
+    ):
+        raise NotImplementedError("only a narrow float32 layer with no bias has a kernel")
+    return sizes
+
+
+def dropout_linear(options: LinearOptions, threads: int, **arrays: Strided) -> Launch:
+    sizes = _sizes(options, arrays["x"].shape, arrays["y"].shape[-1], arrays)
+    return Launch(make_program(FORWARD, "float32", *sizes), LinearCall(*drop_rule(options.p)))
+
+
+def dropout_linear_backward(options: LinearOptions, threads: int, **arrays: Strided) -> Launch:
+    sizes = _sizes(options, (arrays.get("x") or arrays["dx"]).shape, arrays["dy"].shape[-1], arrays)
+    program = make_program(BACKWARD, "float32", *sizes, "dweight" in arrays, threads)
+    return Launch(program, LinearCall(*drop_rule(options.p)))

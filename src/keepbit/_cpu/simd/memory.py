@@ -6,6 +6,7 @@ from typing import Any
 from llvmlite import ir
 
 from keepbit._cpu import records
+from keepbit._cpu.schedule import CACHE_LINE
 from keepbit._cpu.simd import half, target
 from keepbit._cpu.simd.bridge import routine, traced
 from keepbit._cpu.simd.values import (
@@ -24,7 +25,6 @@ from keepbit._cpu.simd.values import (
     call_llvm,
     spread,
 )
-from keepbit._layout.schedule import CACHE_LINE
 
 
 def _raw(place: Any) -> Any:

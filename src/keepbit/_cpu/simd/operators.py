@@ -9,7 +9,7 @@ from typing import Any
 
 from keepbit._cpu.simd.bridge import traced_fields, traced_operator
 from keepbit._cpu.simd.memory import read, read_field, write, write_field
-from keepbit._cpu.simd.values import BOOL, Value, as_value
+from keepbit._cpu.simd.values import BOOL, Pointer, Record, Value, as_value
 
 
 def _promoting(apply: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -42,3 +42,9 @@ def install() -> None:
     traced_operator(operator.getitem, lambda own, at: own[at] if isinstance(own, tuple) else read(own, at))
     traced_operator(operator.setitem, write)
     traced_fields(read_field, write_field)
+    for kind, name, function in (
+        (Pointer, "__getitem__", read),
+        (Pointer, "__setitem__", write),
+        (Record, "__getattr__", read_field),
+    ):
+        setattr(kind, name, function)

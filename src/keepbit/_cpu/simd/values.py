@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from llvmlite import ir
 
@@ -148,6 +148,12 @@ class Value:
         raise TypeError("a traced function cannot branch on a run-time value; use select, or a routine")
 
 
+# For annotations. A routine's `int`s and `float`s reach a traced function as `Value`s.
+Vector = Value
+Scalar = Value | float
+Index = Value | int
+
+
 def constant(element: Element, numbers: Any) -> Value:
     """A number, or a register from a list of numbers."""
     if isinstance(numbers, list):
@@ -219,12 +225,16 @@ class Pointer:
     def __add__(self, count: Any) -> "Pointer":
         return self.shifted(count * (self.element.bits // 8))
 
+    # One element, in the compute type. `operators.install` provides these.
+    __getitem__: ClassVar[Callable[["Pointer", Any], Any]]
+    __setitem__: ClassVar[Callable[["Pointer", Any, Any], None]]
+
     def typed(self, width: int = 1) -> Any:
         return builder().bitcast(self.raw, self.element.llvm(width).as_pointer())
 
 
 class Record:
-    """The address of a packed named tuple."""
+    """The address of a packed named tuple. Annotations call it by that tuple's class."""
 
     def __init__(self, layout: type, raw: Any) -> None:
         self.layout, self.raw = layout, raw

@@ -1,12 +1,11 @@
-"""Masked softmax's programs and calls."""
+"""Masked softmax's routines."""
 
-import functools
 from typing import NamedTuple
 
 from keepbit._contract.softmax import Band, SoftmaxOptions
-from keepbit._cpu.program import PLAN_CACHE_SIZE, Program, make_program
-from keepbit._layout.axes import Strided
-from keepbit._layout.softmax import plan_softmax
+from keepbit._cpu.program import Launch, Routine, make_program
+from keepbit._cpu.softmax.plan import plan_softmax
+from keepbit._strides.axes import Strided
 
 _NO_LIMIT = 2**63 - 1
 
@@ -36,33 +35,35 @@ class SoftmaxBackwardCall(NamedTuple):
     dy: int = 0
 
 
+FORWARD = Routine("softmax.forward", "softmax", plan_softmax, SoftmaxCall)
+BACKWARD = Routine("softmax.backward", "softmax_backward", plan_softmax, SoftmaxBackwardCall)
+ROUTINES = (FORWARD, BACKWARD)
+
+
 def band_limits(band: Band) -> tuple[int, int]:
     """A call's `band_low` and `band_high`."""
-    return -_NO_LIMIT if band.low is None else max(
-        band.low, -_NO_LIMIT
-    ), _NO_LIMIT if band.high is None else band.high
+    low = -_NO_LIMIT if band.low is None else max(band.low, -_NO_LIMIT)
+    return low, _NO_LIMIT if band.high is None else band.high
 
 
-def softmax_call(options: SoftmaxOptions, log: bool, *addresses: int) -> SoftmaxCall:
-    return SoftmaxCall(options.scale, options.temperature, log, *band_limits(options.band), *addresses)
-
-
-@functools.lru_cache(PLAN_CACHE_SIZE)
-def softmax_program(
+def softmax(
+    options: SoftmaxOptions,
+    threads: int,
     x: Strided,
     out: Strided,
-    bias: Strided | None,
-    where: Strided | None,
-    lengths: Strided | None,
-    axis: int,
-    banded: bool,
-) -> Program:
-    """`lengths` has its aligned shape, and `banded` says that the call's band has a limit."""
-    plan = plan_softmax(x, out, bias, where, lengths, axis, banded, backward=False)
-    return make_program("softmax.forward", "softmax", x.dtype, plan, SoftmaxCall)
+    where: Strided | None = None,
+    lengths: Strided | None = None,
+    bias: Strided | None = None,
+) -> Launch:
+    banded = options.band != Band()
+    program = make_program(FORWARD, x.dtype, x, out, bias, where, lengths, options.axis, banded, False)
+    return Launch(
+        program, SoftmaxCall(options.scale, options.temperature, options.log, *band_limits(options.band))
+    )
 
 
-@functools.lru_cache(PLAN_CACHE_SIZE)
-def softmax_backward_program(y: Strided, out: Strided, dy: Strided, axis: int) -> Program:
-    plan = plan_softmax(y, out, dy, None, None, axis, banded=False, backward=True)
-    return make_program("softmax.backward", "softmax_backward", y.dtype, plan, SoftmaxBackwardCall)
+def softmax_backward(options: SoftmaxOptions, threads: int, dy: Strided, y: Strided, out: Strided) -> Launch:
+    program = make_program(BACKWARD, y.dtype, y, out, dy, None, None, options.axis, False, True)
+    return Launch(
+        program, SoftmaxBackwardCall(options.scale, options.temperature, options.log, options.accumulate)
+    )

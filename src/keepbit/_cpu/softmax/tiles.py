@@ -6,12 +6,12 @@ Lines come as (pointer, bytes from one line to the next).
 
 from typing import Any
 
+from keepbit._cpu.schedule import CACHE_LINE
 from keepbit._cpu.simd.bridge import NO, YES, hot_routine, routine
 from keepbit._cpu.simd.lanes import divide, item_size, lanes, minimum
 from keepbit._cpu.simd.memory import address, fence, pointer, shifted
 from keepbit._cpu.stages import copy_run, transpose_square
 from keepbit._cpu.walks import offset_of
-from keepbit._layout.schedule import CACHE_LINE
 
 LINES_AHEAD = 4  # across rows, each line starts a new stream, which the processor cannot foresee
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from keepbit._cpu.schedule import CACHE_LINE
 from keepbit._cpu.simd.bridge import Static, routine
 from keepbit._cpu.simd.lanes import minimum
 from keepbit._cpu.simd.memory import address, field, on_stack, record_at, record_on_stack
@@ -18,7 +19,6 @@ from keepbit._cpu.threads.records import (
     OpenMP,
     Scratch,
 )
-from keepbit._layout.schedule import CACHE_LINE
 
 _HELPER, _JOB, _OPENMP, _SCRATCH = Static(Helper), Static(Job), Static(OpenMP), Static(Scratch)
 _FLOAT_MODE_BYTES = 64  # room for any system's fenv_t

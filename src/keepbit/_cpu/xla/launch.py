@@ -9,11 +9,10 @@ import functools
 import hashlib
 import threading
 from collections.abc import Sequence
-from typing import Any
 
 from keepbit._cpu import records
 from keepbit._cpu.cache import fingerprint, function_address, provide_symbol
-from keepbit._cpu.program import Program, run_address
+from keepbit._cpu.program import Launch, run_address
 from keepbit._cpu.threads.teams import default_team
 from keepbit._cpu.xla.records import (
     MAX_CALL_BYTES,
@@ -76,22 +75,15 @@ def _words(packed: bytes) -> tuple[int, ...]:
 
 
 def make_request(
-    name: str,
-    program: Program,
-    call: Any,
-    arrays: Sequence[str],
-    numbers: Sequence[str],
-    results: Sequence[str],
+    launch: Launch, arrays: Sequence[str], numbers: Sequence[str], results: Sequence[str]
 ) -> bytes:
-    """`name` stands for the program's kernel in every process.
-
-    The three lists say which fields of `call` get XLA's arguments, in order, and its results.
-    """
+    """The three lists say which fields of the call get XLA's arguments, in order, and its results."""
+    program, call = launch
     packed = records.pack_flat(call)
     if len(packed) > MAX_CALL_BYTES:
         raise ValueError(f"{type(call).__name__} takes {len(packed)} bytes; raise MAX_CALL_BYTES")
     request = Request(
-        kernel_key=_register(name, program.kernel),
+        kernel_key=_register(program.name, program.kernel),
         plan=_words(program.plan),
         call=_words(packed),
         call_bytes=len(packed),

@@ -8,15 +8,16 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
 from keepbit._contract.arrays import ArrayInfo
+from keepbit._contract.attention import AttentionOptions
 from keepbit._contract.bitmask import BitMask, check_bits
-from keepbit._contract.dropout import check_keep
-from keepbit._contract.softmax import Band
+from keepbit._contract.dropout import DropoutOptions, check_keep
+from keepbit._contract.linear import LinearOptions
+from keepbit._contract.softmax import Band, SoftmaxOptions
 from keepbit.torch._dtensor.cuts import Operand
 from keepbit.torch._dtensor.split import Split
-from keepbit.torch._operators.attention import ATTENTION, AttentionCall
-from keepbit.torch._operators.linear import DROPOUT_LINEAR, LinearCall
-from keepbit.torch._operators.masks import Draw
-from keepbit.torch._operators.softmax import MASKED_SOFTMAX, SoftmaxForm
+from keepbit.torch._operators.attention import ATTENTION
+from keepbit.torch._operators.linear import DROPOUT_LINEAR
+from keepbit.torch._operators.softmax import MASKED_SOFTMAX
 
 
 def _trailing(rank: int, **tensors: Any) -> list[Operand]:
@@ -27,13 +28,13 @@ def _trailing(rank: int, **tensors: Any) -> list[Operand]:
     ]
 
 
-def _local_draw(split: Split, draw: Draw, seed: Tensor | None, like: Tensor) -> tuple[Draw, Tensor | None]:
+def _local_draw(split: Split, draw: DropoutOptions, seed: Any, like: Tensor) -> tuple[DropoutOptions, Any]:
     if draw.p > 0.0 and not draw.seed_is_given:
         seed = split.common_seed(like.device)
     return draw._replace(box=split.local_box(draw.box)), seed
 
 
-def dropout(drop: Callable[..., Any], draw: Draw, seed: Tensor | None, input: Tensor, **addends: Any) -> Any:
+def dropout(drop: Callable[..., Any], draw: DropoutOptions, seed: Any, input: Tensor, **addends: Any) -> Any:
     """`drop` takes these same arguments for a piece, and gives its result, or that and its `BitMask`."""
     operands = _trailing(input.ndim, input=input, **addends)
     split = Split(tuple(input.shape), operands, {})
@@ -72,7 +73,7 @@ def apply_mask(apply: Callable[..., Tensor], input: Tensor, keep: Any, p: float)
 
 
 def dropout_linear(
-    call: LinearCall, input: Tensor, weight: Tensor, bias: Tensor | None, seed: Tensor | None
+    options: LinearOptions, input: Tensor, weight: Tensor, bias: Tensor | None, seed: Any
 ) -> Tensor:
     inner, outer = input.ndim - 1, input.ndim
     operands = [
@@ -85,19 +86,20 @@ def dropout_linear(
     if local_bias is not None and not split.is_first_along(inner):
         # The ranks that share a row are summed, so one adds the bias. The rest keep it in their graphs.
         local_bias = local_bias.where(local_bias.new_zeros((), dtype=torch.bool), 0)
-    draw, seed = _local_draw(split, call.draw, seed, input)
-    y = DROPOUT_LINEAR(call._replace(draw=draw), (x, local_weight, local_bias, seed))[0]
+    draw, seed = _local_draw(split, options.dropout, seed, input)
+    y = DROPOUT_LINEAR(options._replace(dropout=draw), x=x, weight=local_weight, bias=local_bias, seed=seed)[
+        0
+    ]
     saved = [input if weight.requires_grad else None, weight if input.requires_grad else None]
     return split.join(y, (*range(inner), outer), None, saved)
 
 
-def masked_softmax(form: SoftmaxForm, x: Tensor, where: Any, lengths: Any, bias: Any) -> Tensor:
-    options = form.softmax
-    operands = _trailing(x.ndim, x=x, where=where, lengths=lengths, bias=bias)
+def masked_softmax(options: SoftmaxOptions, x: Tensor, **masks: Any) -> Tensor:
+    operands = _trailing(x.ndim, x=x, **masks)
     split = Split(tuple(x.shape), operands, {options.axis: f"the softmax's own axis, {options.axis}"})
     band = Band(*[None if side is None else side + split.start[-2] for side in options.band])
-    pieces = [split.local(operand) for operand in operands]
-    y = MASKED_SOFTMAX(SoftmaxForm(options._replace(band=band), form.log), pieces)
+    pieces = {operand.name: split.local(operand) for operand in operands}
+    (y,) = MASKED_SOFTMAX(options._replace(band=band), **pieces)
     return split.join(y, operands[0].axes, x, saves_result=True)
 
 
@@ -116,25 +118,21 @@ def _grouped_like_heads(split: Split, operand: Operand, axis: int) -> Operand:
     return operand._replace(tensor=repeated.flatten(axis, axis + 1))
 
 
-def attention(
-    call: AttentionCall, q: Tensor, k: Tensor, v: Tensor, bias: Any, where: Any, lengths: Any, seed: Any
-) -> Tensor:
-    options, rank = call.attention, q.ndim
+def attention(options: AttentionOptions, q: Tensor, k: Tensor, v: Tensor, seed: Any, **masks: Any) -> Tensor:
+    rank = q.ndim
     leading, (queries, keys, width, value_width) = tuple(range(rank - 2)), range(rank - 2, rank + 2)
     operands = [
         Operand("q", q, (*leading, queries, width)),
         Operand("k", k, (*leading, keys, width)),
         Operand("v", v, (*leading, keys, value_width)),
-        *_trailing(rank, bias=bias, where=where, lengths=lengths),
+        *_trailing(rank, **masks),
     ]
     whole = {keys: "the keys", width: "the last axis", value_width: "the last axis"}
     split = Split((*options.scores, q.shape[-1], v.shape[-1]), operands, whole)
     if leading:
         operands[1:3] = [_grouped_like_heads(split, operand, leading[-1]) for operand in operands[1:3]]
-    pieces = [split.local(operand) for operand in operands]
-    draw, seed = _local_draw(split, call.draw(), seed, q)
+    pieces = {operand.name: split.local(operand) for operand in operands}
+    draw, seed = _local_draw(split, options.dropout, seed, q)
     options = options._replace(scores=split.shape[:rank], query_start=split.start[queries], box=draw.box)
-    out = ATTENTION(call._replace(attention=options), (*pieces, seed))[0]
-    return split.join(
-        out, (*leading, queries, value_width), q, (q, k, v, bias, where, lengths), saves_result=True
-    )
+    out = ATTENTION(options, seed=seed, **pieces)[0]
+    return split.join(out, (*leading, queries, value_width), q, (q, k, v, *masks.values()), saves_result=True)

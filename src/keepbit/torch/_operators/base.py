@@ -1,197 +1,237 @@
 """One description of an operator, and the two routes by which a call reaches its kernel.
 
-The direct route serves plain eager calls, at the cost of one `autograd.Function` at most. Every other
-call goes through `torch.ops.keepbit`, where compile, export, `torch.func`, forward mode, dispatch modes
-and subclasses see it as they see a built-in operator.
+The eager route serves plain calls, from a cache of prepared launchers. Every other call goes through
+`torch.ops.keepbit`, where compile, export, `torch.func`, forward mode, dispatch modes and subclasses see it
+as they see a built-in operator.
 """
 
+import marshal
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Hashable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from keepbit.torch import _internals
-from keepbit.torch._backend import Backend, backend_for
-from keepbit.torch._internals import are_bare, is_bare_call
-from keepbit.torch._operators import schema
+from keepbit._contract.kernel import Kernel
+from keepbit.torch import _internals, _launch
+from keepbit.torch._internals import are_bare, autocast_state, is_bare_call
+from keepbit.torch._launch import Cache, Launcher, Named, Operands, Results, signature
+from keepbit.torch._operators.autograd import Recorded, Step
 from keepbit.torch._operators.batching import batched_call
 from keepbit.torch._operators.flops import teach_counters
 from keepbit.torch._operators.plain import exports_plainly
-from keepbit.torch._operators.saving import WriteWatch, save_checked, saved_unchanged
-from keepbit.torch._operators.storage import check_storage
-
-Tensors = Sequence[Any]  # an operator's operands in order, with None for those that are absent
-Run = Callable[["Operator", Any, Tensors], Any]
+from keepbit.torch._operators.schema import Schema
+from keepbit.torch._seeds import draw_on_host, resolve_seed
 
 _LIBRARY = torch.library.Library("keepbit", "DEF")
 
 
-class _Call(NamedTuple):
-    """The one argument of an operator's `autograd.Function` that is no tensor."""
+class Unchecked(NamedTuple):
+    """A public call that has not been seen yet."""
 
-    operator: "Operator"
-    options: Any
-    run: Run
-    records: bool = True
-    may_have_tangents: bool = False
+    key: Hashable
+    tensors: Operands
+
+
+class _Checked(NamedTuple):
+    launcher: Launcher
+    p: float | None  # None for an operator that takes no seed
+    draws_on_host: bool
 
 
 class Operator(ABC):
-    """`operator(options, tensors)` gives one tensor or a tuple, of which some may be differentiable."""
+    """`operator(options, **operands)` gives the kernel's results, with None for those that are not wanted.
 
-    name: str
-    operands: tuple[str, ...]  # as a schema declares them; the first is the data
-    results = 1
-    constant_results: tuple[int, ...] = ()  # those that have no derivative
-    options_type: type
+    A seed is a tensor, or a signed number as a schema's integers are, or None where nothing is dropped.
+    """
+
+    kernel: Kernel
+    schemas: tuple[Schema, ...]
+    constant_results: tuple[str, ...] = ()  # those that have no derivative
     # Under `vmap`: operands that the kernel cannot take with a batch axis, and results that get none.
-    unbatchable: tuple[str, ...] = ()
-    unbatched_results: tuple[int, ...] = ()
-    # `record` saves the operands and then the results, which backward makes again if they were overwritten.
+    unbatchable: tuple[str, ...] = ("seed",)
+    unbatched_results: tuple[str, ...] = ()
+    # It saves its operands and its first result, which backward makes again if that was overwritten.
     remakes_results = False
 
     def __init__(self) -> None:
-        self.operand_names = [operand.split()[-1] for operand in self.operands]
-        function: Any = type(type(self).__name__, (_Recorded,), {})
-        self._apply = function.apply
-        arguments = ", ".join([*self.operands, *schema.declare(self.options_type)])
-        results = ", ".join(["Tensor"] * self.results)
-        tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
-        _LIBRARY.define(f"{self.name}({arguments}) -> ({results})", tags=tags)
-        self.op = getattr(torch.ops.keepbit, self.name).default
-        _LIBRARY.impl(self.name, self._on_flat(self.compute), "CompositeExplicitAutograd")
-        _LIBRARY.impl(self.name, self._on_flat(self._autograd_step), "Autograd")
-        torch.library.register_fake(self.op, self._on_flat(self.allocate), lib=_LIBRARY)
-        torch.library.register_vmap(self.op, self._vmap_step, lib=_LIBRARY)
+        self.tensors = tuple(name for name in self.schemas[0].tensors if name != "seed")
+        self.operands = (*self.tensors, "seed") if "seed" in self.kernel.operands else self.tensors
+        function: Any = type(type(self).__name__, (Recorded,), {})  # so that graph nodes carry the name
+        self.apply = function.apply
+        self._launchers: Cache[Launcher] = Cache()
+        self._checked: Cache[_Checked] = Cache()
+        for schema in self.schemas:
+            _LIBRARY.define(schema.text, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+            schema.op = getattr(torch.ops.keepbit, schema.name).default
+            _LIBRARY.impl(
+                schema.name, partial(self._flat, schema, self._compute), "CompositeExplicitAutograd"
+            )
+            _LIBRARY.impl(schema.name, partial(self._flat, schema, self._autograd_step), "Autograd")
+            torch.library.register_fake(schema.op, partial(self._flat, schema, self._allocate), lib=_LIBRARY)
+            torch.library.register_vmap(schema.op, partial(self._vmap_step, schema), lib=_LIBRARY)
+
+    # What an operator says of itself.
 
     @abstractmethod
-    def allocate(self, options: Any, tensors: Tensors) -> Any:
-        """Empty results. This is shape inference too, so sizes may be symbolic."""
-
-    @abstractmethod
-    def run_kernel(self, backend: Backend, options: Any, tensors: Tensors) -> Any:
-        """The results, laid out as `allocate` lays them out."""
-
-    @abstractmethod
-    def formula(self, options: Any, tensors: Tensors) -> Any:
+    def formula(self, options: Any, **operands: Any) -> Named:
         """The results from plain PyTorch operators."""
 
     @abstractmethod
     def batched(self, options: Any, size: int) -> Any:
         """The options for data with a new leading axis, all along which the mask is the same."""
 
-    def flops(self, options: Any, tensors: Tensors) -> int:
+    def saves(self, options: Any, needs: Collection[str]) -> tuple[Any, tuple[str, ...]]:
+        """For the gradients of `needs`: the options to run with, and the operands and results to keep."""
+        return options, self.operands
+
+    @abstractmethod
+    def backward(self, options: Any, needs: Collection[str], saved: Named, grads: Named) -> Named:
+        """The operands' gradients. Autograd sums and casts each to its operand's shape and type."""
+
+    def jvp(self, options: Any, operands: Named, results: Named, tangents: Named) -> Named:
+        """The results' tangents. `operands` are still dual."""
+        duals = self.formula(options, **operands)
+        return {name: _tangent(duals[name]) for name in results if name not in self.constant_results}
+
+    def prepare(self, options: Any, operands: Named) -> Launcher:
+        """`operands` are in order, with None for those that are absent."""
+        return _launch.prepare(self.kernel, options, operands)
+
+    def flops(self, options: Any, operands: Named) -> int:
         """Those of its matrix products, which are all that `FlopCounterMode` counts."""
         return 0
 
-    def record(self, run: Run, options: Any, tensors: Tensors, needs: Sequence[bool]) -> tuple[Any, Tensors]:
-        """Get the results from `run`, and choose what to save for the gradients in `needs`."""
-        return run(self, options, tensors), tensors
+    def schema_for(self, options: Any) -> Schema:
+        return self.schemas[0]
 
-    @abstractmethod
-    def backward(self, options: Any, saved: Tensors, needs: Sequence[bool], grads: Tensors) -> Tensors:
-        """A gradient or None for each operand. Autograd sums and casts it to the operand's shape and type."""
+    def seed(self, seed: Any, like: Tensor, p: float, shard: Any) -> Tensor | int | None:
+        """The operand for a public call's `seed=`."""
+        return resolve_seed(seed, like, p, shard)
 
-    def jvp(self, options: Any, tensors: Tensors, results: Tensors, tangents: Tensors) -> Tensors:
-        """A tangent or None for each result. `tensors` are still dual."""
-        duals = _as_tuple(self.formula(options, tensors))
-        return [
-            None if index in self.constant_results else _tangent(dual) for index, dual in enumerate(duals)
-        ]
+    # The eager route.
 
-    def __call__(self, options: Any, tensors: Tensors) -> Any:
-        if not (is_bare_call() and are_bare(tensors)):
-            if exports_plainly():
-                return self.formula(options, tensors)
-            return self.dispatch(options, tensors)
-        if torch.is_grad_enabled():
-            for tensor in tensors:
-                if tensor is not None and tensor.requires_grad:
-                    return self._apply(_Call(self, options, Operator.compute), *tensors)
-        return self.compute(options, tensors)
+    def repeat(self, settings: tuple[Any, ...], seed: Any = None, **tensors: Any) -> Any:
+        """Run a public call that has passed its checks before, and return its results.
 
-    def compute(self, options: Any, tensors: Tensors) -> Any:
-        check_storage(self.operand_names, tensors)
-        return self.run_kernel(backend_for(tensors[0].is_cuda), options, tensors)
+        Otherwise return what to give `__call__` once it has passed them.
+        """
+        operands = tuple(map(tensors.get, self.tensors))
+        if not is_bare_call() or (layouts := signature(operands)) is None:
+            return None
+        try:  # As bytes, 1, 1.0 and True are three keys, inside a tuple too.
+            key = marshal.dumps(settings, 2), seed is None, layouts, torch.is_grad_enabled(), autocast_state()
+        except ValueError:
+            return None
+        if (checked := self._checked.get(key)) is None:
+            # marshal takes a NumPy number for its bare bytes.
+            return Unchecked(key, operands) if repr(marshal.loads(key[0])) == repr(settings) else None
+        launcher, p, draws_on_host = checked
+        if p is None:
+            return launcher(operands)
+        return launcher(
+            (*operands, draw_on_host() if draws_on_host else self.seed(seed, operands[0], p, None))
+        )
 
-    def dispatch(self, options: Any, tensors: Tensors) -> Any:
+    def __call__(self, options: Any, call: Unchecked | None = None, /, **named: Any) -> Results:
+        if is_bare_call():
+            operands = tuple(map(named.get, self.operands))
+            layouts, seed = signature(operands[: len(self.tensors)]), named.get("seed")
+            if layouts is not None and (not isinstance(seed, Tensor) or are_bare((seed,))):
+                key = options, layouts, torch.is_grad_enabled()
+                launcher = self._launchers.get(key) or self._launchers.keep(
+                    key, self._eager(options, operands)
+                )
+                if call is not None and all(a is b for a, b in zip(call.tensors, operands, strict=False)):
+                    self._checked.keep(call.key, self._remembered(launcher, options, seed))
+                return launcher(operands)
+        named = {name: value for name, value in named.items() if value is not None}
+        if exports_plainly():
+            return tuple(map(self.formula(options, **named).get, self.kernel.results))
+        return self.dispatch(options, named)
+
+    def _remembered(self, launcher: Launcher, options: Any, seed: Any) -> _Checked:
+        if "seed" not in self.operands:
+            return _Checked(launcher, None, False)
+        is_drawn_number = isinstance(seed, int) and not getattr(options, "dropout", options).seed_is_given
+        return _Checked(launcher, options.p, is_drawn_number and type(self).seed is Operator.seed)
+
+    def _needs(self, operands: Operands) -> frozenset[str]:
+        pairs = zip(self.tensors, operands, strict=False) if torch.is_grad_enabled() else ()
+        return frozenset(name for name, tensor in pairs if tensor is not None and tensor.requires_grad)
+
+    def _eager(self, options: Any, operands: Operands) -> Launcher:
+        named = dict(zip(self.operands, operands, strict=True))
+        if not (needs := self._needs(operands)):
+            return self.prepare(options, named)
+        step, apply = Step(self, options, needs, lambda options: self.prepare(options, named)), self.apply
+        return lambda operands: apply(step, *operands)
+
+    # The route through the dispatcher.
+
+    def dispatch(self, options: Any, operands: Named) -> Results:
+        schema = self.schema_for(options)
         if not torch.compiler.is_dynamo_compiling() and type(self).flops is not Operator.flops:
-            teach_counters(self.op.overloadpacket, self._on_flat(self.flops))
-        return self.op(*tensors, *schema.flatten(options))
+            teach_counters(schema.op.overloadpacket, lambda *flat: self.flops(*schema.unflatten(flat)))
+        results = schema.op(*schema.flatten(options, operands))
+        results = results if schema.result_count > 1 else (results,)
+        wanted = _launch.describe(self.kernel, options, operands)
+        return tuple(results[at] if name in wanted else None for at, name in enumerate(self.kernel.results))
 
-    def _split(self, arguments: Sequence[Any]) -> tuple[Any, Tensors]:
-        count = len(self.operands)
-        return schema.unflatten(self.options_type, iter(arguments[count:])), arguments[:count]
+    def _as_returned(self, schema: Schema, results: Results, operands: Named) -> Any:
+        """A schema has no absent result, so an empty one stands for it."""
+        first = operands[self.tensors[0]]
+        returned = [
+            first.new_empty(0, dtype=torch.uint8 if name == "bits" else None) if result is None else result
+            for name, result in zip(self.kernel.results[: schema.result_count], results, strict=False)
+        ]
+        return tuple(returned) if schema.result_count > 1 else returned[0]
 
-    def _on_flat(self, method: Callable[[Any, Tensors], Any]) -> Callable[..., Any]:
-        return lambda *arguments: method(*self._split(arguments))
+    def _flat(self, schema: Schema, method: Any, *arguments: Any) -> Any:
+        options, operands = schema.unflatten(arguments)
+        return self._as_returned(schema, method(options, operands), operands)
 
-    def _autograd_step(self, options: Any, tensors: Tensors) -> Any:
+    def _allocate(self, options: Any, operands: Named) -> Results:
+        return _launch.allocate(self.kernel, options, operands)
+
+    def _compute(self, options: Any, named: Named) -> Results:
+        operands = tuple(map(named.get, self.operands))
+        layouts = signature(operands[: len(self.tensors)])
+        key = options, layouts, False
+        if layouts is None or (launcher := self._launchers.get(key)) is None:
+            launcher = self._launchers.keep(
+                key, self.prepare(options, {name: named.get(name) for name in self.operands})
+            )
+        return launcher(operands)
+
+    def _autograd_step(self, options: Any, named: Named) -> Results:
         # `register_autograd` would silently give a zero tangent, and refuse `torch.func.grad`.
         if exports_plainly():  # of a program that was exported before
-            return self.formula(options, tensors)
-        grad_enabled, forward_enabled = torch.is_grad_enabled(), _internals.forward_mode_is_enabled()
+            return tuple(map(self.formula(options, **named).get, self.kernel.results))
+        modes = torch.is_grad_enabled(), _internals.forward_mode_is_enabled()
 
-        def run(operator: Operator, options: Any, tensors: Tensors) -> Any:
-            with _internals.below_autograd(grad_enabled, forward_enabled):
-                return operator.dispatch(options, tensors)
+        def run(options: Any, operands: Operands) -> Results:
+            with _internals.below_autograd(*modes):
+                pairs = zip(self.operands, operands, strict=True)
+                return self.dispatch(options, {name: value for name, value in pairs if value is not None})
 
+        operands = tuple(map(named.get, self.operands))
+        step = Step(self, options, self._needs(operands), lambda options: partial(run, options), True)
         with _internals.one_transform_level():
-            return self._apply(_Call(self, options, run, grad_enabled, True), *tensors)
+            return self.apply(step, *operands)
 
-    def _vmap_step(self, info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
-        options, tensors = self._split(arguments)
-        return batched_call(self, options, tensors, in_dims[: len(tensors)], info.batch_size)
-
-
-def _as_tuple(results: Any) -> tuple[Tensor, ...]:
-    return results if isinstance(results, tuple) else (results,)
+    def _vmap_step(self, schema: Schema, info: Any, in_dims: Any, *arguments: Any) -> tuple[Any, Any]:
+        options, operands = schema.unflatten(arguments)
+        dims = {name: dim for name, dim in zip(schema.tensors, in_dims, strict=False) if dim is not None}
+        results, unbatched = batched_call(self, options, operands, dims, info.batch_size)
+        pairs = zip(self.kernel.results[: schema.result_count], results, strict=False)
+        out_dims = tuple(None if result is None or name in unbatched else 0 for name, result in pairs)
+        return self._as_returned(schema, results, operands), out_dims if len(out_dims) > 1 else out_dims[0]
 
 
 def _tangent(dual: Tensor) -> Tensor:
     tangent = unpack_dual(dual, level=0).tangent
     return torch.zeros_like(dual) if tangent is None else tangent
-
-
-class _Recorded(_internals.OneLevelFunction):
-    """Each operator has a subclass, so that its nodes in the graph carry its name."""
-
-    @staticmethod
-    def forward(ctx: Any, call: _Call, *tensors: Any) -> Any:
-        operator, options, run, records, may_have_tangents = ctx.call = call
-        needs = ctx.needs_input_grad[1:] if records else (False,) * len(tensors)
-        results, saved = operator.record(run, options, tensors, needs)
-        ctx.watch = None
-        if operator.remakes_results and any(needs):
-            # Autograd would refuse such a write, or miss it under a checkpoint. It does not watch `.data`.
-            ctx.watch = WriteWatch(results[0])
-            saved = (*tensors, results[0].data, *results[1:])
-        save_checked(ctx, saved, _as_tuple(results))
-        ctx.set_materialize_grads(False)
-        for index in operator.constant_results:
-            ctx.mark_non_differentiable(results[index])
-        if may_have_tangents:
-            ctx.save_for_forward(*tensors, *_as_tuple(results))
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        operator, needs = ctx.call.operator, ctx.needs_input_grad
-        if all(grad is None for grad in grads):
-            return (None,) * len(needs)
-        options, saved = ctx.call.options, saved_unchanged(ctx, grads)
-        if ctx.watch is not None and ctx.watch.has_seen_a_write():
-            operands = saved[: len(operator.operands)]
-            with torch.no_grad():
-                saved = (*operands, *operator(options, operands))
-        return None, *operator.backward(options, saved, needs[1:], grads)
-
-    @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
-        saved, count = ctx.saved_tensors, len(tangents)
-        # PyTorch turns forward mode off here, which would make `jvp` of `jvp` zero.
-        with _internals.forward_mode(True):
-            return tuple(ctx.call.operator.jvp(ctx.call.options, saved[:count], saved[count:], tangents))

@@ -1,111 +1,176 @@
 """Dropout and then a linear layer, without keeping the dropped copy.
 
-It is one operator, and not two calls, so that a compiler cannot choose to keep that copy either.
+It is one operator, and not two calls, so that a compiler cannot choose to keep that copy either. Where the
+back end has no kernel for the layer, dropout's kernels and PyTorch's products serve.
 """
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from keepbit import _formulas
-from keepbit.torch._backend import Backend
-from keepbit.torch._operators.base import Operator, Run, Tensors
-from keepbit.torch._operators.masks import APPLY_MASK, Draw, Scaling, bool_mask, empty_bits, packed
-from keepbit.torch._operators.plain import XP, without_autocast
+from keepbit._contract import dropout, linear
+from keepbit._contract.dropout import MaskOptions
+from keepbit._contract.linear import LinearOptions
+from keepbit.torch import _launch
+from keepbit.torch._internals import is_transformed
+from keepbit.torch._launch import Launcher, Named, Operands, Results
+from keepbit.torch._operators.base import Operator
+from keepbit.torch._operators.masks import BOX, apply_bits, batched_draw, bool_mask, packed
+from keepbit.torch._operators.plain import XP, pull_back, without_autocast
+from keepbit.torch._operators.schema import Schema
+from keepbit.torch._tensors import DTYPES
+
+_TYPES = "ScalarType weight_type, ScalarType product_type"
 
 
-class LinearCall(NamedTuple):
-    draw: Draw
-    weight_type: torch.dtype  # in which dropout rounds
-    product_type: torch.dtype  # the weight's, or autocast's
-    with_bits: bool = False
-
-
-def _product(call: LinearCall, dropped: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    dtype = call.product_type
+def _product(options: LinearOptions, dropped: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    dtype = DTYPES[options.product_type]
     with without_autocast(dropped):
         return F.linear(dropped.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
 
 
-def as_rows(tensor: Tensor) -> Tensor:
+def _as_rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
-def _mask_shape(call: LinearCall) -> tuple[int, ...]:
-    return call.draw.box.shape if call.with_bits else (0,)
+def _gradients(options: LinearOptions, operands: Named, mask: Callable[[Tensor, bool], Tensor]) -> Named:
+    """`mask` takes values of the weight's type, and whether it may overwrite them."""
+    dy, x, weight, dtype = (
+        operands["dy"],
+        operands.get("x"),
+        operands.get("weight"),
+        DTYPES[options.weight_type],
+    )
+    found = {}
+    with without_autocast(dy):
+        if weight is not None:
+            found["dx"] = mask((dy @ weight.to(dy.dtype)).to(dtype), True)
+        if x is not None:
+            found["dweight"] = _as_rows(dy).mT @ _as_rows(mask(x.to(dtype), x.dtype != dtype).to(dy.dtype))
+    return found
 
 
-class DropoutLinear(Operator):
-    """The second result is the bits, which are empty unless `with_bits` is set."""
+class _Linear(Operator):
+    """The kernels take `x` in the weight's type."""
 
-    name = "dropout_linear"
-    operands = ("Tensor input", "Tensor weight", "Tensor? bias", "Tensor? seed")
-    results = 2
-    options_type = LinearCall
+    def prepare(self, options: LinearOptions, operands: Named) -> Launcher:
+        x, dtype, place = operands["x"], DTYPES[options.weight_type], self.operands.index("x")
+        casts = x is not None and x.dtype != dtype
+        cast = operands | {"x": torch.empty_like(x, dtype=dtype)} if casts else operands
+        try:
+            launcher = super().prepare(options, cast)
+        except NotImplementedError:
+            return self.compose(options, cast, casts)
+        if not casts:
+            return launcher
+        return lambda given: launcher((*given[:place], given[place].to(dtype), *given[place + 1 :]))
+
+    def compose(self, options: LinearOptions, cast: Named, casts: bool) -> Launcher:
+        raise NotImplementedError
+
+    def batched(self, options: LinearOptions, size: int) -> LinearOptions:
+        return options._replace(dropout=batched_draw(options.dropout))
+
+
+class DropoutLinear(_Linear):
+    kernel = linear.DROPOUT_LINEAR
+    schemas = (
+        Schema(
+            f"dropout_linear(Tensor input, Tensor weight, Tensor? bias, Tensor? seed, {BOX}, float draw_p, "
+            f"SymInt draw_seed_number, bool draw_seed_is_given, {_TYPES}, bool with_bits) "
+            "-> (Tensor, Tensor)",
+            LinearOptions,
+        ),
+    )
     unbatchable = ("weight", "bias", "seed")
-    unbatched_results = constant_results = (1,)
+    unbatched_results = constant_results = ("bits",)
 
-    def flops(self, options: LinearCall, tensors: Tensors) -> int:
-        x, weight = tensors[:2]
-        return 2 * x.numel() * weight.shape[0]
+    def compose(self, options: LinearOptions, cast: Named, casts: bool) -> Launcher:
+        drop = _launch.prepare(dropout.DROPOUT, options.dropout, {"x": cast["x"], "seed": 0}, in_place=casts)
 
-    def allocate(self, options: LinearCall, tensors: Tensors) -> Any:
-        x, weight = tensors[:2]
-        y = x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=options.product_type)
-        return y, empty_bits(x, _mask_shape(options))
+        def launcher(operands: Operands) -> Results:
+            x, weight, bias, seed = operands
+            x = x.to(DTYPES[options.weight_type])
+            dropped, bits = drop((x, seed)) if options.p > 0.0 else (x, None)
+            # `F.linear` may give a view, and autograd forbids later writes to one made in here.
+            return _product(options, dropped, weight, bias).contiguous().detach(), bits
 
-    def run_kernel(self, backend: Backend, options: LinearCall, tensors: Tensors) -> Any:
-        x, weight, bias, seed = tensors
-        draw, bits = options.draw, empty_bits(x, _mask_shape(options))
-        dropped = cast = x.to(options.weight_type)
-        if draw.p > 0.0:
-            dropped = torch.empty_like(x) if cast is x else cast
-            backend.dropout(
-                cast, dropped, bits if options.with_bits else None, draw.box, draw.p, draw.seed(seed)
-            )
-        # `F.linear` may give a view, and autograd forbids later writes to one made in here.
-        return _product(options, dropped, weight, bias).contiguous().detach(), bits
+        return launcher
 
-    def formula(self, options: LinearCall, tensors: Tensors) -> Any:
-        x, weight, bias, seed = tensors
-        keep = bool_mask(options.draw, x, seed)
-        y = _product(
-            options, _formulas.apply_mask(XP, x.to(options.weight_type), keep, options.draw.p), weight, bias
+    def formula(self, options: LinearOptions, **operands: Any) -> Named:
+        x = operands["x"]
+        keep = bool_mask(options.dropout, x, operands.get("seed"))
+        dropped = _formulas.apply_mask(XP, x.to(DTYPES[options.weight_type]), keep, options.p)
+        y = _product(options, dropped, operands["weight"], operands.get("bias"))
+        return {"y": y, "bits": packed(options.dropout, keep, x)} if options.dropout.with_bits else {"y": y}
+
+    def flops(self, options: LinearOptions, operands: Named) -> int:
+        return 2 * operands["x"].numel() * operands["weight"].shape[0]
+
+    def saves(self, options: LinearOptions, needs: Collection[str]) -> tuple[Any, tuple[str, ...]]:
+        factors = tuple(name for name, other in (("x", "weight"), ("weight", "x")) if other in needs)
+        if not factors or options.p == 0.0:
+            return options, factors
+        return options._replace(dropout=options.dropout._replace(with_bits=True)), (*factors, "bits")
+
+    def backward(self, options: LinearOptions, needs: Collection[str], saved: Named, grads: Named) -> Named:
+        dy, found = grads["y"], {}
+        if saved and (torch.is_grad_enabled() or is_transformed()):  # the products differentiate and batch
+            found = DROPOUT_LINEAR_BACKWARD.formula(options, dy=dy, **saved)
+        elif saved:
+            found["dx"], found["dweight"] = DROPOUT_LINEAR_BACKWARD(options, dy=dy, **saved)
+        dbias = _as_rows(dy).sum(0) if "bias" in needs else None
+        return {"x": found.get("dx"), "weight": found.get("dweight"), "bias": dbias}
+
+
+class DropoutLinearBackward(_Linear):
+    kernel = linear.DROPOUT_LINEAR_BACKWARD
+    schemas = (
+        Schema(
+            f"dropout_linear_backward(Tensor dy, Tensor? x, Tensor? weight, Tensor? bits, {BOX}, float p, "
+            f"{_TYPES}) -> (Tensor, Tensor)",
+            LinearOptions,
+        ),
+    )
+    unbatchable = ("dy", "x", "weight", "bits")
+
+    def compose(self, options: LinearOptions, cast: Named, casts: bool) -> Launcher:
+        given = MaskOptions(options.dropout.box.shape, options.p)
+
+        def launcher(operands: Operands) -> Results:
+            named = dict(zip(self.operands, operands, strict=True))
+
+            def mask(values: Tensor, is_own: bool) -> Tensor:
+                if named["bits"] is None:
+                    return values
+                if is_own:
+                    return _launch.overwrite(dropout.APPLY_MASK, given, x=values, bits=named["bits"])[0]
+                return apply_bits(options.dropout, values, named["bits"])
+
+            with torch.no_grad():
+                found = map(_gradients(options, named, mask).get, self.kernel.results)
+            return tuple(None if gradient is None else gradient.contiguous() for gradient in found)
+
+        return launcher
+
+    def formula(self, options: LinearOptions, **operands: Any) -> Named:
+        bits = operands.get("bits")
+        return _gradients(
+            options, operands, lambda x, _: x if bits is None else apply_bits(options.dropout, x, bits)
         )
-        return y, packed(keep if options.with_bits else None, x, _mask_shape(options))
 
-    def batched(self, options: LinearCall, size: int) -> LinearCall:
-        return options._replace(draw=options.draw.batched())
+    def flops(self, options: LinearOptions, operands: Named) -> int:
+        factors = (operands[name] for name in ("x", "weight") if name in operands)
+        return sum(2 * operands["dy"].numel() * factor.shape[-1] for factor in factors)
 
-    def record(
-        self, run: Run, options: LinearCall, tensors: Tensors, needs: Sequence[bool]
-    ) -> tuple[Any, Tensors]:
-        x, weight = tensors[:2]
-        with_bits = options.with_bits or (options.draw.p > 0.0 and (needs[0] or needs[1]))
-        y, bits = run(self, options._replace(with_bits=with_bits), tensors)
-        saved = (x if needs[1] else None, weight if needs[0] else None, bits if with_bits else None)
-        return (y, bits if with_bits == options.with_bits else bits.new_empty(0)), saved
-
-    def backward(self, options: LinearCall, saved: Tensors, needs: Sequence[bool], grads: Tensors) -> Tensors:
-        (x, weight, bits), dy = saved, grads[0]
-
-        def masked(values: Tensor) -> Tensor:
-            values = values.to(options.weight_type)
-            scaling = Scaling(options.draw.box.shape, options.draw.p)
-            return values if bits is None else APPLY_MASK(scaling, (values, bits))
-
-        rows = as_rows(dy)
-        dx = dweight = None
-        with without_autocast(dy):
-            if needs[0]:
-                dx = masked(dy @ weight.to(dy.dtype))
-            if needs[1]:
-                dweight = rows.mT @ as_rows(masked(x).to(dy.dtype))
-        return dx, dweight, rows.sum(0) if needs[2] else None, None
+    def backward(self, options: LinearOptions, needs: Collection[str], saved: Named, grads: Named) -> Named:
+        return pull_back(self.formula, options, needs, saved, grads)
 
 
 DROPOUT_LINEAR = DropoutLinear()
+DROPOUT_LINEAR_BACKWARD = DropoutLinearBackward()

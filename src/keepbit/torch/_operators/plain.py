@@ -1,6 +1,6 @@
 """The shared formulas on PyTorch's operators, and their derivatives by autograd."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from keepbit._formulas import Namespace
 from keepbit.torch._internals import are_bare, is_bare_call
+from keepbit.torch._launch import Named
 
 
 class _Torch(Namespace):
@@ -36,26 +37,18 @@ def without_autocast(like: Tensor) -> AbstractContextManager[Any]:
 
 
 def pull_back(
-    function: Callable[[Sequence[Any]], Sequence[Tensor]],
-    tensors: Sequence[Any],
-    needs: Sequence[bool],
-    grads: Sequence[Tensor | None],
-) -> list[Tensor | None]:
-    """The gradients in `needs` of `function(tensors)`. They can be differentiated in turn."""
-
-    wanted = [index for index, need in enumerate(needs) if need]
-    cotangents = [grad for grad in grads if grad is not None]
+    formula: Callable[..., Named], options: Any, needs: Collection[str], operands: Named, grads: Named
+) -> Named:
+    """The gradients in `needs` of an operator's formula. They can be differentiated in turn."""
+    wanted = [name for name in operands if name in needs]
 
     def of_wanted(*values: Tensor) -> list[Tensor]:
-        chosen = dict(zip(wanted, values, strict=True))
-        results = function([chosen.get(index, tensor) for index, tensor in enumerate(tensors)])
-        return [result for result, grad in zip(results, grads, strict=True) if grad is not None]
+        results = formula(options, **operands | dict(zip(wanted, values, strict=True)))
+        return [results[name] for name in grads]
 
-    with without_autocast(tensors[0]):
-        found = dict(
-            zip(wanted, _vjp(of_wanted, [tensors[index] for index in wanted], cotangents), strict=True)
-        )
-    return [found.get(index) for index in range(len(tensors))]
+    inputs = [operands[name] for name in wanted]
+    with without_autocast(inputs[0]):
+        return dict(zip(wanted, _vjp(of_wanted, inputs, list(grads.values())), strict=True))
 
 
 def _vjp(

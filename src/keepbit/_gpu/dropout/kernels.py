@@ -9,8 +9,7 @@ from keepbit._gpu.bits import draw_bytes, load_bytes, store_bytes, unpack
 from keepbit._gpu.floats import already_rounded, load_float, store_float, widen
 from keepbit._gpu.launch import program_index
 from keepbit._gpu.philox import Stream, open_stream
-from keepbit._gpu.walks import offset_of
-from keepbit._layout.gpu_plans import Walk
+from keepbit._gpu.walks import Walk, offset_of
 
 # Triton would compile another kernel whenever one of these is 1 or a multiple of 16.
 _EACH_CALL = ["first_program", "count"]

@@ -1,11 +1,11 @@
-"""The records of attention's plan. `keepbit._layout.attention` fills them in, and explains the terms."""
+"""The records of attention's plan. `keepbit._cpu.attention.plan` fills them in, and explains the terms."""
 
 from typing import NamedTuple
 
 from keepbit._contract.arrays import Shape
-from keepbit._layout.axes import Strided, Walk
-from keepbit._layout.dropout import StreamBuffers
-from keepbit._layout.schedule import Schedule
+from keepbit._cpu.dropout.plan import StreamBuffers
+from keepbit._cpu.schedule import Schedule
+from keepbit._strides.axes import Strided, Walk
 
 
 class Inputs(NamedTuple):

@@ -7,7 +7,8 @@ vector lanes run either along each row or across the rows; a line is what the la
 import math
 from typing import NamedTuple
 
-from keepbit._layout.axes import (
+from keepbit._cpu.schedule import STREAMING_BYTES, WIDEST_STEP, Schedule, carve, schedule
+from keepbit._strides.axes import (
     ITEM_SIZES,
     Strided,
     Walk,
@@ -20,7 +21,6 @@ from keepbit._layout.axes import (
     type_code,
     walk,
 )
-from keepbit._layout.schedule import STREAMING_BYTES, WIDEST_STEP, Schedule, carve, schedule
 
 _SHORT_ROW = 16  # below this, lanes along a row would mostly idle
 _FEW_ROWS = 16  # and below this, lanes across rows

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from keepbit._contract.arrays import Shape
 from keepbit._contract.bitmask import packed_size
-from keepbit._contract.dropout import MaskBox, keep_scale
-from keepbit._gpu.dropout_kernels import Data, Operand, apply_mask_kernel, dropout_kernel, keep_mask_kernel
+from keepbit._contract.dropout import DropoutOptions, MaskBox, MaskOptions, keep_scale
+from keepbit._gpu.dropout.kernels import Data, Operand, apply_mask_kernel, dropout_kernel, keep_mask_kernel
+from keepbit._gpu.dropout.plan import ElementPlan, plan_elements, plan_runs
 from keepbit._gpu.floats import kernel_compute_type
 from keepbit._gpu.launch import index_type, launch
 from keepbit._gpu.philox import stream_threshold
-from keepbit._layout.gpu_plans import ElementPlan, Walk, is_wide, plan_elements, plan_runs
+from keepbit._gpu.walks import Walk, is_wide
 
 # Triton's 4 warps are 128 threads, so each thread draws one word of 32 elements.
 BLOCK = 4096
@@ -53,7 +54,8 @@ def _runs(shape: Shape, box: MaskBox) -> Walk | None:
     return plan_runs(tuple(shape), tuple(box.shape), tuple(box.whole), aligned=box.first_index() % 32 == 0)
 
 
-def keep_mask(bits: Tensor, box: MaskBox, p: float, seed: int | Tensor) -> None:
+def keep_mask(options: DropoutOptions, *, seed: int | Tensor, bits: Tensor) -> None:
+    box, p = options.box, options.p
     count = math.prod(box.shape)
     if count == 0:
         return
@@ -84,31 +86,32 @@ def _apply(plan: ElementPlan, placed: dict[str, Any], bits: Tensor, p: float) ->
     )
 
 
-def apply_mask(x: Tensor, out: Tensor, bits: Tensor, mask_shape: Shape, p: float) -> None:
+def apply_mask(options: MaskOptions, *, x: Tensor, bits: Tensor, out: Tensor) -> None:
     if out.numel() > 0:
-        _apply(*_plan(x, None, None, out, mask_shape), bits, p)
+        _apply(*_plan(x, None, None, out, options.mask_shape), bits, options.p)
 
 
 def dropout(
+    options: DropoutOptions,
+    *,
     x: Tensor,
-    out: Tensor,
-    bits: Tensor | None,
-    box: MaskBox,
-    p: float,
-    seed: int | Tensor,
     bias: Tensor | None = None,
     residual: Tensor | None = None,
+    seed: int | Tensor,
+    out: Tensor,
+    bits: Tensor | None = None,
 ) -> None:
+    box, p = options.box, options.p
     if out.numel() == 0:
         if bits is not None:  # a mask that is shared along the empty axis still has bits
-            keep_mask(bits, box, p, seed)
+            keep_mask(options, seed=seed, bits=bits)
         return
     plan, placed = _plan(x, bias, residual, out, box.shape)
     if not plan.in_logical_order:
         # Neighbours in memory lie in different words of the stream, so the words are drawn first, once each.
         if bits is None:
             bits = out.new_empty(packed_size(box.shape), dtype=torch.uint8)
-        keep_mask(bits, box, p, seed)
+        keep_mask(options, seed=seed, bits=bits)
         _apply(plan, placed, bits, p)
         return
     mask_count = math.prod(box.shape)

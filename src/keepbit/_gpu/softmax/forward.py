@@ -5,12 +5,10 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from keepbit._contract.softmax import SoftmaxOptions
-from keepbit._gpu.exp import Rate, exp_below, split_rate
+from keepbit._gpu.exp import Rate, exp_below
 from keepbit._gpu.floats import load_float, store_float
-from keepbit._gpu.rows import FULL_TILE, Rows, launch_rows, locate_tile, places, sum_rows
+from keepbit._gpu.softmax.rows import Rows, locate_tile, places, sum_rows
 
 _HIDDEN = tl.constexpr(float("-inf"))
 _LOWEST_FLOAT32 = tl.constexpr(torch.finfo(torch.float32).min)
@@ -181,37 +179,3 @@ def _scan_rows(
         peak, total, rest = higher, total * shrink + step_total, rest + step_rest
         first += COLUMNS
     return peak, total + rest
-
-
-def softmax(
-    x: Tensor,
-    out: Tensor,
-    where: Tensor | None,
-    lengths: Tensor | None,
-    bias: Tensor | None,
-    options: SoftmaxOptions,
-    log: bool,
-    first_column: int = 0,
-) -> None:
-    """`first_column` says that `x` begins that far into the rows that `lengths` measures."""
-    low, high = options.band
-    banded = low is not None or high is not None
-    queries, keys = x.shape[-2:] if banded else (0, 0)
-    rate_high, rate_low = split_rate(options.temperature, x.dtype)
-    # One half-precision operand, loaded as vectors, leaves registers for twice the usual row.
-    lean = x.element_size() == 2 and bias is None and x.shape[options.axis] % 16 == 0
-    launch_rows(
-        softmax_kernel,
-        {"x": x, "out": out, "where": where, "lengths": lengths, "bias": bias},
-        options.axis,
-        capacity=2 * FULL_TILE if lean else FULL_TILE,
-        first_column=first_column,
-        # Beyond these limits a side hides all or nothing.
-        low=-queries if low is None else min(max(low, -queries), keys),
-        high=keys if high is None else min(max(high, -queries), keys),
-        scale=options.scale,
-        rate_high=rate_high,
-        rate_low=rate_low,
-        LOG=log,
-        BANDED=banded,
-    )

@@ -58,6 +58,10 @@ def contiguous(dtype: str, shape: Shape) -> Strided:
     return Strided(dtype, shape, row_major_strides(shape, ITEM_SIZES[dtype]))
 
 
+def is_contiguous(array: Strided) -> bool:
+    return merge_axes(array.shape, array.strides)[1][0] in ((), (ITEM_SIZES[array.dtype],))
+
+
 def broadcast_strides(shape: Sequence[int], strides: Sequence[int], rank: int) -> tuple[int, ...]:
     """The strides of an array once it is broadcast to `rank` axes."""
     own = (0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))

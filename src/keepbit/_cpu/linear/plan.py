@@ -6,9 +6,9 @@ blocks of rows, and by strips of columns within them, so the dropped copy never 
 
 from typing import NamedTuple
 
-from keepbit._layout.axes import ceil_div, round_up
-from keepbit._layout.dropout import StreamBuffers, stream_buffers
-from keepbit._layout.schedule import Schedule, carve, schedule
+from keepbit._cpu.dropout.plan import StreamBuffers, stream_buffers
+from keepbit._cpu.schedule import Schedule, carve, schedule
+from keepbit._strides.axes import ceil_div, round_up
 
 BLOCK_ROWS = 24  # whole tiles of 3, 4 or 6 rows
 TILE_RANKS = 4

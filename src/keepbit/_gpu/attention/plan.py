@@ -9,7 +9,7 @@ from keepbit._contract.arrays import Shape
 from keepbit._contract.attention import AttentionOptions
 from keepbit._contract.dropout import MaskBox
 from keepbit._contract.softmax import Band
-from keepbit._layout.axes import round_up
+from keepbit._strides.axes import round_up
 
 Box = tuple[slice, ...]
 

@@ -5,30 +5,32 @@ A block holds whole rows of the scores, so backward works it out again from the 
 
 import contextlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from keepbit._contract.attention import AttentionOptions
+from keepbit._contract.arrays import type_name
+from keepbit._contract.attention import ATTENTION_BACKWARD, AttentionOptions
 from keepbit._contract.bitmask import packed_size
+from keepbit._contract.dropout import DropoutOptions, MaskOptions
+from keepbit._contract.scalars import fitted_factor
 from keepbit._contract.softmax import SoftmaxOptions
-from keepbit._gpu.dropout import apply_mask, dropout
+from keepbit._gpu.attention.plan import Block, Box, plan_blocks
+from keepbit._gpu.dropout.launch import apply_mask, dropout
 from keepbit._gpu.floats import compute_type
-from keepbit._gpu.softmax import softmax
-from keepbit._gpu.softmax_backward import softmax_backward
-from keepbit._layout.gpu_blocks import Block, Box, plan_blocks
+from keepbit._gpu.softmax.launch import softmax, softmax_backward
 
 
 class _Call(NamedTuple):
+    options: AttentionOptions
     q: Tensor
     k: Tensor
     v: Tensor
-    where: Tensor | None
-    lengths: Tensor | None
-    bias: Tensor | None
-    options: AttentionOptions
     seed: int | Tensor
+    where: Tensor | None = None
+    lengths: Tensor | None = None
+    bias: Tensor | None = None
 
     @property
     def compute_type(self) -> torch.dtype:
@@ -75,7 +77,15 @@ class _Weights:
             for tensor in (call.where, call.lengths, call.bias)
         )
         options = SoftmaxOptions(scores.ndim - 1, call.options.scale, 1.0, block.band)
-        softmax(scores, weights, where, lengths, bias, options, log=False, first_column=block.keys.start)
+        softmax(
+            options,
+            x=scores,
+            where=where,
+            lengths=lengths,
+            bias=bias,
+            out=weights,
+            first_column=block.keys.start,
+        )
         self.undropped = weights.view(*block.grouped_shape, -1)
 
         # A weight of 0 does not cancel a NaN, so queries and keys that take no part are set to 0 themselves.
@@ -85,7 +95,13 @@ class _Weights:
         self.dropped, self.bits = self.undropped, None
         if call.options.p > 0.0:
             self.bits = weights.new_empty(packed_size(block.mask.shape), dtype=torch.uint8)
-            dropout(weights, scores, self.bits, block.mask, call.options.p, call.seed)
+            dropout(
+                DropoutOptions(block.mask, call.options.p),
+                x=weights,
+                seed=call.seed,
+                out=scores,
+                bits=self.bits,
+            )
             self.dropped = scores.view_as(self.undropped)
 
     def by_group(self, tensor: Tensor) -> Tensor:
@@ -106,31 +122,22 @@ class _Weights:
         dy = self.by_group(dy).where(self.sees, 0)
         dweights = self.by_head(_product(dy, self.v.mT))
         if self.bits is not None:
-            apply_mask(dweights, dweights, self.bits, self.block.mask.shape, options.p)
+            apply_mask(
+                MaskOptions(self.block.mask.shape, options.p), x=dweights, bits=self.bits, out=dweights
+            )
         dbias = torch.empty_like(dweights)
         along_keys = SoftmaxOptions(dbias.ndim - 1, 1.0, 1.0)
-        softmax_backward(dweights, self.by_head(self.undropped), dbias, along_keys, log=False)
-        dlogits = dbias.view_as(self.undropped)
-        dq = _product(dlogits, self.k.where(self.seen, 0)).where(self.sees, 0) * options.scale
-        dk = _product(dlogits.mT, self.q.where(self.sees, 0)).where(self.seen, 0) * options.scale
+        softmax_backward(along_keys, dy=dweights, y=self.by_head(self.undropped), out=dbias)
+        dlogits, scale = dbias.view_as(self.undropped), fitted_factor(options.scale, type_name(dbias))
+        dq = _product(dlogits, self.k.where(self.seen, 0)).where(self.sees, 0) * scale
+        dk = _product(dlogits.mT, self.q.where(self.sees, 0)).where(self.seen, 0) * scale
         dv = _product(self.dropped.mT, dy).where(self.seen, 0)
         return self.by_head(dq), dk, dv, dbias
 
 
-def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    where: Tensor | None,
-    lengths: Tensor | None,
-    bias: Tensor | None,
-    options: AttentionOptions,
-    seed: int | Tensor,
-    out: Tensor,
-    stats: Tensor,
-) -> None:
-    call = _Call(q, k, v, where, lengths, bias, options, seed)
-    with _plain_arithmetic(q.device):
+def attention(options: AttentionOptions, *, out: Tensor, stats: Tensor, **operands: Any) -> None:
+    call = _Call(options, **operands)
+    with _plain_arithmetic(out.device):
         stats.zero_()  # backward needs none, but the same call must give the same bits
         out.zero_()  # queries that the band wholly hides are in no block
         for block in call.blocks():
@@ -145,22 +152,11 @@ def _add_block(call: _Call, block: Block, dy: Tensor, totals: list[Tensor]) -> N
 
 
 def attention_backward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    where: Tensor | None,
-    lengths: Tensor | None,
-    bias: Tensor | None,
-    options: AttentionOptions,
-    seed: int | Tensor,
-    out: Tensor,
-    stats: Tensor,
-    dy: Tensor,
-    gradients: tuple[Tensor, Tensor, Tensor, Tensor | None],
+    options: AttentionOptions, *, out: Tensor, stats: Tensor, dy: Tensor, **arrays: Any
 ) -> None:
-    call = _Call(q, k, v, where, lengths, bias, options, seed)
-    wanted = [gradient for gradient in gradients if gradient is not None]
-    with _plain_arithmetic(q.device):
+    wanted = [arrays.pop(name) for name in ATTENTION_BACKWARD.results if name in arrays]
+    call = _Call(options, **arrays)
+    with _plain_arithmetic(out.device):
         # Blocks add up in the compute type, in a fixed order. A gradient of that type is its own total.
         totals = [gradient.zero_().to(call.compute_type) for gradient in wanted]
         for block in call.blocks():

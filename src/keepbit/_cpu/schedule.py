@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from keepbit._layout.axes import round_up
+from keepbit._strides.axes import round_up
 
 CACHE_LINE = 64
 # Plans are the same on every processor, so they pad for the widest step: 4 vectors of 16 lanes.

@@ -7,8 +7,10 @@ batch entries. A chunk walks a group's keys a tile at a time, and for each tile 
 import math
 
 from keepbit._contract.arrays import Shape, compute_type
-from keepbit._layout.attention_records import AttentionPlan, Buffers, Gradient, Gradients, Inputs, Operand
-from keepbit._layout.axes import (
+from keepbit._cpu.attention.records import AttentionPlan, Buffers, Gradient, Gradients, Inputs, Operand
+from keepbit._cpu.dropout.plan import stream_buffers
+from keepbit._cpu.schedule import CACHE_LINE, WIDEST_STEP, carve, schedule
+from keepbit._strides.axes import (
     ITEM_SIZES,
     TYPE_CODES,
     Strided,
@@ -22,8 +24,6 @@ from keepbit._layout.axes import (
     type_code,
     walk,
 )
-from keepbit._layout.dropout import stream_buffers
-from keepbit._layout.schedule import CACHE_LINE, WIDEST_STEP, carve, schedule
 
 KEY_TILE = 256
 SUM_CHUNK = 2**15  # elements of a gradient that one chunk clears or sums

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from keepbit._gpu.floats import kernel_compute_type
 from keepbit._gpu.launch import index_type, launch, program_index
+from keepbit._gpu.softmax.plan import RowPlan, RowWalk, plan_rows
 from keepbit._gpu.walks import offset_of
-from keepbit._layout.gpu_plans import RowPlan, RowWalk, plan_rows
 
 # Elements of a tile: the fewest worth a program, those of one step along long rows, and the most that the
 # registers hold of a type below float64.

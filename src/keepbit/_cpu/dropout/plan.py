@@ -8,7 +8,8 @@ import math
 from typing import NamedTuple
 
 from keepbit._contract.arrays import Shape
-from keepbit._layout.axes import (
+from keepbit._cpu.schedule import CACHE_LINE, STREAMING_BYTES, WIDEST_STEP, Schedule, carve, schedule
+from keepbit._strides.axes import (
     ITEM_SIZES,
     Strided,
     Walk,
@@ -22,7 +23,6 @@ from keepbit._layout.axes import (
     type_code,
     walk,
 )
-from keepbit._layout.schedule import CACHE_LINE, STREAMING_BYTES, WIDEST_STEP, Schedule, carve, schedule
 
 BLOCK = 4096  # elements; a block's data is still in the cache once its mask is drawn
 TILES_IN_CHUNK = 128

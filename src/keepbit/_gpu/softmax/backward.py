@@ -1,13 +1,10 @@
 """The gradient of masked softmax and of its log form."""
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from keepbit._contract.softmax import SoftmaxOptions
-from keepbit._gpu.floats import compute_type, load_float, store_float
-from keepbit._gpu.rows import Rows, launch_rows, locate_tile, places, sum_rows
+from keepbit._gpu.floats import load_float, store_float
+from keepbit._gpu.softmax.rows import Rows, locate_tile, places, sum_rows
 
 
 @triton.jit
@@ -77,15 +74,3 @@ def softmax_backward_kernel(
                 else:
                     total += sum_rows(terms, STORED)
                 first += COLUMNS
-
-
-def softmax_backward(dy: Tensor, y: Tensor, out: Tensor, options: SoftmaxOptions, log: bool) -> None:
-    # An infinite factor would turn a gradient of 0 into NaN.
-    largest = torch.finfo(compute_type(y.dtype)).max
-    launch_rows(
-        softmax_backward_kernel,
-        {"y": y, "dy": dy, "out": out},
-        options.axis,
-        factor=min(options.scale / options.temperature, largest),
-        LOG=log,
-    )
