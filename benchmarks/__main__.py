@@ -19,7 +19,7 @@ SUITES = [
 # memory back. Whole programs are timed as their users run them, without.
 STEADY_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
 WHOLE_PROGRAMS = {"startup", "models", "lora", "jax_models"}
-CHARTED = {"dropout", "softmax", "attention"}
+CHARTED = {"dropout", "softmax", "attention", "sizes"}
 
 BUSY_CORES = 0.2  # More work than this beside a suite is owned up to under its tables.
 
@@ -81,10 +81,10 @@ def main() -> None:
     elif failed := [suite for suite in arguments.suites or SUITES if launch(suite, arguments) != 0]:
         sys.exit(f"Failed: {', '.join(failed)}")
     elif CHARTED & set(arguments.suites or SUITES) and not (arguments.no_write or arguments.rows):
-        from ._chart import draw_chart
+        from ._chart import draw_charts
         from .harness.page import PAGE
 
-        draw_chart(PAGE.read_text("utf-8"))
+        draw_charts(PAGE.read_text("utf-8"))
 
 
 if __name__ == "__main__":

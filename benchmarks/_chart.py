@@ -1,4 +1,4 @@
-"""Draws the README's chart from the tables in docs/benchmarks.md."""
+"""Draws the charts from the tables in docs/benchmarks.md."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,9 @@ from pathlib import Path
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-CHART = Path(__file__).parent.parent / "docs" / "speed.svg"
+from . import sizes
+
+DOCS = Path(__file__).parent.parent / "docs"
 
 # Each bar's label, and its table, row and column.
 BARS = [
@@ -37,7 +39,7 @@ def read_figure(page: str, title: str, row: str, column: str) -> float:
     return float(re.findall(r"[\d.]+", cells[header.index(column)])[0])
 
 
-def draw_chart(page: str) -> None:
+def _draw_speedups(page: str) -> None:
     speedups = {label: read_figure(page, *place) for label, *place in reversed(BARS)}
     figure = Figure(figsize=(7.5, 3.1), layout="constrained")
     axes = figure.subplots()
@@ -47,7 +49,31 @@ def draw_chart(page: str) -> None:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xlabel("times as fast as eager PyTorch (CPU, float32, p=0.1)")
     axes.margins(x=0.08)
-    axes.spines[["top", "right"]].set_visible(False)
+    _save(figure, "speed.svg")
+
+
+def _draw_sizes(page: str) -> None:
+    figure = Figure(figsize=(7.5, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for operator, marker in zip(sizes.OPERATORS, "os^D", strict=True):
+        speedups = [read_figure(page, sizes.TITLE, row, operator) for row in sizes.SIZES]
+        axes.loglog(list(sizes.SIZES.values()), speedups, marker=marker, markersize=4, label=operator)
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set_yticks([0.5, 1, 2, 5, 10, 20], ["0.5x", "1x", "2x", "5x", "10x", "20x"])
+    axes.set(xlabel="elements", ylabel="times as fast as eager PyTorch")
+    axes.set_title("Forward plus backward (CPU, float32, p=0.1)", fontsize="medium")
+    axes.minorticks_off()
+    axes.legend(frameon=False)
+    _save(figure, "sizes.svg")
+
+
+def draw_charts(page: str) -> None:
+    _draw_speedups(page)
+    _draw_sizes(page)
+
+
+def _save(figure: Figure, name: str) -> None:
+    figure.axes[0].spines[["top", "right"]].set_visible(False)
     # Text stays text, and the same figures give the same file.
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "keepbit"}):
-        figure.savefig(CHART, metadata={"Date": None, "Creator": None})
+        figure.savefig(DOCS / name, metadata={"Date": None, "Creator": None})

@@ -7,7 +7,7 @@ from keepbit._contract.attention import check_attention
 from keepbit._contract.shard import Shard
 from keepbit._contract.softmax import Causal, Window, aligned_lengths
 from keepbit.torch._distributed import on_dtensors
-from keepbit.torch._modes import adjusted, count_modes
+from keepbit.torch._modes import adjusted, count_modes, drops
 from keepbit.torch._operators.attention import ATTENTION
 from keepbit.torch._seeds import Seed
 from keepbit.torch._softmax import Lengths, lengths_beside
@@ -32,6 +32,7 @@ def _autocast(tensor: Tensor) -> Tensor:
     return without_broadcast(tensor).to(dtype).expand(tensor.shape)
 
 
+@drops
 def attention(
     q: Tensor,
     k: Tensor,

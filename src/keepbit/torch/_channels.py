@@ -14,6 +14,7 @@ from keepbit._contract.scalars import check_flag
 from keepbit._contract.shard import Shard
 from keepbit.torch._distributed import on_dtensors
 from keepbit.torch._dropout import draw_for, drop, dropout, namesake_probability
+from keepbit.torch._modes import drops
 from keepbit.torch._operators.masks import apply_bits, draw_bits
 from keepbit.torch._seeds import Seed
 from keepbit.torch._tensors import (
@@ -77,6 +78,7 @@ def _drop_channels(
     return dropout(input, p, training, inplace, seed=seed, shared_axes=axes, shard=shard)
 
 
+@drops
 def dropout1d(
     input: Tensor,
     p: float | Tensor = 0.5,
@@ -90,6 +92,7 @@ def dropout1d(
     return _drop_channels(F.dropout1d, _first_shared_1d, input, p, training, inplace, seed, shard)
 
 
+@drops
 def dropout2d(
     input: Tensor,
     p: float | Tensor = 0.5,
@@ -103,6 +106,7 @@ def dropout2d(
     return _drop_channels(F.dropout2d, _first_shared_2d, input, p, training, inplace, seed, shard)
 
 
+@drops
 def dropout3d(
     input: Tensor,
     p: float | Tensor = 0.5,
@@ -116,6 +120,7 @@ def dropout3d(
     return _drop_channels(F.dropout3d, _first_shared_3d, input, p, training, inplace, seed, shard)
 
 
+@drops
 def drop_path(
     input: Tensor,
     p: float,

@@ -15,7 +15,7 @@ from keepbit._contract.shard import Shard
 from keepbit._strides.overlap import overlaps_itself
 from keepbit.torch._distributed import on_dtensors
 from keepbit.torch._internals import is_bare_call
-from keepbit.torch._modes import adjusted, count_modes
+from keepbit.torch._modes import adjusted, count_modes, drops
 from keepbit.torch._operators.base import Unchecked
 from keepbit.torch._operators.dropout import DROPOUT, dropout_in_place
 from keepbit.torch._operators.linear import DROPOUT_LINEAR
@@ -92,6 +92,7 @@ def dropout(
     shard: Shard | None = ...,
     return_mask: Literal[True],
 ) -> tuple[Tensor, BitMask | None]: ...
+@drops
 def dropout(
     input: Tensor,
     p: float | Tensor = 0.5,
@@ -173,6 +174,7 @@ def drop(
     return (y, BitMask(bits, options.box.shape)) if options.with_bits else y
 
 
+@drops
 def dropout_add(
     input: Tensor,
     residual: Tensor,
@@ -206,6 +208,7 @@ def dropout_add(
     return drop(options, seed, input, call=call, bias=bias, residual=residual)
 
 
+@drops
 def dropout_linear(
     input: Tensor,
     weight: Tensor,

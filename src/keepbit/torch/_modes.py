@@ -6,9 +6,16 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from keepbit.torch._internals import runs_uncompiled
+from keepbit.torch._internals import Function, runs_uncompiled
 
 count_modes = torch._C._len_torch_function_stack
+DROPPING_CODES: set[int] = set()  # by id, since hashing the code itself would be slow
+
+
+def drops(function: Function) -> Function:
+    """Declares a public function that draws a mask, so that `coverage` lists its calls."""
+    DROPPING_CODES.add(id(function.__code__))
+    return function
 
 
 class DropoutMode(TorchFunctionMode):

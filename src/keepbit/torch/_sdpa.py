@@ -11,6 +11,7 @@ from keepbit._contract.scalars import check_flag, check_real
 from keepbit._contract.shard import Shard
 from keepbit.torch._attention import attention
 from keepbit.torch._dropout import namesake_probability
+from keepbit.torch._modes import drops
 from keepbit.torch._sdpa_layout import is_fused
 from keepbit.torch._seeds import Seed
 from keepbit.torch._tensors import (
@@ -102,6 +103,7 @@ def _where_and_bias(
     return None, attn_mask
 
 
+@drops
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,

@@ -2,6 +2,6 @@
 
 from keepbit.torch._models.coverage import Site, coverage
 from keepbit.torch._models.patching import patch, unpatch
-from keepbit.torch._models.sampling.block import mc_dropout
+from keepbit.torch._models.sampling import mc_dropout
 
 __all__ = ["Site", "coverage", "mc_dropout", "patch", "unpatch"]

@@ -4,7 +4,6 @@ The watchers report the calls that really ran. They take no part in routing, and
 would change what a LoRA layer does.
 """
 
-import inspect
 import math
 import random
 from collections.abc import Callable, Iterator
@@ -18,31 +17,14 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from keepbit.torch._attention import attention
-from keepbit.torch._channels import drop_path, dropout1d, dropout2d, dropout3d
-from keepbit.torch._dropout import dropout, dropout_add, dropout_linear
 from keepbit.torch._models import calls, checkpoints, lora
+from keepbit.torch._models.blocks.watches import choices_of, watches_of
 from keepbit.torch._models.calls import Args, Kwargs
 from keepbit.torch._models.frames import callers
 from keepbit.torch._models.module_state import buffers_of, set_buffers
 from keepbit.torch._models.roles import check_model, is_patched
-from keepbit.torch._models.sampling.watches import choices_of, watches_of
-from keepbit.torch._sdpa import scaled_dot_product_attention
+from keepbit.torch._modes import DROPPING_CODES
 
-_OWN_OPERATORS = {
-    id(inspect.unwrap(operator).__code__)  # Hashing the code itself would be slow.
-    for operator in (
-        attention,
-        drop_path,
-        dropout,
-        dropout1d,
-        dropout2d,
-        dropout3d,
-        dropout_add,
-        dropout_linear,
-        scaled_dot_product_attention,
-    )
-}
 _HANDED_OVER = "no kernel of keepbit covers these arguments"
 
 
@@ -89,7 +71,7 @@ class _Watcher(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        own_calls = [frame for frame in callers() if id(frame.f_code) in _OWN_OPERATORS]
+        own_calls = [frame for frame in callers() if id(frame.f_code) in DROPPING_CODES]
         dropper = calls.find(function)
         drops = dropper is not None and dropper.drops(args, kwargs)
         if own_calls:

@@ -17,10 +17,10 @@ from torch import Tensor, nn
 
 from keepbit.torch._dropout import dropout, dropout_linear, namesake_probability
 from keepbit.torch._internals import passes_to_compiler
+from keepbit.torch._models.blocks.watches import choices_of
 from keepbit.torch._models.frames import callers_in_scope
 from keepbit.torch._models.module_state import children_of, is_hooked
 from keepbit.torch._models.roles import has_own_forward, is_patched, stock_class
-from keepbit.torch._models.sampling.watches import choices_of
 from keepbit.torch._tensors import uncovered
 
 _PACKAGE = "peft.tuners.lora."

@@ -11,10 +11,10 @@ from torch.compiler import is_dynamo_compiling
 from keepbit.torch import _modes
 from keepbit.torch._internals import passes_to_compiler, runs_uncompiled
 from keepbit.torch._models import calls, checkpoints, lora
+from keepbit.torch._models.blocks import watches
 from keepbit.torch._models.calls import Args, Kwargs
 from keepbit.torch._models.frames import run_under
 from keepbit.torch._models.roles import is_patched
-from keepbit.torch._models.sampling import watches
 
 _WATCHED = frozenset(id(dropper.function) for dropper in calls.DROPPERS)
 _PYTHON_METHODS = {name: method for name, method in vars(torch.Tensor).items() if inspect.isfunction(method)}

@@ -14,14 +14,14 @@ from keepbit.torch._internals import (
     passes_to_compiler,
     runs_uncompiled,
 )
-from keepbit.torch._models import checkpoints, lora
+from keepbit.torch._models import checkpoints, lora, nested
+from keepbit.torch._models.blocks import watches
 from keepbit.torch._models.calls import Args, Kwargs
 from keepbit.torch._models.frames import run_under
 from keepbit.torch._models.module_state import children_of, is_hooked
 from keepbit.torch._models.roles import has_own_forward, may_drop
 from keepbit.torch._models.routing import Router
-from keepbit.torch._models.sampling import nested, watches
-from keepbit.torch._models.sampling.router import SamplingRouter
+from keepbit.torch._models.sampling_router import SamplingRouter
 
 _DROPOUT_FORWARD, _DROPOUT, _SEQUENTIAL_FORWARD = nn.Dropout.forward, F.dropout, nn.Sequential.forward
 _NEVER_DROP = frozenset(

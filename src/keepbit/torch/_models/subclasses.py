@@ -18,9 +18,9 @@ from typing import Any
 from torch import fx, nn
 
 from keepbit.torch._internals import is_fx_symbolic_tracing
-from keepbit.torch._models import entries, lora
+from keepbit.torch._models import entries, flag, lora
+from keepbit.torch._models.blocks import traits, watches
 from keepbit.torch._models.roles import Role, descends_from, has_forward, may_drop, role_of
-from keepbit.torch._models.sampling import flag, traits, watches
 
 ROLE_LOCK = threading.RLock()
 

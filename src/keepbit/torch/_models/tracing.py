@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from keepbit.torch._models import checkpoints
-from keepbit.torch._models.sampling.seeds import SeedStream
+from keepbit.torch._models.blocks.seeds import SeedStream
 
 _sites = itertools.count()
 

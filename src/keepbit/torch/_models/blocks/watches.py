@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from keepbit.torch._models.blocks.seeds import SeedStream
 from keepbit.torch._models.module_state import PRE_HOOKS
-from keepbit.torch._models.sampling.seeds import SeedStream
 
 _KEY = "_keepbit_sampling"
 _HOOK_ID = -1  # PyTorch's count from 0, and a fixed one spares a recompile for each block

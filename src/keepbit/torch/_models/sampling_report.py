@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
+from keepbit.torch._models.blocks import traits
+from keepbit.torch._models.blocks.watches import Watch
 from keepbit.torch._models.roles import allows_subclass, descends_from, has_forward, stock_class
-from keepbit.torch._models.sampling import traits
-from keepbit.torch._models.sampling.watches import Watch
 
 Watches = Mapping[int, Watch]  # by the module's id
 

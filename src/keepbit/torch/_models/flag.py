@@ -12,8 +12,8 @@ from torch.compiler import is_dynamo_compiling
 
 from keepbit.torch import _modes
 from keepbit.torch._internals import runs_uncompiled
-from keepbit.torch._models.sampling import traits, watches
-from keepbit.torch._models.sampling.router import SamplingRouter
+from keepbit.torch._models.blocks import traits, watches
+from keepbit.torch._models.sampling_router import SamplingRouter
 
 
 @runs_uncompiled

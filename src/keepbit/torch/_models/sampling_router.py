@@ -10,9 +10,9 @@ from torch.compiler import is_dynamo_compiling
 from keepbit.torch._dropout import namesake_probability
 from keepbit.torch._internals import is_exporting, is_transformed, runs_uncompiled
 from keepbit.torch._models import calls
+from keepbit.torch._models.blocks.seeds import SeedStream, default_generator_at
 from keepbit.torch._models.calls import Args, Kwargs
 from keepbit.torch._models.routing import Router
-from keepbit.torch._models.sampling.seeds import SeedStream, default_generator_at
 from keepbit.torch._seeds import Seed, draw_seed
 from keepbit.torch._tensors import uncovered
 

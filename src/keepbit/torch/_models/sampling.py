@@ -9,6 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from keepbit.torch._dropout import namesake_probability
+from keepbit.torch._models import sampling_report
+from keepbit.torch._models.blocks import traits, watches
+from keepbit.torch._models.blocks.seeds import SeedStream
 from keepbit.torch._models.patching import Model
 from keepbit.torch._models.roles import (
     allows_subclass,
@@ -19,8 +22,6 @@ from keepbit.torch._models.roles import (
     may_drop,
     stock_class,
 )
-from keepbit.torch._models.sampling import report, traits, watches
-from keepbit.torch._models.sampling.seeds import SeedStream
 from keepbit.torch._models.subclasses import ROLE_LOCK, change_role
 from keepbit.torch._seeds import seed_on_host
 
@@ -82,7 +83,7 @@ def _block(model: Model, chosen: set[int], p: float | None, seed: int | None) ->
             if _can_be_sampled(module):
                 stack.enter_context(_watching(module, seen[id(module)]))
         yield model
-    if message := report.warning(model, seen):
+    if message := sampling_report.warning(model, seen):
         warnings.warn(message, stacklevel=3)
 
 
