@@ -31,9 +31,9 @@ def run(report: Report) -> None:
     table = report.table(
         TITLE,
         ["elements", *OPERATORS],
-        "PyTorch's time over keepbit's, in float32, forward plus backward, at p=0.1. Attention's elements are its "
-        "scores. Each array is square until its rows reach 512, or 1,024 for `dropout_linear`, which gives 16 "
-        "features.",
+        "PyTorch's time over keepbit's, in float32, forward plus backward, at p=0.1. Attention's "
+        "elements are its scores. Each array is square until its rows reach 512, or 1,024 for "
+        "`dropout_linear`, which gives 16 features.",
     )
     for label in filter(table.wants, SIZES):
         results = (measure(SIZES[label], 5) for measure in OPERATORS.values())

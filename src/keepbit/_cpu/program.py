@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from keepbit._contract.arrays import FLOATS
 from keepbit._cpu import records
 from keepbit._cpu.cache import function_address
-from keepbit._cpu.schedule import AnyPlan
+from keepbit._cpu.schedule import AnyPlan, scratch_error
 from keepbit._cpu.threads.records import Scratch, Team
 from keepbit._cpu.threads.teams import runner_address
 
@@ -58,11 +58,11 @@ def run_address() -> int:
 
 
 @functools.cache
-def _runner() -> Callable[..., int]:
+def native_runner() -> Callable[..., int]:
     return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4)(run_address())
 
 
 def run(program: Program, call: bytes, team: int | bytes) -> None:
     """`call` is packed."""
-    if lacking := _runner()(program.kernel, program.plan, call, team):
-        raise MemoryError(f"could not allocate {lacking} bytes of scratch memory; nothing was written")
+    if lacking := native_runner()(program.kernel, program.plan, call, team):
+        raise scratch_error(lacking)

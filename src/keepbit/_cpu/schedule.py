@@ -31,11 +31,13 @@ class AnyPlan(NamedTuple):
     schedule: Schedule
 
 
+def scratch_error(size: int) -> MemoryError:
+    return MemoryError(f"could not allocate {size} bytes of scratch memory; nothing was written")
+
+
 def schedule(chunks: Sequence[int], own_bytes: int, shared_bytes: int = 0) -> Schedule:
     if own_bytes + shared_bytes > _SCRATCH_LIMIT:
-        raise MemoryError(
-            f"could not allocate {own_bytes + shared_bytes} bytes of scratch memory; nothing was written"
-        )
+        raise scratch_error(own_bytes + shared_bytes)
     ends = tuple(itertools.accumulate(chunks))
     return Schedule(len(ends), ends, round_up(own_bytes, CACHE_LINE), round_up(shared_bytes, CACHE_LINE))
 

@@ -63,7 +63,7 @@ def attention(
     if count_modes():
         dropout_p, training, seed = adjusted(q, dropout_p, training, seed)
     settings = causal, window, scale, dropout_p, shared_axes, training, shard
-    call = ATTENTION.repeat(settings, seed, q=q, k=k, v=v, where=where, lengths=lengths, bias=bias)
+    call = ATTENTION.repeat((q, k, v, bias, where, lengths), settings, seed)
     if type(call) is tuple:
         return call[0]
     for name, tensor in (("q", q), ("k", k), ("v", v)):

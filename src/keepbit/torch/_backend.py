@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,7 +13,8 @@ from torch import Tensor
 from keepbit._contract.kernel import Kernel
 from keepbit._cpu import records
 from keepbit._cpu.operators import prepare
-from keepbit._cpu.program import run
+from keepbit._cpu.program import native_runner
+from keepbit._cpu.schedule import scratch_error
 from keepbit._cpu.threads.teams import framework_team, framework_threads
 from keepbit._strides.axes import Strided
 from keepbit.torch._openmp import OPENMP
@@ -22,6 +24,13 @@ from keepbit.torch._tensors import DTYPE_NAMES
 Bound = Callable[[Sequence[Any]], None]
 Places = Mapping[str, int]
 Backend = Callable[[Kernel, Any, Places, Sequence[Any]], Bound]
+
+
+def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Any]:
+    """From a tuple to the tuple of its items at `places`, with no Python frame."""
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
 def _layout(tensor: Tensor) -> Strided:
@@ -34,17 +43,21 @@ def _bind_on_cpu(kernel: Kernel, options: Any, places: Places, examples: Sequenc
     threads, arrays = torch.get_num_threads(), {name: at for name, at in places.items() if name != "seed"}
     layouts = {name: _layout(examples[place]) for name, place in arrays.items()}
     program, call = prepare(kernel, options, framework_threads(threads), layouts)
-    addresses = [(call._fields.index(name), place) for name, place in arrays.items()]
-    seeds = [(call._fields.index("seed"), places["seed"])] if "seed" in places else []
-    pack, alone = records.head(type(call)).pack, program.is_one_chunk and framework_team(1, 0)
+    # The call's fields, picked from its own values, then the seed, then the addresses.
+    sources = {name: at for at, name in enumerate((*call._fields, "seed", *arrays))}
+    fields, tensors = picker([sources[name] for name in call._fields]), picker(list(arrays.values()))
+    pack, run, data_ptr = records.head(type(call)).pack, native_runner(), Tensor.data_ptr
+    constants, seed_place, alone = (
+        tuple(call),
+        places.get("seed"),
+        program.is_one_chunk and framework_team(1, 0),
+    )
 
     def bound(values: Sequence[Any]) -> None:
-        fields = list(call)
-        for field, place in addresses:
-            fields[field] = values[place].data_ptr()
-        for field, place in seeds:
-            fields[field] = int(values[place] or 0) % 2**64
-        run(program, pack(*fields), alone or framework_team(threads, OPENMP))
+        seed = 0 if seed_place is None else int(values[seed_place] or 0) % 2**64
+        packed = pack(*fields((*constants, seed, *map(data_ptr, tensors(values)))))
+        if lacking := run(program.kernel, program.plan, packed, alone or framework_team(threads, OPENMP)):
+            raise scratch_error(lacking)
 
     return bound
 

@@ -121,7 +121,7 @@ def dropout(
     """
     if count_modes():
         p, training, seed = adjusted(input, p, training, seed)
-    call = DROPOUT.repeat(("dropout", p, training, inplace, shared_axes, shard, return_mask), seed, x=input)
+    call = DROPOUT.repeat((input, None, None), (p, training, inplace, shared_axes, shard, return_mask), seed)
     if type(call) is tuple:
         return call[0]
     p = namesake_probability("p", p)
@@ -193,9 +193,7 @@ def dropout_add(
     """
     if count_modes():
         p, training, seed = adjusted(input, p, training, seed)
-    call = DROPOUT.repeat(
-        ("add", p, training, shared_axes, shard), seed, x=input, bias=bias, residual=residual
-    )
+    call = DROPOUT.repeat((input, bias, residual), (p, training, shared_axes, shard), seed)
     if type(call) is tuple:
         return call[0]
     check_tensor("input", input)
@@ -227,7 +225,7 @@ def dropout_linear(
     """
     if count_modes():
         p, training, seed = adjusted(input, p, training, seed)
-    call = DROPOUT_LINEAR.repeat((p, training, shared_axes, shard), seed, x=input, weight=weight, bias=bias)
+    call = DROPOUT_LINEAR.repeat((input, weight, bias), (p, training, shared_axes, shard), seed)
     if type(call) is tuple:
         return call[0]
     check_tensor("input", input)

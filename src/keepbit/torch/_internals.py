@@ -25,7 +25,6 @@ TRACER_TYPES = (FakeTensor, FunctionalTensor)
 
 NATIVE_LIBRARY = torch._C.__file__  # it links PyTorch's OpenMP
 
-dispatch_keys = torch._C._dispatch_keys
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # a quarter of `torch.empty`'s cost
 forward_mode = forward_ad._set_fwd_grad_enabled
 forward_mode_is_enabled = torch._C._is_fwd_grad_enabled
@@ -42,18 +41,14 @@ def _all_keys_but(*names: str) -> int:
     return mask
 
 
-UNUSUAL_KEYS = _all_keys_but(
+_UNUSUAL_KEYS = _all_keys_but(
     "CPU", "CUDA", "AutogradCPU", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView", "BackendSelect"
 )
 
 
 def is_bare_call() -> bool:
     """Whether no tracer, dispatch mode, transform or forward mode needs to see this thread's operators."""
-    return not (
-        torch.compiler.is_dynamo_compiling()
-        or _dispatch_tls_local_include_set().raw_repr() & UNUSUAL_KEYS
-        or forward_ad._current_level >= 0
-    )
+    return not (is_traced() or _dispatch_tls_local_include_set().raw_repr() & _UNUSUAL_KEYS)
 
 
 def is_exporting() -> bool:
@@ -90,12 +85,24 @@ def runs_uncompiled(function: Function) -> Function:
     return function
 
 
+def is_traced() -> bool:
+    """By the compiler or by forward mode, neither of which shows in the dispatcher's state."""
+    return torch.compiler.is_dynamo_compiling() or forward_ad._current_level >= 0
+
+
+def signature_check(tensor: Tensor) -> Callable[[Any], bool]:
+    """The compiler's check of class, type, device, layout, `requires_grad` and the dispatcher's state."""
+    return torch._C._dynamo.guards.TensorGuards(
+        tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    ).check
+
+
 def are_bare(tensors: Sequence[Tensor | None]) -> bool:
     """Whether each tensor's memory holds its values: it is no wrapper, negated view or zero tensor."""
     for tensor in tensors:
         if tensor is not None and (
             (type(tensor) is not Tensor and type(tensor) is not Parameter)
-            or dispatch_keys(tensor).raw_repr() & UNUSUAL_KEYS
+            or torch._C._dispatch_keys(tensor).raw_repr() & _UNUSUAL_KEYS
         ):
             return False
     return True

@@ -1,51 +1,23 @@
 """Run any kernel on tensors. A launcher is prepared once a signature, and then only binds addresses."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, TypeVar
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
 from keepbit._contract.kernel import Kernel, Result
-from keepbit._cpu.program import PLAN_CACHE_SIZE
-from keepbit._cpu.threads.teams import framework_threads
-from keepbit.torch._backend import backend_for
-from keepbit.torch._internals import UNUSUAL_KEYS, dispatch_keys, empty_on_cpu
+from keepbit.torch._backend import backend_for, picker
+from keepbit.torch._guards import GuardedCache, key_for
+from keepbit.torch._internals import empty_on_cpu
 from keepbit.torch._tensors import DTYPES, info, memory_order
 
 Named = dict[str, Any]  # operands, results or gradients, without those that are absent
 Operands = tuple[Any, ...]  # in a given order, with None for those that are absent
 Results = tuple[Any, ...]  # in the kernel's order, with None for those that are not wanted
 Launcher = Callable[[Operands], Results]
-
-_Value = TypeVar("_Value")
-
-
-class Cache(dict[Hashable, _Value]):
-    """Starts again when it is full, which costs a lookup nothing."""
-
-    def keep(self, key: Hashable, value: _Value) -> _Value:
-        if len(self) >= PLAN_CACHE_SIZE:
-            self.clear()
-        self[key] = value
-        return value
-
-
-def signature(operands: Operands) -> tuple[Any, ...] | None:
-    """All that checks and launchers depend on, but the options. None unless every tensor is plain."""
-    parts: list[Any] = [framework_threads(torch.get_num_threads()), backend_for(False)]
-    for tensor in operands:
-        if tensor is None:
-            parts.append(None)
-        elif (type(tensor) is Tensor or type(tensor) is Parameter) and not (
-            dispatch_keys(tensor).raw_repr() & UNUSUAL_KEYS
-        ):
-            parts += (tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), tensor.requires_grad)
-        else:
-            return None
-    return tuple(parts)
 
 
 def _empty(result: Result, operands: Named, first: Tensor) -> Tensor:
@@ -95,17 +67,24 @@ def prepare(kernel: Kernel, options: Any, operands: Mapping[str, Any], in_place:
         )
         return lambda operands: launcher(_packed(packs, operands))
     results = allocate(kernel, options, given)
-    results = (values[0], *results[1:]) if in_place else results
+    made = [each for each in results[in_place:] if each is not None]
+    # The kernel's arrays are the operands, and then the results that a launch allocates.
     places = {
-        name: place
-        for place, (name, value) in enumerate((*operands.items(), *zip(kernel.results, results, strict=True)))
-        if name in kernel.results or name in kernel.operands
-        if value is not None or name == "seed"
+        name: at
+        for at, name in enumerate(operands)
+        if name == "seed" or (name in given and name in kernel.operands)
     }
+    wanted = [name for name, each in zip(kernel.results, results, strict=True) if each is not None]
+    places |= dict(
+        zip(wanted, [0] * in_place + list(range(len(values), len(values) + len(made))), strict=True)
+    )
+    pick_results = picker(
+        [places[name] if name in wanted else len(values) + len(made) for name in kernel.results]
+    )
     device = values[0].device
-    bound = backend_for(device.type == "cuda")(kernel, options, places, (*values, *results))
+    bound = backend_for(device.type == "cuda")(kernel, options, places, (*values, *made))
     empty = empty_on_cpu if device.type == "cpu" else functools.partial(_empty_on, device)
-    layouts = [None if each is None else (tuple(each.shape), each.stride(), each.dtype) for each in results]
+    layouts = [(tuple(each.shape), each.stride(), each.dtype) for each in made]
     # FSDP frees a parameter's storage under its views, and no signature shows that.
     spans = [
         (name, place, _span(values[place]), values[place].itemsize)
@@ -118,23 +97,26 @@ def prepare(kernel: Kernel, options: Any, operands: Mapping[str, Any], in_place:
             tensor = operands[place]
             if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + span) * size:
                 raise _freed_storage(name, tensor)
-        results: Results = (operands[0],) if in_place else ()
-        for layout in layouts[in_place:]:
-            results += (layout and empty(*layout),)
-        bound(operands + results)
-        return results
+        arrays = (*operands, *itertools.starmap(empty, layouts), None)
+        bound(arrays)
+        return pick_results(arrays)
 
     return launch
 
 
-_in_place: Cache[Launcher] = Cache()
+_in_place: GuardedCache[Launcher] = GuardedCache()
 
 
-def overwrite(kernel: Kernel, options: Any, **operands: Any) -> Results:
-    """Write the result over the first operand, out of autograd's sight. The tensors are plain."""
-    key = kernel, options, signature(tuple(value for name, value in operands.items() if name != "seed"))
-    launcher = _in_place.get(key) or _in_place.keep(key, prepare(kernel, options, operands, in_place=True))
-    return launcher(tuple(operands.values()))
+def overwrite(kernel: Kernel, options: Any, x: Tensor, **others: Any) -> Results:
+    """Write the result over `x`, out of autograd's sight. The tensors are plain."""
+    key, tensors = (
+        key_for((kernel, options), x),
+        [x, *(each for name, each in others.items() if name != "seed")],
+    )
+    launcher = _in_place.find(key, tensors)
+    if launcher is None:
+        launcher = _in_place.keep(key, tensors, prepare(kernel, options, {"x": x, **others}, in_place=True))
+    return launcher((x, *others.values()))
 
 
 def _packed(places: Sequence[int], operands: Sequence[Any]) -> Operands:

@@ -29,7 +29,7 @@ def _one_axis(axis: Any, dim: Any) -> Any:
 
 
 def _softmax(x: Tensor, where: Any, lengths: Any, bias: Any, *settings: Any) -> Tensor:
-    call = MASKED_SOFTMAX.repeat(settings, x=x, where=where, lengths=lengths, bias=bias)
+    call = MASKED_SOFTMAX.repeat((x, where, lengths, bias), settings)
     if type(call) is tuple:
         return call[0]
     check_tensor("x", x)

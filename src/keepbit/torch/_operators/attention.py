@@ -12,10 +12,11 @@ from keepbit._contract import attention as contract
 from keepbit._contract.attention import AttentionOptions
 from keepbit.torch._internals import is_bare_call, may_run_again
 from keepbit.torch._launch import Named
+from keepbit.torch._operators.autograd import Gradient
 from keepbit.torch._operators.base import Operator
 from keepbit.torch._operators.batching import shared_along_batch
 from keepbit.torch._operators.masks import BOX, bool_mask
-from keepbit.torch._operators.plain import XP, pull_back, without_autocast
+from keepbit.torch._operators.plain import XP, without_autocast
 from keepbit.torch._operators.schema import Schema
 from keepbit.torch._seeds import resolve_seed
 
@@ -69,13 +70,9 @@ class Attention(_OverScores):
     def saves(self, options: AttentionOptions, needs: Collection[str]) -> tuple[Any, tuple[str, ...]]:
         return options, (*self.operands, "out", "stats")
 
-    def backward(
-        self, options: AttentionOptions, needs: Collection[str], saved: Named, grads: Named
-    ) -> Named:
+    def gradient(self, options: AttentionOptions, needs: Collection[str]) -> Gradient:
         options = options._replace(with_dbias=True) if "bias" in needs else options
-        return dict(
-            zip(("q", "k", "v", "bias"), ATTENTION_BACKWARD(options, dy=grads["out"], **saved), strict=True)
-        )
+        return Gradient(ATTENTION_BACKWARD, options, "dy", {name: f"d{name}" for name in needs})
 
 
 class AttentionBackward(_OverScores):
@@ -97,11 +94,6 @@ class AttentionBackward(_OverScores):
         keep = bool_mask(options.dropout, operands["q"], operands.pop("seed", None))
         with without_autocast(operands["q"]):
             return _formulas.attention_backward(XP, options, keep, **operands)
-
-    def backward(
-        self, options: AttentionOptions, needs: Collection[str], saved: Named, grads: Named
-    ) -> Named:
-        return pull_back(self.formula, options, needs, saved, grads)
 
 
 ATTENTION = Attention()

@@ -1,13 +1,37 @@
 """An operator's node in the autograd graph, on either route."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from operator import call
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from keepbit.torch import _internals
-from keepbit.torch._launch import Launcher, Named
+from keepbit.torch._backend import picker
+from keepbit.torch._guards import Guards, guards_for
+from keepbit.torch._internals import is_traced
+from keepbit.torch._launch import Launcher, Named, Operands, Results
+
+
+class Gradient(NamedTuple):
+    """Backward as one call. It takes what was saved by name, and the gradient of the first result."""
+
+    operator: Any
+    options: Any
+    incoming: str  # the operand that takes that gradient
+    found: dict[str, str]  # for each forward operand's gradient: a result of the call, or else `incoming`
+    renamed: dict[str, str] | None = None  # saved tensors that the call knows by another name
+
+    def operand_names(self, saved: Iterable[str]) -> list[str]:
+        """For the gradient, and then for each saved tensor."""
+        return [self.incoming, *((self.renamed or {}).get(name, name) for name in saved)]
+
+    def run(self, saved: Named, grads: Named) -> Named:
+        (dy,) = grads.values()
+        operands = dict(zip(self.operand_names(saved), (dy, *saved.values()), strict=True))
+        known = operands | _named(self.operator.kernel.results, self.operator(self.options, **operands))
+        return {name: known.get(source) for name, source in self.found.items()}
 
 
 class Step:
@@ -22,14 +46,46 @@ class Step:
         may_have_tangents: bool = False,
     ) -> None:
         self.operator, self.options, self.needs = operator, options, needs
-        self.may_have_tangents = may_have_tangents
         own_options, self.saved = operator.saves(options, needs) if needs else (options, ())
         self.launcher = launcher_for(own_options)
-        results = operator.kernel.results
-        self.saved_places = [(*operator.operands, *results).index(name) for name in self.saved]
-        # Bits that are made only for backward are no result of the call.
-        self.unasked = results.index("bits") if own_options != options else len(results)
+        results, count = operator.kernel.results, len(operator.operands)
+        self.pick_saved = picker([(*operator.operands, *results).index(name) for name in self.saved])
+        # Bits that are made only for backward are no result of the node, and nor are absent ones.
+        has_bits = getattr(getattr(options, "dropout", options), "with_bits", False)
+        self.results = tuple(name for name in results if name != "bits" or has_bits or len(results) == 1)
+        self.pick_results = picker(range(count, count + len(self.results)))
         self.constant_places = [results.index(name) for name in operator.constant_results if name != "bits"]
+        self.may_have_tangents = may_have_tangents
+        self.is_plain = not (may_have_tangents or operator.remakes_results or "seed" in self.saved)
+        self.expected: list[Any] = []  # the types and shapes of what is saved, and then of the results
+        self.repeated: _Repeated | None = None
+
+
+class _Repeated(NamedTuple):
+    """A backward that has been checked and prepared. Its values are the gradient, and then what was saved."""
+
+    guards: Guards
+    launcher: Launcher
+    pick_operands: Callable[[Operands], Operands]
+    pick_gradients: Callable[[Operands], Operands]  # from the values, and then the launcher's results
+
+
+def _prepare_backward(step: Step, values: Operands) -> _Repeated | None:
+    gradient = step.operator.gradient(step.options, step.needs)
+    if gradient is None or not step.is_plain:
+        return None
+    names = [*gradient.operand_names(step.saved), None]
+    pick_operands = picker(
+        [names.index(name if name in names else None) for name in gradient.operator.operands]
+    )
+    launcher = gradient.operator.launcher(gradient.options, pick_operands(values))
+    sources = {name: at for at, name in enumerate((*names, *gradient.operator.kernel.results))}
+    found = [
+        gradient.found.get(name) if name in step.needs else None for name in (None, *step.operator.operands)
+    ]
+    return launcher and _Repeated(
+        guards_for(values), launcher, pick_operands, picker([sources[name] for name in found])
+    )
 
 
 class WriteWatch:
@@ -66,52 +122,67 @@ def _named(names: Iterable[str], values: Iterable[Any]) -> Named:
     return {name: value for name, value in zip(names, values, strict=False) if value is not None}
 
 
+def _save_the_rest(ctx: Any, step: Step, operands: Operands, results: Results, saved: list[Any]) -> list[Any]:
+    """For a step with a seed, a watched result or tangents. Returns what `save_for_backward` is to get."""
+    ctx.number = None if isinstance(operands[-1], Tensor) else operands[-1]
+    saved, ctx.watch = [each if isinstance(each, Tensor) else None for each in saved], None
+    if step.operator.remakes_results and saved:
+        # Autograd would refuse a write to the result, or miss it under a checkpoint. `.data` it ignores.
+        ctx.watch, saved[len(operands)] = WriteWatch(results[0]), results[0].data
+    for place in step.constant_places:
+        ctx.mark_non_differentiable(results[place])
+    if step.may_have_tangents:
+        ctx.save_for_forward(*(each if isinstance(each, Tensor) else None for each in operands + results))
+    ctx.expected = types_and_shapes((*saved, *results))
+    return saved
+
+
+def _restore_the_rest(ctx: Any, step: Step, saved: Named) -> Named:
+    rest = _named(["seed"], [ctx.number]) if "seed" in step.saved else {}
+    if ctx.watch is not None and ctx.watch.has_seen_a_write():
+        with torch.no_grad():
+            rest |= _named(step.operator.kernel.results, step.operator(step.options, **saved, **rest))
+    return rest
+
+
 class Recorded(_internals.OneLevelFunction):
     @staticmethod
     def forward(ctx: Any, step: Step, *operands: Any) -> Any:
-        results = step.launcher(operands)
-        values = operands + results
-        saved = [values[place] for place in step.saved_places]
-        ctx.step, ctx.number, ctx.watch = step, None, None
-        if "seed" in step.saved and not isinstance(operands[-1], Tensor):
-            ctx.number, saved[step.saved.index("seed")] = operands[-1], None
-        if step.operator.remakes_results and saved:
-            # Autograd would refuse a write to the result, or miss it under a checkpoint. `.data` it ignores.
-            ctx.watch, saved[len(operands)] = WriteWatch(results[0]), results[0].data
+        values = operands + step.launcher(operands)
+        saved, results = step.pick_saved(values), step.pick_results(values)
+        ctx.step = step
+        if not step.is_plain:
+            saved = _save_the_rest(ctx, step, operands, results, list(saved))
         ctx.save_for_backward(*saved)
-        results = results[: step.unasked] + (None,) * (len(results) - step.unasked)
-        ctx.expected = types_and_shapes((*saved, *results))
         ctx.set_materialize_grads(False)
-        for place in step.constant_places:
-            ctx.mark_non_differentiable(results[place])
-        if step.may_have_tangents:
-            ctx.seed = None if isinstance(operands[-1], Tensor) else operands[-1]
-            ctx.save_for_forward(*(each if isinstance(each, Tensor) else None for each in operands + results))
+        if not step.expected:
+            step.expected = types_and_shapes((*saved, *results))
         return results
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
         step: Step = ctx.step
-        operator = step.operator
-        found = {}
-        if named_grads := _named(operator.kernel.results, grads):
-            tensors = ctx.saved_tensors
-            check_unchanged(tensors, grads, ctx.expected)
-            saved = _named(step.saved, tensors)
-            if ctx.number is not None:
-                saved["seed"] = ctx.number
-            if ctx.watch is not None and ctx.watch.has_seen_a_write():
-                with torch.no_grad():
-                    saved |= _named(operator.kernel.results, operator(step.options, **saved))
-            found = operator.backward(step.options, step.needs, saved, named_grads)
+        if grads[0] is None and all(grad is None for grad in grads):
+            return (None,) * (1 + len(step.operator.operands))
+        tensors = ctx.saved_tensors
+        values, is_eager = (grads[0], *tensors, None), not (torch.is_grad_enabled() or is_traced())
+        if is_eager and (repeated := step.repeated) and all(map(call, repeated.guards, values)):
+            return repeated.pick_gradients(values + repeated.launcher(repeated.pick_operands(values)))
+        operator, saved = step.operator, _named(step.saved, tensors)
+        check_unchanged(tensors, grads, step.expected if step.is_plain else ctx.expected)
+        if is_eager:
+            step.repeated = _prepare_backward(step, values)
+        if not step.is_plain:
+            saved |= _restore_the_rest(ctx, step, saved)
+        found = operator.backward(step.options, step.needs, saved, _named(operator.kernel.results, grads))
         return None, *[found.get(name) if name in step.needs else None for name in operator.operands]
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
         operator, saved = ctx.step.operator, ctx.saved_tensors
-        operands = _named(operator.operands, saved) | _named(["seed"], [ctx.seed])
+        operands = _named(operator.operands, saved) | _named(["seed"], [ctx.number])
         results = _named(operator.kernel.results, saved[len(tangents) :])
         # PyTorch turns forward mode off here, which would make `jvp` of `jvp` zero.
         with _internals.forward_mode(True):
             found = operator.jvp(ctx.step.options, operands, results, _named(operator.operands, tangents))
-        return tuple(map(found.get, operator.kernel.results))
+        return tuple(map(found.get, ctx.step.results))

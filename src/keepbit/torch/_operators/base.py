@@ -17,12 +17,13 @@ from torch.autograd.forward_ad import unpack_dual
 
 from keepbit._contract.kernel import Kernel
 from keepbit.torch import _internals, _launch
-from keepbit.torch._internals import are_bare, autocast_state, is_bare_call
-from keepbit.torch._launch import Cache, Launcher, Named, Operands, Results, signature
-from keepbit.torch._operators.autograd import Recorded, Step
+from keepbit.torch._guards import GuardedCache, key_for
+from keepbit.torch._internals import are_bare, autocast_state, is_bare_call, is_traced
+from keepbit.torch._launch import Launcher, Named, Operands, Results
+from keepbit.torch._operators.autograd import Gradient, Recorded, Step
 from keepbit.torch._operators.batching import batched_call
 from keepbit.torch._operators.flops import teach_counters
-from keepbit.torch._operators.plain import exports_plainly
+from keepbit.torch._operators.plain import exports_plainly, pull_back
 from keepbit.torch._operators.schema import Schema
 from keepbit.torch._seeds import draw_on_host, resolve_seed
 
@@ -40,6 +41,7 @@ class _Checked(NamedTuple):
     launcher: Launcher
     p: float | None  # None for an operator that takes no seed
     draws_on_host: bool
+    autocast: Any  # its types, if it is on
 
 
 class Operator(ABC):
@@ -62,8 +64,9 @@ class Operator(ABC):
         self.operands = (*self.tensors, "seed") if "seed" in self.kernel.operands else self.tensors
         function: Any = type(type(self).__name__, (Recorded,), {})  # so that graph nodes carry the name
         self.apply = function.apply
-        self._launchers: Cache[Launcher] = Cache()
-        self._checked: Cache[_Checked] = Cache()
+        self._launchers: GuardedCache[Launcher] = GuardedCache()
+        self._checked: GuardedCache[_Checked] = GuardedCache()
+        self._unrecorded: GuardedCache[Launcher] = GuardedCache()
         for schema in self.schemas:
             _LIBRARY.define(schema.text, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
             schema.op = getattr(torch.ops.keepbit, schema.name).default
@@ -88,9 +91,15 @@ class Operator(ABC):
         """For the gradients of `needs`: the options to run with, and the operands and results to keep."""
         return options, self.operands
 
-    @abstractmethod
+    def gradient(self, options: Any, needs: Collection[str]) -> Gradient | None:
+        """Backward, where it is one call of an operator."""
+        return None
+
     def backward(self, options: Any, needs: Collection[str], saved: Named, grads: Named) -> Named:
         """The operands' gradients. Autograd sums and casts each to its operand's shape and type."""
+        if (gradient := self.gradient(options, needs)) is not None:
+            return gradient.run(saved, grads)
+        return pull_back(self.formula, options, needs, saved, grads)
 
     def jvp(self, options: Any, operands: Named, results: Named, tangents: Named) -> Named:
         """The results' tangents. `operands` are still dual."""
@@ -114,50 +123,63 @@ class Operator(ABC):
 
     # The eager route.
 
-    def repeat(self, settings: tuple[Any, ...], seed: Any = None, **tensors: Any) -> Any:
+    def repeat(self, tensors: Operands, settings: tuple[Any, ...], seed: Any = None) -> Any:
         """Run a public call that has passed its checks before, and return its results.
 
-        Otherwise return what to give `__call__` once it has passed them.
+        Otherwise return what to give `__call__` once it has passed them. `tensors` are in the schema's order.
         """
-        operands = tuple(map(tensors.get, self.tensors))
-        if not is_bare_call() or (layouts := signature(operands)) is None:
+        if is_traced():
             return None
         try:  # As bytes, 1, 1.0 and True are three keys, inside a tuple too.
-            key = marshal.dumps(settings, 2), seed is None, layouts, torch.is_grad_enabled(), autocast_state()
+            packed = marshal.dumps((settings, seed is None), 2)
         except ValueError:
             return None
-        if (checked := self._checked.get(key)) is None:
+        key = key_for(packed, tensors[0])
+        if (checked := self._checked.find(key, tensors)) is None:
             # marshal takes a NumPy number for its bare bytes.
-            return Unchecked(key, operands) if repr(marshal.loads(key[0])) == repr(settings) else None
-        launcher, p, draws_on_host = checked
+            return Unchecked(key, tensors) if repr(marshal.loads(packed)[0]) == repr(settings) else None
+        launcher, p, draws_on_host, autocast = checked
+        if autocast and autocast != autocast_state():
+            return Unchecked(key, tensors)
         if p is None:
-            return launcher(operands)
-        return launcher(
-            (*operands, draw_on_host() if draws_on_host else self.seed(seed, operands[0], p, None))
-        )
+            return launcher(tensors)
+        return launcher((*tensors, draw_on_host() if draws_on_host else self.seed(seed, tensors[0], p, None)))
 
     def __call__(self, options: Any, call: Unchecked | None = None, /, **named: Any) -> Results:
-        if is_bare_call():
-            operands = tuple(map(named.get, self.operands))
-            layouts, seed = signature(operands[: len(self.tensors)]), named.get("seed")
-            if layouts is not None and (not isinstance(seed, Tensor) or are_bare((seed,))):
-                key = options, layouts, torch.is_grad_enabled()
-                launcher = self._launchers.get(key) or self._launchers.keep(
-                    key, self._eager(options, operands)
-                )
-                if call is not None and all(a is b for a, b in zip(call.tensors, operands, strict=False)):
-                    self._checked.keep(call.key, self._remembered(launcher, options, seed))
-                return launcher(operands)
+        operands = tuple(map(named.get, self.operands))
+        if (launcher := self.launcher(options, operands)) is not None:
+            if call is not None and all(a is b for a, b in zip(call.tensors, operands, strict=False)):
+                self._checked.keep(call.key, call.tensors, self._remembered(launcher, options, operands[-1]))
+            return self._whole(launcher(operands))
         named = {name: value for name, value in named.items() if value is not None}
         if exports_plainly():
             return tuple(map(self.formula(options, **named).get, self.kernel.results))
         return self.dispatch(options, named)
 
+    def launcher(self, options: Any, operands: Operands) -> Launcher | None:
+        """None if the call must go through the dispatcher."""
+        tensors = operands[: len(self.tensors)]
+        if is_traced() or not are_bare(
+            [seed for seed in operands[len(tensors) :] if isinstance(seed, Tensor)]
+        ):
+            return None
+        key = key_for(options, tensors[0])
+        launcher = self._launchers.find(key, tensors)
+        if launcher is None and is_bare_call() and are_bare(tensors):
+            return self._launchers.keep(key, tensors, self._eager(options, operands))
+        return launcher
+
     def _remembered(self, launcher: Launcher, options: Any, seed: Any) -> _Checked:
         if "seed" not in self.operands:
-            return _Checked(launcher, None, False)
+            return _Checked(launcher, None, False, autocast_state())
         is_drawn_number = isinstance(seed, int) and not getattr(options, "dropout", options).seed_is_given
-        return _Checked(launcher, options.p, is_drawn_number and type(self).seed is Operator.seed)
+        return _Checked(
+            launcher, options.p, is_drawn_number and type(self).seed is Operator.seed, autocast_state()
+        )
+
+    def _whole(self, results: Results) -> Results:
+        """An autograd node leaves out a last result that is not wanted."""
+        return results + (None,) * (len(self.kernel.results) - len(results))
 
     def _needs(self, operands: Operands) -> frozenset[str]:
         pairs = zip(self.tensors, operands, strict=False) if torch.is_grad_enabled() else ()
@@ -199,11 +221,11 @@ class Operator(ABC):
 
     def _compute(self, options: Any, named: Named) -> Results:
         operands = tuple(map(named.get, self.operands))
-        layouts = signature(operands[: len(self.tensors)])
-        key = options, layouts, False
-        if layouts is None or (launcher := self._launchers.get(key)) is None:
-            launcher = self._launchers.keep(
-                key, self.prepare(options, {name: named.get(name) for name in self.operands})
+        tensors = operands[: len(self.tensors)]
+        key = key_for(options, tensors[0])
+        if (launcher := self._unrecorded.find(key, tensors)) is None:
+            launcher = self._unrecorded.keep(
+                key, tensors, self.prepare(options, dict(zip(self.operands, operands, strict=True)))
             )
         return launcher(operands)
 
@@ -221,7 +243,7 @@ class Operator(ABC):
         operands = tuple(map(named.get, self.operands))
         step = Step(self, options, self._needs(operands), lambda options: partial(run, options), True)
         with _internals.one_transform_level():
-            return self.apply(step, *operands)
+            return self._whole(self.apply(step, *operands))
 
     def _vmap_step(self, schema: Schema, info: Any, in_dims: Any, *arguments: Any) -> tuple[Any, Any]:
         options, operands = schema.unflatten(arguments)

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from keepbit import _formulas
 from keepbit._contract import dropout as contract
-from keepbit._contract.dropout import DropoutOptions
+from keepbit._contract.dropout import DropoutOptions, MaskOptions
 from keepbit.torch._internals import are_bare, is_bare_call
 from keepbit.torch._launch import Named, overwrite
-from keepbit.torch._operators.autograd import check_unchanged, types_and_shapes
+from keepbit.torch._operators.autograd import Gradient, check_unchanged, types_and_shapes
 from keepbit.torch._operators.base import Operator
-from keepbit.torch._operators.masks import DRAW, apply_bits, batched_draw, bool_mask, packed
+from keepbit.torch._operators.masks import APPLY_MASK, DRAW, apply_bits, batched_draw, bool_mask, packed
 from keepbit.torch._operators.plain import XP
 from keepbit.torch._operators.schema import Schema
 
@@ -44,10 +44,14 @@ class Dropout(Operator):
             return options, ()
         return options._replace(with_bits=True), ("bits",)
 
+    def gradient(self, options: DropoutOptions, needs: Collection[str]) -> Gradient | None:
+        if not self.saves(options, needs)[1]:
+            return None
+        given = MaskOptions(options.box.shape, options.p)
+        return Gradient(APPLY_MASK, given, "x", {"x": "out", "bias": "out", "residual": "x"})
+
     def backward(self, options: DropoutOptions, needs: Collection[str], saved: Named, grads: Named) -> Named:
-        dy = grads["out"]
-        dx = apply_bits(options, dy, saved["bits"]) if saved else dy
-        return {"x": dx, "bias": dx, "residual": dy}
+        return super().backward(options, needs, saved, grads) if saved else dict.fromkeys(needs, grads["out"])
 
     def jvp(self, options: DropoutOptions, operands: Named, results: Named, tangents: Named) -> Named:
         out = results["out"]

@@ -19,9 +19,10 @@ from keepbit._contract.linear import LinearOptions
 from keepbit.torch import _launch
 from keepbit.torch._internals import is_transformed
 from keepbit.torch._launch import Launcher, Named, Operands, Results
+from keepbit.torch._operators.autograd import Gradient
 from keepbit.torch._operators.base import Operator
 from keepbit.torch._operators.masks import BOX, apply_bits, batched_draw, bool_mask, packed
-from keepbit.torch._operators.plain import XP, pull_back, without_autocast
+from keepbit.torch._operators.plain import XP, without_autocast
 from keepbit.torch._operators.schema import Schema
 from keepbit.torch._tensors import DTYPES
 
@@ -118,6 +119,13 @@ class DropoutLinear(_Linear):
             return options, factors
         return options._replace(dropout=options.dropout._replace(with_bits=True)), (*factors, "bits")
 
+    def gradient(self, options: LinearOptions, needs: Collection[str]) -> Gradient | None:
+        return (
+            None
+            if "bias" in needs
+            else Gradient(DROPOUT_LINEAR_BACKWARD, options, "dy", {"x": "dx", "weight": "dweight"})
+        )
+
     def backward(self, options: LinearOptions, needs: Collection[str], saved: Named, grads: Named) -> Named:
         dy, found = grads["y"], {}
         if saved and (torch.is_grad_enabled() or is_transformed()):  # the products differentiate and batch
@@ -167,9 +175,6 @@ class DropoutLinearBackward(_Linear):
     def flops(self, options: LinearOptions, operands: Named) -> int:
         factors = (operands[name] for name in ("x", "weight") if name in operands)
         return sum(2 * operands["dy"].numel() * factor.shape[-1] for factor in factors)
-
-    def backward(self, options: LinearOptions, needs: Collection[str], saved: Named, grads: Named) -> Named:
-        return pull_back(self.formula, options, needs, saved, grads)
 
 
 DROPOUT_LINEAR = DropoutLinear()

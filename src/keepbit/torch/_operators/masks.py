@@ -11,6 +11,7 @@ from keepbit._contract import dropout as contract
 from keepbit._contract.bitmask import BitMask
 from keepbit._contract.dropout import DropoutOptions, MaskOptions
 from keepbit.torch._launch import Named
+from keepbit.torch._operators.autograd import Gradient
 from keepbit.torch._operators.base import Operator
 from keepbit.torch._operators.batching import shared_along_batch
 from keepbit.torch._operators.plain import XP, exports_plainly
@@ -65,9 +66,6 @@ class KeepMask(Operator):
     def batched(self, options: DropoutOptions, size: int) -> DropoutOptions:
         return batched_draw(options)
 
-    def backward(self, options: DropoutOptions, needs: Collection[str], saved: Named, grads: Named) -> Named:
-        return {}
-
 
 class ApplyMask(Operator):
     """It is linear and its own transpose, so it is its own derivative in both modes."""
@@ -88,8 +86,8 @@ class ApplyMask(Operator):
     def saves(self, options: MaskOptions, needs: Collection[str]) -> tuple[Any, tuple[str, ...]]:
         return options, ("bits",)
 
-    def backward(self, options: MaskOptions, needs: Collection[str], saved: Named, grads: Named) -> Named:
-        return {"x": self(options, x=grads["out"], **saved)[0]}
+    def gradient(self, options: MaskOptions, needs: Collection[str]) -> Gradient:
+        return Gradient(self, options, "x", {"x": "out"})
 
     def jvp(self, options: MaskOptions, operands: Named, results: Named, tangents: Named) -> Named:
         return {"out": self(options, x=tangents["x"], bits=operands["bits"])[0]}

@@ -7,8 +7,9 @@ from keepbit import _formulas
 from keepbit._contract import softmax as contract
 from keepbit._contract.softmax import SoftmaxOptions
 from keepbit.torch._launch import Named
+from keepbit.torch._operators.autograd import Gradient
 from keepbit.torch._operators.base import Operator
-from keepbit.torch._operators.plain import XP, pull_back
+from keepbit.torch._operators.plain import XP
 from keepbit.torch._operators.schema import Schema
 
 _OPTIONS = (
@@ -37,12 +38,19 @@ class MaskedSoftmax(_AlongRows):
     def saves(self, options: SoftmaxOptions, needs: Collection[str]) -> tuple[Any, tuple[str, ...]]:
         return options, ("out",)
 
+    def gradient(self, options: SoftmaxOptions, needs: Collection[str]) -> Gradient | None:
+        return (
+            None
+            if "bias" in needs
+            else Gradient(MASKED_SOFTMAX_BACKWARD, options, "dy", {"x": "out"}, {"out": "y"})
+        )
+
     def backward(self, options: SoftmaxOptions, needs: Collection[str], saved: Named, grads: Named) -> Named:
-        dy, y = grads["out"], saved["out"]
-        found = {"x": MASKED_SOFTMAX_BACKWARD(options, dy=dy, y=y)[0]} if "x" in needs else {}
+        found = super().backward(options, ["x"], saved, grads) if "x" in needs else {}
         if "bias" not in needs:
             return found
         # The bias may be wider than `y`, and its gradient a long sum, so its terms are not narrowed.
+        dy, y = grads["out"], saved["out"]
         compute = XP.compute_type(y)
         if found and y.dtype == compute and options.scale == 1.0:
             return found | {"bias": found["x"]}
@@ -66,9 +74,6 @@ class MaskedSoftmaxBackward(_AlongRows):
 
     def formula(self, options: SoftmaxOptions, **operands: Any) -> Named:
         return {"out": _formulas.softmax_backward(XP, options, **operands)}
-
-    def backward(self, options: SoftmaxOptions, needs: Collection[str], saved: Named, grads: Named) -> Named:
-        return pull_back(self.formula, options, needs, saved, grads)
 
 
 MASKED_SOFTMAX = MaskedSoftmax()
