@@ -1,5 +1,6 @@
 """The two back ends, behind one function: bind a kernel to the layouts of its tensors."""
 
+import ctypes
 import functools
 import importlib
 import operator
@@ -47,16 +48,14 @@ def _bind_on_cpu(kernel: Kernel, options: Any, places: Places, examples: Sequenc
     sources = {name: at for at, name in enumerate((*call._fields, "seed", *arrays))}
     fields, tensors = picker([sources[name] for name in call._fields]), picker(list(arrays.values()))
     pack, run, data_ptr = records.head(type(call)).pack, native_runner(), Tensor.data_ptr
-    constants, seed_place, alone = (
-        tuple(call),
-        places.get("seed"),
-        program.is_one_chunk and framework_team(1, 0),
-    )
+    constants, seed_place = tuple(call), places.get("seed")
+    alone = program.is_one_chunk and framework_team(1, 0)
+    routine, plan = ctypes.c_void_p(program.kernel), program.plan
 
     def bound(values: Sequence[Any]) -> None:
         seed = 0 if seed_place is None else int(values[seed_place] or 0) % 2**64
         packed = pack(*fields((*constants, seed, *map(data_ptr, tensors(values)))))
-        if lacking := run(program.kernel, program.plan, packed, alone or framework_team(threads, OPENMP)):
+        if lacking := run(routine, plan, packed, alone or framework_team(threads, OPENMP)):
             raise scratch_error(lacking)
 
     return bound

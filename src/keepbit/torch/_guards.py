@@ -41,7 +41,11 @@ class GuardedCache(Generic[_Value]):
         self._entries: dict[Hashable, list[tuple[Guards, _Value]]] = {}
 
     def find(self, key: Hashable, tensors: Sequence[Any]) -> _Value | None:
-        for guards, value in self._entries.get(key, ()):
+        try:
+            alike = self._entries.get(key, ())
+        except TypeError:  # a symbolic size
+            return None
+        for guards, value in alike:
             if all(map(operator.call, guards, tensors)):
                 return value
         return None
