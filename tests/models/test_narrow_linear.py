@@ -125,3 +125,12 @@ def test_a_hook_may_give_the_saved_tensors_other_strides():
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, spread):
         actual = step(fused, *tensors)
     assert_same(actual, step(unfused, *tensors))
+
+
+def test_the_kernels_serve_a_compiled_call():
+    torch.compiler.reset()
+    compiled, tensors = torch.compile(fused, backend="aot_eager", fullgraph=True), whole_numbers()
+    assert_same(step(compiled, *tensors), step(unfused, *tensors))
+    with torch.profiler.profile() as profile:
+        step(compiled, *tensors)
+    assert not any(event.name == "aten::mm" for event in profile.events())

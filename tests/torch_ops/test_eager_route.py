@@ -1,0 +1,84 @@
+"""A call that has passed its checks is not checked again, so nothing that it differs in may go unseen."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import keepbit.torch as kt
+from keepbit.torch._operators.dropout import DROPOUT
+from tests import reference
+from tests.torch_ops.calls import assert_same, each, with_gradients
+
+
+@each()
+def test_a_repeated_call_gives_the_first_ones_result_and_gradients(call):
+    first, *later = (with_gradients(call.bound(), call.inputs(7)) for _ in range(3))
+    assert_same(later, [first, first])
+
+
+def test_a_repeated_call_is_not_checked_or_prepared_again(monkeypatch):
+    x = torch.ones(11, 13, requires_grad=True)
+    kt.dropout(x, 0.3)
+    monkeypatch.setattr(DROPOUT, "prepare", None)
+    monkeypatch.setattr("keepbit.torch._dropout.check_mask_box", None)
+    assert not torch.equal(kt.dropout(x, 0.3), kt.dropout(x, 0.3))
+
+
+@pytest.mark.parametrize(
+    ("good", "bad"),
+    [
+        ({"axis": 1}, {"axis": True}),
+        ({"axis": np.int64(0)}, {"axis": np.float64(0)}),
+        ({"window": (1, 2)}, {"window": (1.0, 2)}),
+        ({"where": torch.ones(4, dtype=torch.bool)}, {"where": torch.ones(4)}),
+    ],
+)
+def test_a_bad_argument_is_refused_after_an_equal_good_one(good, bad):
+    kt.masked_softmax(torch.ones(4, 4), **good)
+    with pytest.raises(TypeError):
+        kt.masked_softmax(torch.ones(4, 4), **bad)
+
+
+def test_a_bad_seed_is_refused_after_a_good_one():
+    kt.dropout(torch.ones(9), 0.5, seed=1)
+    with pytest.raises(ValueError, match="seed is"):
+        kt.dropout(torch.ones(9), 0.5, seed=2**64)
+
+
+def test_tensors_of_one_shape_each_get_their_own_result():
+    x = torch.arange(64.0).view(8, 8)
+    for seed, alike in enumerate(
+        [x, x.T, x.double(), x[:1].expand(8, 8), torch._neg_view(x), x.repeat(2, 1)[8:]] * 2
+    ):
+        expected = reference.dropout(alike.resolve_neg().numpy(), 0.5, seed=seed)
+        assert np.array_equal(kt.dropout(alike, 0.5, seed=seed), expected)
+
+
+def test_gradients_of_other_layouts_each_get_their_own_result():
+    x = torch.ones(8, 8, requires_grad=True)
+    y, dy = kt.dropout(x, 0.5), torch.arange(64.0).view(8, 8)
+    for alike in (dy, dy, dy.T, dy[:1].expand(8, 8), torch._neg_view(dy)):
+        assert torch.equal(torch.autograd.grad(y, x, alike, retain_graph=True)[0], y * alike)
+
+
+def test_each_mode_is_seen_after_a_plain_call():
+    q = torch.ones(1, 2, 4, 8, requires_grad=True)
+    assert kt.attention(q, q, q).requires_grad
+    with torch.no_grad():
+        assert not kt.attention(q, q, q).requires_grad
+    with FlopCounterMode(display=False) as counter:
+        kt.attention(q, q, q)
+    assert counter.get_total_flops() > 0
+    half = q.detach().bfloat16()
+    for dtype in (torch.bfloat16, torch.float16):
+        with torch.autocast("cpu", dtype):
+            assert kt.attention(q, q, q).dtype == kt.attention(half, half, half).dtype == dtype
+
+
+def test_storage_that_is_freed_after_a_first_call_is_refused():
+    x = torch.ones(64)
+    kt.dropout(x, 0.5)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="storage"):
+        kt.dropout(x, 0.5)
