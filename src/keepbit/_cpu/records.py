@@ -30,7 +30,7 @@ def size_of(record: type) -> int:
 
 
 @functools.cache
-def head(record: type) -> struct.Struct:
+def head(record: Any) -> struct.Struct:
     return struct.Struct("=" + "".join(_NUMBERS.get(kind, "q") for kind in field_types(record).values()))
 
 

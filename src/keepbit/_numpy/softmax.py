@@ -24,11 +24,11 @@ def as_lengths(lengths: Any) -> Array | None:
     return as_optional_input("lengths", fitted_lengths(lengths))
 
 
-def _forward(log: bool, x: Any, where: Any, lengths: Any, bias: Any, out: Any, *settings: Any) -> Array:
+def _forward(x: Any, where: Any, lengths: Any, bias: Any, out: Any, *settings: Any) -> Array:
     x, where, bias = as_input("x", x), as_optional_input("where", where), as_optional_input("bias", bias)
     lengths = as_lengths(lengths)
     options = check_softmax(
-        info(x), optional_info(where), optional_info(lengths), optional_info(bias), *settings, log=log
+        info(x), optional_info(where), optional_info(lengths), optional_info(bias), *settings
     )
     check_out(out, info(x))
     lengths = aligned_lengths(lengths, x.ndim, options.axis)
@@ -66,7 +66,7 @@ def masked_softmax(
         temperature: Finite and above 0.
         out: Where to write the result. It may be `x`.
     """
-    return _forward(False, x, where, lengths, bias, out, axis, causal, window, scale, temperature)
+    return _forward(x, where, lengths, bias, out, axis, causal, window, scale, temperature, False)
 
 
 def masked_log_softmax(
@@ -83,12 +83,12 @@ def masked_log_softmax(
     out: Array | None = None,
 ) -> Array:
     """The logarithm of `masked_softmax`, with the same arguments. A hidden element gives -inf."""
-    return _forward(True, x, where, lengths, bias, out, axis, causal, window, scale, temperature)
+    return _forward(x, where, lengths, bias, out, axis, causal, window, scale, temperature, True)
 
 
-def _backward(log: bool, dy: Any, y: Any, out: Any, accumulate: Any, *settings: Any) -> Array:
+def _backward(dy: Any, y: Any, out: Any, accumulate: Any, *settings: Any) -> Array:
     dy, y = as_input("dy", dy), as_input("y", y)
-    options = check_softmax_backward(info(dy), info(y), *settings, log=log)
+    options = check_softmax_backward(info(dy), info(y), *settings)
     accumulate = check_flag("accumulate", accumulate)
     check_accumulate(accumulate, out is not None)
     check_out(out, info(y))
@@ -110,7 +110,7 @@ def masked_softmax_backward(
     Where `y` is 0, `dy` is ignored and the gradient is 0, so no mask is needed. `axis`, `scale` and
     `temperature` are the forward call's. `out` may be `dy` or `y`, and `accumulate=True` adds to it.
     """
-    return _backward(False, dy, y, out, accumulate, axis, scale, temperature)
+    return _backward(dy, y, out, accumulate, axis, scale, temperature, False)
 
 
 def masked_log_softmax_backward(
@@ -124,4 +124,4 @@ def masked_log_softmax_backward(
     accumulate: bool = False,
 ) -> Array:
     """As `masked_softmax_backward`, for `masked_log_softmax`. Where `y` is -inf, the gradient is 0."""
-    return _backward(True, dy, y, out, accumulate, axis, scale, temperature)
+    return _backward(dy, y, out, accumulate, axis, scale, temperature, True)

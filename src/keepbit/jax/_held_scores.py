@@ -82,7 +82,7 @@ class HeldScores:
 
     def weights(self) -> jax.Array:
         """Before dropout, as Flax sows them."""
-        softmax = Softmax(SoftmaxOptions(-1, self._options.scale, 1.0, self._options.band), log=False)
+        softmax = Softmax(SoftmaxOptions(-1, self._options.scale, 1.0, self._options.band))
         return run(softmax, {"x": self._scores} | self._masks)[0]
 
     @standard_promotion()

@@ -48,10 +48,10 @@ def launch(kernel: Kernel, options: Any, operands: Operands, heads_last: Collect
         return {name: x.swapaxes(-2, -3) if name in heads_last else x for name, x in arrays.items()}
 
     infos = {name: ArrayInfo(x.shape, x.dtype.name) for name, x in operands.items() if name not in _NUMBERS}
-    results = kernel.describe(options, **infos)
+    results = {name: ArrayInfo(x.shape, x.dtype) for name, x in kernel.describe(options, **infos).items()}
     layouts = {
-        name: Strided(dtype, shape, stored(name, contiguous(dtype, stored(name, shape)).strides))
-        for name, (shape, dtype, *_) in (*infos.items(), *results.items())
+        name: Strided(x.dtype, x.shape, stored(name, contiguous(x.dtype, stored(name, x.shape)).strides))
+        for name, x in (infos | results).items()
     }
     types = {name: ArrayInfo(stored(name, result.shape), result.dtype) for name, result in results.items()}
     arrays = custom_call(prepare(kernel, options, get_num_threads(), layouts), swapped(operands), types)

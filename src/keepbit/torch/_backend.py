@@ -47,7 +47,7 @@ def _bind_on_cpu(kernel: Kernel, options: Any, places: Places, examples: Sequenc
     # The call's fields, picked from its own values, then the seed, then the addresses.
     sources = {name: at for at, name in enumerate((*call._fields, "seed", *arrays))}
     fields, tensors = picker([sources[name] for name in call._fields]), picker(list(arrays.values()))
-    pack, run, data_ptr = records.head(type(call)).pack, native_runner(), Tensor.data_ptr
+    pack, run, data_ptr = records.head(call.__class__).pack, native_runner(), Tensor.data_ptr
     constants, seed_place = tuple(call), places.get("seed")
     alone = program.is_one_chunk and framework_team(1, 0)
     routine, plan = ctypes.c_void_p(program.kernel), program.plan

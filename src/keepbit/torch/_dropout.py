@@ -165,6 +165,7 @@ def drop(
     **addends: Any,
 ) -> Any:
     """A checked call's result, with its `BitMask` if the options ask for that."""
+    bits: Tensor | None
     if options.p == 0.0 and not addends:
         y, bits = input, draw_bits(options, input, None)
     elif inplace:

@@ -25,7 +25,8 @@ TRACER_TYPES = (FakeTensor, FunctionalTensor)
 
 NATIVE_LIBRARY = torch._C.__file__  # it links PyTorch's OpenMP
 
-empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # a quarter of `torch.empty`'s cost
+_guards: Any = torch._C._dynamo.guards
+empty_on_cpu = _guards._empty_strided_cpu  # a quarter of `torch.empty`'s cost
 forward_mode = forward_ad._set_fwd_grad_enabled
 forward_mode_is_enabled = torch._C._is_fwd_grad_enabled
 checkpoints_are_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
@@ -92,9 +93,7 @@ def is_traced() -> bool:
 
 def signature_check(tensor: Tensor) -> Callable[[Any], bool]:
     """The compiler's check of class, type, device, layout, `requires_grad` and the dispatcher's state."""
-    return torch._C._dynamo.guards.TensorGuards(
-        tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None
-    ).check
+    return _guards.TensorGuards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def are_bare(tensors: Sequence[Tensor | None]) -> bool:

@@ -28,6 +28,7 @@ _OPTIONS = (
 
 
 class _OverScores(Operator):
+    has_products = True
     products: tuple[int, int]  # how many are like `q @ k.mT`, and how many like `weights @ v`
 
     def batched(self, options: AttentionOptions, size: int) -> AttentionOptions:
@@ -48,7 +49,7 @@ class Attention(_OverScores):
         ),
     )
     constant_results = ("stats",)
-    remakes_results = True
+    remakes_results = saves_seed = True
     products = (1, 1)
 
     def seed(self, seed: Any, like: Tensor, p: float, shard: Any) -> Tensor | int | None:

@@ -46,12 +46,13 @@ class Step:
         may_have_tangents: bool = False,
     ) -> None:
         self.operator, self.options, self.needs = operator, options, needs
+        self.saved: tuple[str, ...]
         own_options, self.saved = operator.saves(options, needs) if needs else (options, ())
         self.launcher = launcher_for(own_options)
         results, count = operator.kernel.results, len(operator.operands)
         self.pick_saved = picker([(*operator.operands, *results).index(name) for name in self.saved])
-        # Bits that are made only for backward are no result of the node, and nor are absent ones.
-        has_bits = getattr(getattr(options, "dropout", options), "with_bits", False)
+        # Bits are a result of the node only if the caller asked for them.
+        has_bits = getattr(options, "with_bits", False)
         self.results = tuple(name for name in results if name != "bits" or has_bits or len(results) == 1)
         self.pick_results = picker(range(count, count + len(self.results)))
         self.constant_places = [results.index(name) for name in operator.constant_results if name != "bits"]

@@ -1,14 +1,12 @@
-"""One description of an operator, and the two routes by which a call reaches its kernel.
+"""One description of an operator, and the eager route to its kernel.
 
-The eager route serves plain calls, from a cache of prepared launchers. Every other call goes through
-`torch.ops.keepbit`, where compile, export, `torch.func`, forward mode, dispatch modes and subclasses see it
-as they see a built-in operator.
+That route serves plain calls, from a cache of prepared launchers. Compile, export, `torch.func`, forward
+mode, dispatch modes and subclasses need to see the call, and so get the route through the dispatcher.
 """
 
 import marshal
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,18 +14,15 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from keepbit._contract.kernel import Kernel
-from keepbit.torch import _internals, _launch
+from keepbit.torch import _launch
 from keepbit.torch._guards import GuardedCache, key_for
 from keepbit.torch._internals import are_bare, autocast_state, is_bare_call, is_traced
 from keepbit.torch._launch import Launcher, Named, Operands, Results
 from keepbit.torch._operators.autograd import Gradient, Recorded, Step
-from keepbit.torch._operators.batching import batched_call
-from keepbit.torch._operators.flops import teach_counters
+from keepbit.torch._operators.dispatcher import DispatcherRoute
 from keepbit.torch._operators.plain import exports_plainly, pull_back
 from keepbit.torch._operators.schema import Schema
 from keepbit.torch._seeds import draw_on_host, resolve_seed
-
-_LIBRARY = torch.library.Library("keepbit", "DEF")
 
 
 class Unchecked(NamedTuple):
@@ -40,7 +35,6 @@ class Unchecked(NamedTuple):
 class _Checked(NamedTuple):
     launcher: Launcher
     p: float | None  # None for an operator that takes no seed
-    draws_on_host: bool
     autocast: Any  # its types, if it is on
 
 
@@ -58,6 +52,8 @@ class Operator(ABC):
     unbatched_results: tuple[str, ...] = ()
     # It saves its operands and its first result, which backward makes again if that was overwritten.
     remakes_results = False
+    has_products = False  # then its `flops(options, operands)` counts them for `FlopCounterMode`
+    saves_seed = False  # backward draws the mask again
 
     def __init__(self) -> None:
         self.tensors = tuple(name for name in self.schemas[0].tensors if name != "seed")
@@ -66,16 +62,7 @@ class Operator(ABC):
         self.apply = function.apply
         self._launchers: GuardedCache[Launcher] = GuardedCache()
         self._checked: GuardedCache[_Checked] = GuardedCache()
-        self._unrecorded: GuardedCache[Launcher] = GuardedCache()
-        for schema in self.schemas:
-            _LIBRARY.define(schema.text, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
-            schema.op = getattr(torch.ops.keepbit, schema.name).default
-            _LIBRARY.impl(
-                schema.name, partial(self._flat, schema, self._compute), "CompositeExplicitAutograd"
-            )
-            _LIBRARY.impl(schema.name, partial(self._flat, schema, self._autograd_step), "Autograd")
-            torch.library.register_fake(schema.op, partial(self._flat, schema, self._allocate), lib=_LIBRARY)
-            torch.library.register_vmap(schema.op, partial(self._vmap_step, schema), lib=_LIBRARY)
+        self.dispatcher = DispatcherRoute(self)
 
     # What an operator says of itself.
 
@@ -110,10 +97,6 @@ class Operator(ABC):
         """`operands` are in order, with None for those that are absent."""
         return _launch.prepare(self.kernel, options, operands)
 
-    def flops(self, options: Any, operands: Named) -> int:
-        """Those of its matrix products, which are all that `FlopCounterMode` counts."""
-        return 0
-
     def schema_for(self, options: Any) -> Schema:
         return self.schemas[0]
 
@@ -138,23 +121,26 @@ class Operator(ABC):
         if (checked := self._checked.find(key, tensors)) is None:
             # marshal takes a NumPy number for its bare bytes.
             return Unchecked(key, tensors) if repr(marshal.loads(packed)[0]) == repr(settings) else None
-        launcher, p, draws_on_host, autocast = checked
+        launcher, p, autocast = checked
         if autocast and autocast != autocast_state():
             return Unchecked(key, tensors)
         if p is None:
             return launcher(tensors)
-        return launcher((*tensors, draw_on_host() if draws_on_host else self.seed(seed, tensors[0], p, None)))
+        if seed is None and p > 0.0 and tensors[0].is_cpu and not self.saves_seed:
+            return launcher((*tensors, draw_on_host()))  # all that `self.seed` would do
+        return launcher((*tensors, self.seed(seed, tensors[0], p, None)))
 
     def __call__(self, options: Any, call: Unchecked | None = None, /, **named: Any) -> Results:
         operands = tuple(map(named.get, self.operands))
         if (launcher := self.launcher(options, operands)) is not None:
             if call is not None and all(a is b for a, b in zip(call.tensors, operands, strict=False)):
-                self._checked.keep(call.key, call.tensors, self._remembered(launcher, options, operands[-1]))
-            return self._whole(launcher(operands))
+                self._checked.keep(call.key, call.tensors, self._remembered(launcher, options))
+            return self.all_results(launcher(operands))
         named = {name: value for name, value in named.items() if value is not None}
-        if exports_plainly():
-            return tuple(map(self.formula(options, **named).get, self.kernel.results))
-        return self.dispatch(options, named)
+        return self.by_formula(options, named) if exports_plainly() else self.dispatcher.call(options, named)
+
+    def by_formula(self, options: Any, operands: Named) -> Results:
+        return tuple(map(self.formula(options, **operands).get, self.kernel.results))
 
     def launcher(self, options: Any, operands: Operands) -> Launcher | None:
         """None if the call must go through the dispatcher."""
@@ -169,89 +155,23 @@ class Operator(ABC):
             return self._launchers.keep(key, tensors, self._eager(options, operands))
         return launcher
 
-    def _remembered(self, launcher: Launcher, options: Any, seed: Any) -> _Checked:
-        if "seed" not in self.operands:
-            return _Checked(launcher, None, False, autocast_state())
-        is_drawn_number = isinstance(seed, int) and not getattr(options, "dropout", options).seed_is_given
-        return _Checked(
-            launcher, options.p, is_drawn_number and type(self).seed is Operator.seed, autocast_state()
-        )
+    def _remembered(self, launcher: Launcher, options: Any) -> _Checked:
+        return _Checked(launcher, options.p if "seed" in self.operands else None, autocast_state())
 
-    def _whole(self, results: Results) -> Results:
+    def all_results(self, results: Results) -> Results:
         """An autograd node leaves out a last result that is not wanted."""
         return results + (None,) * (len(self.kernel.results) - len(results))
 
-    def _needs(self, operands: Operands) -> frozenset[str]:
+    def needs(self, operands: Operands) -> frozenset[str]:
         pairs = zip(self.tensors, operands, strict=False) if torch.is_grad_enabled() else ()
         return frozenset(name for name, tensor in pairs if tensor is not None and tensor.requires_grad)
 
     def _eager(self, options: Any, operands: Operands) -> Launcher:
         named = dict(zip(self.operands, operands, strict=True))
-        if not (needs := self._needs(operands)):
+        if not (needs := self.needs(operands)):
             return self.prepare(options, named)
         step, apply = Step(self, options, needs, lambda options: self.prepare(options, named)), self.apply
         return lambda operands: apply(step, *operands)
-
-    # The route through the dispatcher.
-
-    def dispatch(self, options: Any, operands: Named) -> Results:
-        schema = self.schema_for(options)
-        if not torch.compiler.is_dynamo_compiling() and type(self).flops is not Operator.flops:
-            teach_counters(schema.op.overloadpacket, lambda *flat: self.flops(*schema.unflatten(flat)))
-        results = schema.op(*schema.flatten(options, operands))
-        results = results if schema.result_count > 1 else (results,)
-        wanted = _launch.describe(self.kernel, options, operands)
-        return tuple(results[at] if name in wanted else None for at, name in enumerate(self.kernel.results))
-
-    def _as_returned(self, schema: Schema, results: Results, operands: Named) -> Any:
-        """A schema has no absent result, so an empty one stands for it."""
-        first = operands[self.tensors[0]]
-        returned = [
-            first.new_empty(0, dtype=torch.uint8 if name == "bits" else None) if result is None else result
-            for name, result in zip(self.kernel.results[: schema.result_count], results, strict=False)
-        ]
-        return tuple(returned) if schema.result_count > 1 else returned[0]
-
-    def _flat(self, schema: Schema, method: Any, *arguments: Any) -> Any:
-        options, operands = schema.unflatten(arguments)
-        return self._as_returned(schema, method(options, operands), operands)
-
-    def _allocate(self, options: Any, operands: Named) -> Results:
-        return _launch.allocate(self.kernel, options, operands)
-
-    def _compute(self, options: Any, named: Named) -> Results:
-        operands = tuple(map(named.get, self.operands))
-        tensors = operands[: len(self.tensors)]
-        key = key_for(options, tensors[0])
-        if (launcher := self._unrecorded.find(key, tensors)) is None:
-            launcher = self._unrecorded.keep(
-                key, tensors, self.prepare(options, dict(zip(self.operands, operands, strict=True)))
-            )
-        return launcher(operands)
-
-    def _autograd_step(self, options: Any, named: Named) -> Results:
-        # `register_autograd` would silently give a zero tangent, and refuse `torch.func.grad`.
-        if exports_plainly():  # of a program that was exported before
-            return tuple(map(self.formula(options, **named).get, self.kernel.results))
-        modes = torch.is_grad_enabled(), _internals.forward_mode_is_enabled()
-
-        def run(options: Any, operands: Operands) -> Results:
-            with _internals.below_autograd(*modes):
-                pairs = zip(self.operands, operands, strict=True)
-                return self.dispatch(options, {name: value for name, value in pairs if value is not None})
-
-        operands = tuple(map(named.get, self.operands))
-        step = Step(self, options, self._needs(operands), lambda options: partial(run, options), True)
-        with _internals.one_transform_level():
-            return self._whole(self.apply(step, *operands))
-
-    def _vmap_step(self, schema: Schema, info: Any, in_dims: Any, *arguments: Any) -> tuple[Any, Any]:
-        options, operands = schema.unflatten(arguments)
-        dims = {name: dim for name, dim in zip(schema.tensors, in_dims, strict=False) if dim is not None}
-        results, unbatched = batched_call(self, options, operands, dims, info.batch_size)
-        pairs = zip(self.kernel.results[: schema.result_count], results, strict=False)
-        out_dims = tuple(None if result is None or name in unbatched else 0 for name, result in pairs)
-        return self._as_returned(schema, results, operands), out_dims if len(out_dims) > 1 else out_dims[0]
 
 
 def _tangent(dual: Tensor) -> Tensor:

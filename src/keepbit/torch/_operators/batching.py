@@ -26,7 +26,7 @@ def batched_call(
         name: value if name in operator.unbatchable else _batch_first(value, dims.get(name), size, rank)
         for name, value in operands.items()
     }
-    return operator.dispatch(operator.batched(options, size), folded), operator.unbatched_results
+    return operator.dispatcher.call(operator.batched(options, size), folded), operator.unbatched_results
 
 
 def _batch_first(tensor: Tensor, dim: int | None, size: int, rank: int) -> Tensor:
@@ -44,7 +44,7 @@ def _one_by_one(operator: Any, options: Any, operands: Named, dims: Mapping[str,
 
     columns = [examples(value, dims.get(name)) for name, value in operands.items()]
     results = [
-        operator.dispatch(options, dict(zip(operands, example, strict=True)))
+        operator.dispatcher.call(options, dict(zip(operands, example, strict=True)))
         for example in zip(*columns, strict=True)
     ]
     return tuple(

@@ -59,6 +59,8 @@ def _gradients(options: LinearOptions, operands: Named, mask: Callable[[Tensor, 
 class _Linear(Operator):
     """The kernels take `x` in the weight's type."""
 
+    has_products = True
+
     def prepare(self, options: LinearOptions, operands: Named) -> Launcher:
         x, dtype, place = operands["x"], DTYPES[options.weight_type], self.operands.index("x")
         casts = x is not None and x.dtype != dtype

@@ -72,7 +72,7 @@ class Schema:
         operands = {
             name: each for name, each in zip(self.tensors, arguments, strict=False) if each is not None
         }
-        values = {(name,): value for name, value in self.implied.items()}
+        values: dict[Path, Any] = {(name,): value for name, value in self.implied.items()}
         # The dispatcher leaves out the last arguments if they are at their defaults.
         for path, value in zip(self.options, arguments[len(self.tensors) :], strict=False):
             if path is None:

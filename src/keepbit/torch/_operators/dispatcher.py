@@ -1,0 +1,103 @@
+"""The route through `torch.ops.keepbit`, where all of PyTorch's machinery sees a built-in operator."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from keepbit.torch import _internals, _launch
+from keepbit.torch._guards import GuardedCache, key_for
+from keepbit.torch._launch import Launcher, Named, Operands, Results
+from keepbit.torch._operators.autograd import Step
+from keepbit.torch._operators.batching import batched_call
+from keepbit.torch._operators.flops import teach_counters
+from keepbit.torch._operators.plain import exports_plainly
+from keepbit.torch._operators.schema import Schema
+
+_LIBRARY = torch.library.Library("keepbit", "DEF")
+
+
+class DispatcherRoute:
+    """Registers one `Operator`'s schemas, and answers the dispatcher's calls of them."""
+
+    def __init__(self, operator: Any) -> None:
+        self.operator = operator
+        self._unrecorded: GuardedCache[Launcher] = GuardedCache()
+        for schema in self.operator.schemas:
+            _LIBRARY.define(schema.text, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+            schema.op = getattr(torch.ops.keepbit, schema.name).default
+            _LIBRARY.impl(
+                schema.name, partial(self._flat, schema, self._compute), "CompositeExplicitAutograd"
+            )
+            _LIBRARY.impl(schema.name, partial(self._flat, schema, self._autograd_step), "Autograd")
+            torch.library.register_fake(schema.op, partial(self._flat, schema, self._allocate), lib=_LIBRARY)
+            torch.library.register_vmap(schema.op, partial(self._vmap_step, schema), lib=_LIBRARY)
+
+    def call(self, options: Any, operands: Named) -> Results:
+        schema = self.operator.schema_for(options)
+        if not torch.compiler.is_dynamo_compiling() and self.operator.has_products:
+            teach_counters(
+                schema.op.overloadpacket, lambda *flat: self.operator.flops(*schema.unflatten(flat))
+            )
+        results = schema.op(*schema.flatten(options, operands))
+        results = results if schema.result_count > 1 else (results,)
+        wanted = _launch.describe(self.operator.kernel, options, operands)
+        return tuple(
+            results[at] if name in wanted else None for at, name in enumerate(self.operator.kernel.results)
+        )
+
+    def _as_returned(self, schema: Schema, results: Results, operands: Named) -> Any:
+        """A schema has no absent result, so an empty one stands for it."""
+        first = operands[self.operator.tensors[0]]
+        returned = [
+            first.new_empty(0, dtype=torch.uint8 if name == "bits" else None) if result is None else result
+            for name, result in zip(
+                self.operator.kernel.results[: schema.result_count], results, strict=False
+            )
+        ]
+        return tuple(returned) if schema.result_count > 1 else returned[0]
+
+    def _flat(self, schema: Schema, method: Any, *arguments: Any) -> Any:
+        options, operands = schema.unflatten(arguments)
+        return self._as_returned(schema, method(options, operands), operands)
+
+    def _allocate(self, options: Any, operands: Named) -> Results:
+        return _launch.allocate(self.operator.kernel, options, operands)
+
+    def _compute(self, options: Any, named: Named) -> Results:
+        operands = tuple(map(named.get, self.operator.operands))
+        tensors = operands[: len(self.operator.tensors)]
+        key = key_for(options, tensors[0])
+        if (launcher := self._unrecorded.find(key, tensors)) is None:
+            launcher = self._unrecorded.keep(
+                key,
+                tensors,
+                self.operator.prepare(options, dict(zip(self.operator.operands, operands, strict=True))),
+            )
+        return launcher(operands)
+
+    def _autograd_step(self, options: Any, named: Named) -> Results:
+        # `register_autograd` would silently give a zero tangent, and refuse `torch.func.grad`.
+        if exports_plainly():  # of a program that was exported before
+            return self.operator.by_formula(options, named)
+        modes = torch.is_grad_enabled(), _internals.forward_mode_is_enabled()
+
+        def run(options: Any, operands: Operands) -> Results:
+            with _internals.below_autograd(*modes):
+                pairs = zip(self.operator.operands, operands, strict=True)
+                return self.call(options, {name: value for name, value in pairs if value is not None})
+
+        operands = tuple(map(named.get, self.operator.operands))
+        step = Step(
+            self.operator, options, self.operator.needs(operands), lambda options: partial(run, options), True
+        )
+        with _internals.one_transform_level():
+            return self.operator.all_results(self.operator.apply(step, *operands))
+
+    def _vmap_step(self, schema: Schema, info: Any, in_dims: Any, *arguments: Any) -> tuple[Any, Any]:
+        options, operands = schema.unflatten(arguments)
+        dims = {name: dim for name, dim in zip(schema.tensors, in_dims, strict=False) if dim is not None}
+        results, unbatched = batched_call(self.operator, options, operands, dims, info.batch_size)
+        pairs = zip(self.operator.kernel.results[: schema.result_count], results, strict=False)
+        out_dims = tuple(None if result is None or name in unbatched else 0 for name, result in pairs)
+        return self._as_returned(schema, results, operands), out_dims if len(out_dims) > 1 else out_dims[0]
