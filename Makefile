@@ -3,8 +3,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 GPU_PYTHON ?= python3
-VENV ?= .venv
 WORKERS ?= 2
+SEED ?= $(shell date +%s)
 BIN := $(VENV)/bin
 
 .PHONY: test stress compat compat-oldest compat-newest windows-check lock install-check demo bench lint format gpu-check
@@ -12,9 +12,10 @@ BIN := $(VENV)/bin
 test: $(VENV)/dev-installed
 	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
-# One at a time, since some measure time and memory.
+# One at a time, since some measure time and memory. The property tests run too, on fresh examples.
 stress: $(VENV)/dev-installed
-	$(BIN)/python -m pytest -m stress tests/stress $(ARGS)
+	$(BIN)/python -m pytest -m "stress or hypothesis" tests/stress tests/operators \
+		--hypothesis-profile=fresh --hypothesis-seed=$(SEED) $(ARGS)
 
 # The tests on the oldest versions that pyproject.toml declares, and on the newest. It downloads gigabytes.
 compat: compat-oldest compat-newest

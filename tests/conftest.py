@@ -26,6 +26,8 @@ if find_spec("hypothesis"):  # `make gpu-check` installs nothing
     settings.register_profile(
         "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
     )
+    # `make stress` chooses this one, with a new `--hypothesis-seed` each time.
+    settings.register_profile("fresh", settings.get_profile("seeded"), derandomize=False)
     settings.load_profile("seeded")
     # Hypothesis also draws constants from whichever modules a worker happens to have imported.
     mock.patch.object(
@@ -52,6 +54,13 @@ def pytest_pycollect_makemodule(module_path, parent):
     if module_path.parent.name in UNSUPPORTED:
         return UnsupportedModule.from_parent(parent, path=module_path)
     return None
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if seed := config.getoption("--hypothesis-seed", None):
+        terminalreporter.write_line(
+            f"The property tests' seed was {seed}. Repeat it: make stress SEED={seed}"
+        )
 
 
 def pytest_runtest_setup(item):

@@ -109,36 +109,48 @@ def check_softmax_backward(dx, dy, y, arguments, log=False, dbias=None):
         assert_within(dbias, expected, bound + unit(np.abs(expected), bias.dtype))
 
 
-def _check_like_plain(name, actual, exact, plain, inputs_dtype):
-    """At most twice the error of plain float32 arithmetic, plus the roundings it misses by luck."""
+def _check_like_plain(name, actual, exact, plain, conditioning, inputs_dtype, slack):
+    """At most twice the error of plain float32 arithmetic, plus the roundings it misses by luck.
+
+    Where a few large terms decide an element, luck is most of that error, and the conditioning is the bound.
+    """
     compute = np.dtype(reference.compute_type(inputs_dtype))
     plain_error = _row_max(np.abs(plain - exact), None)
     if compute == np.float64:
         plain_error = plain_error * 2 * 2.0**-29  # float64 has 29 more bits, and `exact` errs as much
     size = _row_max(np.abs(exact), None)
-    bound = 2 * plain_error + 8 * unit(np.maximum(size, 1), compute) + unit(np.abs(exact), actual.dtype)
+    usual = 2 * plain_error + 8 * unit(np.maximum(size, 1), compute)
+    arithmetic = np.maximum(usual, 4 * np.finfo(compute).eps * conditioning)
     try:
-        assert_within(actual, exact, bound)
+        assert_within(actual, exact, slack * arithmetic + unit(np.abs(exact), actual.dtype))
     except AssertionError as error:
         raise AssertionError(f"{name}: {error}") from None
 
 
-def check_attention(out, arguments):
-    """Judge the output. What dropout and the masks make 0 is exactly 0."""
+def check_attention(out, arguments, slack=1):
+    """Judge the output. What dropout and the masks make 0 is exactly 0.
+
+    `slack` widens the room for the arithmetic, but not for the last rounding.
+    """
     exact, dtype = reference.attention(**arguments), arguments["q"].dtype
     _assert_form(out, exact.shape, dtype)
-    _check_like_plain("out", out, exact, reference.attention(**arguments, compute=np.float32), dtype)
+    plain = reference.attention(**arguments, compute=np.float32)
+    (conditioning,) = reference.attention_conditioning(None, **arguments)
+    _check_like_plain("out", out, exact, plain, conditioning, dtype, slack)
     _refuse((exact == 0) & (out != 0), out, exact, "exact zeros")
 
 
-def check_attention_backward(gradients, dy, arguments):
+def check_attention_backward(gradients, dy, arguments, slack=1):
     """Judge `(dq, dk, dv)` or `(dq, dk, dv, dbias)`. Unseen keys get exactly 0."""
     exact = reference.attention_backward(dy, **arguments)
     plain = reference.attention_backward(dy, **arguments, compute=np.float32)
+    _, *conditioning = reference.attention_conditioning(dy, **arguments)
     assert len(gradients) >= 3
     for i, gradient in enumerate(gradients):
         name = ("q", "k", "v", "bias")[i]
         _assert_form(gradient, arguments[name].shape, arguments[name].dtype)
-        _check_like_plain(f"d{name}", gradient, exact[i], plain[i], arguments["q"].dtype)
+        _check_like_plain(
+            f"d{name}", gradient, exact[i], plain[i], conditioning[i], arguments["q"].dtype, slack
+        )
         unseen = ~np.isfinite(arguments[name]) & (exact[i] == 0)
         _refuse(unseen & (gradient != 0), gradient, exact[i], f"exact zeros in d{name}")

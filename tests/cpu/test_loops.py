@@ -7,9 +7,9 @@ import pytest
 
 from keepbit._cpu.simd.bridge import routine, traced
 from keepbit._cpu.simd.lanes import add_lanes, add_registers, convert, splat
-from keepbit._cpu.simd.loops import Variable, vector_steps, when
+from keepbit._cpu.simd.loops import Variable, count_up, either, vector_steps, when
 from keepbit._cpu.simd.memory import pointer
-from keepbit._cpu.simd.values import F32, I64, Pointer
+from keepbit._cpu.simd.values import F32, I64, Pointer, as_value
 from tests.cpu.native import as_function
 
 LANES = F32.lanes
@@ -53,3 +53,23 @@ def test_vector_steps_cover_every_length_and_no_more(is_padded):
         result = function(source.ctypes.data, destination[1:].ctypes.data, length, is_padded)
         assert destination.tolist() == [1, *2 * source[:covered], *[-1] * (source.size - covered)]
         assert result == length + is_padded * source[:covered].sum()
+
+
+@traced
+def _sum_with_odd_negated(start, end, stride):
+    total = Variable(as_value(0))
+    for number in count_up(start, end, stride):
+        for is_odd in either(number & 1 == 1):
+            total.value += -number if is_odd else number
+    return total.value
+
+
+@routine
+def _counting_entry(start, end, stride):
+    return _sum_with_odd_negated(start, end, stride)
+
+
+def test_count_up_follows_range_and_either_takes_one_side():
+    function = as_function(_counting_entry, [int] * 3)
+    for bounds in [(0, 0, 1), (5, 2, 1), (0, 7, 1), (-4, 12, 3), (2, 11, 3)]:
+        assert function(*bounds) == sum(-number if number & 1 else number for number in range(*bounds))

@@ -7,12 +7,12 @@ import pytest
 
 from keepbit._cpu import records
 from keepbit._cpu.dropout.launch import DropoutCall, drop_rule
-from keepbit._cpu.dropout.plan import StreamBuffers, stream_buffers
-from keepbit._cpu.philox import decide_words, no_errand, philox4x32_10
+from keepbit._cpu.philox import draw_words, philox4x32_10, stream_in
 from keepbit._cpu.simd.bridge import routine, traced
-from keepbit._cpu.simd.lanes import splat
+from keepbit._cpu.simd.lanes import lane, splat
 from keepbit._cpu.simd.memory import pointer, read, write
 from keepbit._cpu.simd.values import U32, U64
+from keepbit._cpu.stream import StreamBuffers, stream_buffers
 from tests.cpu.native import as_function
 
 WORDS = 100
@@ -20,9 +20,10 @@ WORDS = 100
 
 @traced
 def _encrypt(words):
-    counter, key = ([read(words, n).to(U64) for n in places] for places in (range(4), range(4, 6)))
+    counter = [splat(read(words, n), U64, 2) for n in range(4)]
+    key = [read(words, n).to(U64) for n in (4, 5)]
     for position, word in enumerate(philox4x32_10(counter, key)):
-        write(words, position, word)
+        write(words, position, lane(word, U64.lanes))
 
 
 @routine
@@ -44,28 +45,32 @@ def test_known_answers(counter_and_key, expected):
     assert " ".join(f"{word:08x}" for word in words[:4]) == expected
 
 
-@traced
-def _forced_planes(index, group, seed):
+def _forced_planes(index, groups, seed, interlude):
     """Planes that make the seed itself the random number of every element."""
-    return tuple(splat((seed << 4 * group + plane) >> 63, U32) for plane in range(4))
+    return [splat((seed << 4 * group + plane) >> 63, U32) for group in groups for plane in range(4)]
+
+
+@traced
+def _forced_stream(buffers, scratch):
+    return stream_in(buffers, scratch)._replace(planes=_forced_planes)
 
 
 @routine
-def _decide(words, call, buffers, scratch):
-    decide_words(pointer(U32, words), WORDS, call, buffers, scratch, no_errand, 0, _forced_planes)
+def _decide(call, buffers, scratch):
+    draw_words(_forced_stream(buffers, scratch), WORDS, call)
 
 
 @functools.cache
 def _compiled_decide():
-    return as_function(_decide, [int, DropoutCall, StreamBuffers, int])
+    return as_function(_decide, [DropoutCall, StreamBuffers, int])
 
 
 def _keeps(p, number):
     buffers, size = stream_buffers(WORDS)
-    words, scratch = np.full(2 * WORDS, 0x5A5A5A5A, np.uint32), np.zeros(size, np.uint8)
+    scratch = np.full(size, 0x5A, np.uint8)
     call = records.pack_flat(DropoutCall(*drop_rule(p), seed=number))
-    _compiled_decide()(words.ctypes.data, call, records.pack(buffers), scratch.ctypes.data)
-    (word,) = set(words[:WORDS].tolist())
+    _compiled_decide()(call, records.pack(buffers), scratch.ctypes.data)
+    (word,) = set(scratch[buffers.words :].view(np.uint32)[:WORDS].tolist())
     return {0: False, 2**32 - 1: True}[word]
 
 

@@ -1,7 +1,5 @@
 """Attention's values and gradients."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 import torch
@@ -44,15 +42,7 @@ def test_attention(front, case):
 @settings(max_examples=80)
 @given(attention_cases(), layouts)
 def test_any_mix_of_options(front, case, dy_layout):
-    arguments = case.arguments()
-    if case.recipe["q"].layout != "broadcast_last":
-        check(front, arguments, dy_layout)
-        return
-    # Equal columns round alike, so the plain error of one case is no yardstick: PyTorch often fails it.
-    # Their accuracy is pooled over many heads, in `test_the_error_is_at_most_twice_pytorchs`.
-    dense = {**arguments, **{name: arguments[name].copy() for name in "qkv"}}
-    for pair in zip(results(front, arguments, dy_layout), results(front, dense, dy_layout), strict=True):
-        assert_same_bits(*pair)
+    check(front, case.arguments(), dy_layout)
 
 
 @settings(max_examples=30)
@@ -274,19 +264,6 @@ def test_backward_keeps_the_inputs_the_output_the_seed_and_two_numbers_a_query()
     q, k, v = (torch.ones(2, 256, 8, requires_grad=True) for _ in range(3))
     saved = saved_bytes(lambda: keepbit.torch.attention(q, k, v, dropout_p=0.1))
     assert 3 * q.nbytes < saved <= 4 * q.nbytes + 2 * 256 * 2 * 4 + 8
-
-
-def test_the_scores_are_never_held(set_threads):
-    set_threads(2)
-    length = 4096
-    arguments = attention_case(length, length, heads=(2,), groups=(1,), sizes=(8, 8), **DROP).arguments()
-    arguments |= {"where": np.ones(length, bool), "bias": np.zeros(length, np.float32), "window": (64, 64)}
-    keepbit.attention_backward(arguments["q"], **arguments, return_dbias=True)  # compiles
-    tracemalloc.start()
-    keepbit.attention_backward(arguments["q"], **arguments, return_dbias=True)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert peak < length * length  # a byte for each score of one head
 
 
 def test_the_output_lies_in_memory_as_q_does():

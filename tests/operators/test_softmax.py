@@ -102,6 +102,17 @@ def test_a_visible_nan_spoils_its_rows_visible_elements_alone(front, rng, log, k
 
 
 @both_forms
+@pytest.mark.parametrize(("rows", "keys"), [(531, 17), (301, 130), (150, 300), (41, 1500), (7, 2100)])
+def test_no_row_depends_on_its_neighbours(rng, log, rows, keys):
+    # Several rows are under way at once, and a NaN or a large maximum changes how they are worked on.
+    x, where = rng.standard_normal((rows, keys), np.float32), rng.random((rows, keys)) < 0.8
+    x[2::37, 3], x[5::23], lengths = np.nan, x[5::23] + 1e4, rng.integers(0, 2 * keys, rows)
+    function = keepbit.masked_log_softmax if log else keepbit.masked_softmax
+    alone = [function(x[[row]], where[[row]], lengths=lengths[[row]]) for row in range(rows)]
+    assert_same_bits(function(x, where, lengths=lengths, out=x), np.concatenate(alone))
+
+
+@both_forms
 @pytest.mark.parametrize("repeats", [1, 20])
 def test_minus_infinity_in_x_or_bias_hides_whatever_the_other_holds(front, log, repeats):
     x = np.tile(np.float32([np.inf, np.nan, -np.inf, -np.inf, 1]), repeats)

@@ -80,3 +80,46 @@ def attention_backward(dy, q, k, v, where=None, *, compute=np.float64, **options
         _sum_heads(saved.dropped.mT @ dy, v),
         None if bias is None else sum_to_shape(dscores, bias.shape),
     )
+
+
+def _dot_error(left, right):
+    """Of `left @ right.mT`: the size of its terms, and more for a long sum that does not cancel."""
+    return abs(left) @ abs(right).mT + abs(left @ right.mT) * left.shape[-1] / 16
+
+
+@np.errstate(all="ignore")
+def attention_conditioning(dy, q, k, v, where=None, **options):
+    """How far rounding can be expected to move `(out, dq, dk, dv, dbias)`, in units of the type's epsilon.
+
+    The dot products along the last axis err independently, so their errors' squares are carried through the
+    formulas above. Without `dy`, only `out` is given.
+    """
+    saved, bias = _forward(q, k, v, where, **options), options.get("bias")
+    weights = saved.weights
+    logits_error = _dot_error(saved.q, saved.k) * saved.scale + (
+        0 if bias is None else abs(bias.astype(float))
+    )
+    logits_variance = np.where(weights > 0, logits_error**2, 0)
+    # A weight's relative error is its own logit's, less the weighted mean of its row's.
+    mean_variance = (weights**2 * logits_variance).sum(-1, keepdims=True)
+    relative_variance = np.maximum(logits_variance * (1 - 2 * weights) + mean_variance, 0)
+    dropped_variance = saved.dropped**2 * relative_variance
+    variances = [dropped_variance @ saved.v**2]
+    if dy is not None:
+        dy = dy.astype(float)
+        dweights = apply_mask(dy @ saved.v.mT, saved.keep, saved.p)
+        dweights_error = apply_mask(_dot_error(dy, saved.v), saved.keep, saved.p)
+        delta = (dy * saved.out).sum(-1, keepdims=True)
+        delta_variance = (weights * dweights_error).sum(-1, keepdims=True) ** 2
+        delta_variance += ((weights * dweights) ** 2 * relative_variance).sum(-1, keepdims=True)
+        dscores_variance = weights**2 * (
+            (dweights - delta) ** 2 * relative_variance + dweights_error**2 + delta_variance
+        )
+        variances += [
+            sum_to_shape(dscores_variance @ (saved.k * saved.scale) ** 2, q.shape),
+            _sum_heads(dscores_variance.mT @ (saved.q * saved.scale) ** 2, k),
+            _sum_heads(dropped_variance.mT @ dy**2, v),
+        ]
+        if bias is not None:
+            variances.append(sum_to_shape(dscores_variance, bias.shape))
+    return [np.sqrt(np.nan_to_num(variance, posinf=0)) for variance in variances]

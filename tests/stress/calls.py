@@ -9,6 +9,9 @@ import keepbit
 from tests import cases, reference
 from tests.cases.judges import check_bits
 
+# The campaign's arrays may be constant along a long axis, and then a sum's roundings all go one way.
+_ATTENTION_SLACK = 16
+
 
 def without(arguments, *names):
     return {name: value for name, value in arguments.items() if name not in names}
@@ -106,16 +109,9 @@ def attention_arguments(draw):
     return arguments, (*scores[:-1], width)
 
 
-def _assert_close(actual, expected, dtype):
-    """The accuracy tests have the tight bounds. This one tells a right element from a misplaced one."""
-    tolerance = max(float(reference.finfo(kind.name).eps) for kind in (actual.dtype, dtype)) ** 0.5
-    size = np.abs(expected).max(initial=1)
-    np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=0, atol=tolerance * size)
-
-
 def attention(draw):
     def judge(out, given):
-        _assert_close(out, reference.attention(**given), out.dtype)
+        cases.check_attention(out, given, _ATTENTION_SLACK)
 
     return "attention", attention_arguments(draw)[0], judge
 
@@ -127,9 +123,8 @@ def attention_backward(draw):
 
     def judge(gradients, given):
         assert len(gradients) == 3 + given["return_dbias"]
-        given = without(given, "return_dbias")
-        for actual, exact in zip(gradients, reference.attention_backward(**given), strict=False):
-            _assert_close(actual, exact, given["q"].dtype)
+        forward = without(given, "dy", "return_dbias")
+        cases.check_attention_backward(gradients, given["dy"], forward, _ATTENTION_SLACK)
 
     return "attention_backward", arguments, judge
 

@@ -114,7 +114,7 @@ def huge_requests():
             with pytest.raises(MemoryError, match="allocate"):
                 call()
     keepbit.set_num_threads(4)  # at the second depth, their scratch adds up to just over 2**64 bytes
-    for depth in (2**40, 13251971317320064, 2**58):
+    for depth in (2**40, 16470307208669248, 2**58):
         with pytest.raises(MemoryError, match=r"allocate \d+ bytes"):
             keepbit.attention(ones(4, 1, depth), ones(4, 1, depth), ones(4, 1, 1))
     for call in small:
@@ -145,6 +145,24 @@ def huge_requests_to_pytorch():
 @pytest.mark.parametrize("requests", [huge_requests, huge_requests_to_pytorch])
 def test_a_request_too_large_for_memory_is_refused_quickly(requests):
     run_in_child(requests)
+
+
+def attend_with_a_bit_for_each_score(length):
+    """The cap is on addresses: `tracemalloc` misses the runner's `malloc`, and VmHWM its untouched pages."""
+
+    def attend_in_a_window(length):
+        q, k = np.ones((2, length, 8), np.float32), np.ones((1, length, 8), np.float32)
+        masks = {"where": np.ones(length, bool), "bias": np.zeros(length, np.float32), "window": (64, 64)}
+        keepbit.attention_backward(q, q, k, k, **masks, dropout_p=0.3, seed=1, return_dbias=True)
+
+    keepbit.set_num_threads(2)
+    attend_in_a_window(1024)  # compiles, and starts the second thread
+    resource.setrlimit(resource.RLIMIT_AS, (memory("VmSize") + length * length // 8,) * 2)
+    attend_in_a_window(length)
+
+
+def test_the_scores_are_never_held():
+    run_in_child(attend_with_a_bit_for_each_score, 2**15)
 
 
 def ever_changing_shapes(count):

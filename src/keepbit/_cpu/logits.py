@@ -1,18 +1,41 @@
 """From scores to logits, with -inf for whatever is hidden. Softmax and attention share this."""
 
 import math
-from typing import Any
+from typing import NamedTuple, Protocol
 
-from keepbit._cpu.simd.bridge import routine
-from keepbit._cpu.simd.lanes import clamp, lanes, lanes_within, max_registers, maximum, minimum, select, splat
-from keepbit._cpu.simd.memory import address, load_like, pointer, store
-from keepbit._cpu.simd.values import I8, I16, I32, I64, U8, U16, U32
+from keepbit._cpu.simd.bridge import routine, traced
+from keepbit._cpu.simd.lanes import clamp, max_registers, maximum, minimum, select, splat
+from keepbit._cpu.simd.loops import Step, Variable, either, vector_steps, when
+from keepbit._cpu.simd.memory import address, pointer
+from keepbit._cpu.simd.values import I8, I16, I32, I64, U8, U16, U32, Index, Pointer, Scalar, Vector
 from keepbit._strides.axes import TYPE_CODES
 
 HIDDEN = -math.inf
 _INT8, _UINT8, _INT16, _UINT16, _INT32, _UINT32, _UINT64 = (
     TYPE_CODES[dtype] for dtype in ("int8", "uint8", "int16", "uint16", "int32", "uint32", "uint64")
 )
+
+
+class Scores(NamedTuple):
+    """A line of scores, and what turns them into logits. What is absent is a null pointer."""
+
+    x: Pointer
+    bias: Pointer
+    where: Pointer
+    # In place of `where`, at a third of the cost: +inf and -inf, to take the minimum with. NaN becomes +inf.
+    caps: Pointer
+    scale: Scalar
+
+
+class Limits(Protocol):
+    """The fields of a call that limit its rows."""
+
+    @property
+    def band_low(self) -> int: ...
+    @property
+    def band_high(self) -> int: ...
+    @property
+    def lengths(self) -> int: ...
 
 
 @routine
@@ -34,7 +57,9 @@ def _read_length(place: int, type_code: int) -> int:
 
 
 @routine
-def visible_range(call: Any, query: int, length_offset: int, length_type: int, keys: int) -> tuple[int, int]:
+def visible_range(
+    call: Limits, query: int, length_offset: int, length_type: int, keys: int
+) -> tuple[int, int]:
     """The start and end that `causal`, `window` and `lengths` leave of a row."""
     end = keys if call.band_high >= keys - query else query + call.band_high + 1  # so that no sum overflows
     if call.lengths != 0:
@@ -43,61 +68,65 @@ def visible_range(call: Any, query: int, length_offset: int, length_type: int, k
     return clamp(query + call.band_low, 0, end), end
 
 
-@routine
-def logits_at(line: Any, at: int, model: Any) -> Any:
-    """`line` is (scores, bias, where, caps, scale), with a null pointer for what is absent.
+@traced
+def logits_at(scores: Scores, step: Step, nan_as_inf: bool = False) -> Vector:
+    """`x * scale + bias`, and -inf where a mask hides it. With `nan_as_inf`, the maximum shows a NaN."""
 
-    Caps stand for `where` at a third of the cost. They turn a visible NaN into +inf, which spoils alike.
-    """
-    scores, bias, where, caps, scale = line
-    raw = load_like(scores + at, model)
-    logits = raw * scale
-    if address(bias) != 0:
-        added = load_like(bias + at, model)
-        logits = select((raw == HIDDEN) | (added == HIDDEN), HIDDEN, logits + added)
-    if address(where) != 0:
-        logits = select(load_like(where + at, model) != 0, logits, HIDDEN)
-    if address(caps) != 0:
-        logits = minimum(logits, load_like(caps + at, model))
-    return logits
+    def capped(logits: Vector) -> Vector:
+        return minimum(logits, math.inf) if nan_as_inf else logits
 
-
-@routine
-def _form_steps(logits: Any, line: Any, start: int, end: int, tops: Any) -> Any:
-    at = start
-    while at + lanes(tops) <= end:
-        step = logits_at(line, at, tops)
-        store(logits + at, step)
-        tops, at = maximum(step, tops), at + lanes(tops)
-    return max_registers(tops), at
+    x = step.load(scores.x)
+    logits = Variable(x * scores.scale)
+    with when(address(scores.bias) != 0):
+        bias = step.load(scores.bias)
+        logits.value = select((x == HIDDEN) | (bias == HIDDEN), HIDDEN, logits.value + bias)
+    for has_where in either(address(scores.where) != 0):
+        if has_where:
+            logits.value = select(step.load(scores.where) != 0, capped(logits.value), HIDDEN)
+        else:
+            for has_caps in either(address(scores.caps) != 0):
+                logits.value = (
+                    minimum(logits.value, step.load(scores.caps)) if has_caps else capped(logits.value)
+                )
+    return logits.value
 
 
-@routine
-def _form_edge(logits: Any, line: Any, at: int, visible: Any, readable: int, top: Any) -> Any:
-    inside = minimum(at, readable - lanes(top))
-    shown = lanes_within(top, visible[0] - inside, visible[1] - inside)
-    edge = select(shown, logits_at(line, inside, top), HIDDEN)
-    if inside < at:
-        store(logits + at, splat(HIDDEN, top))
-    store(logits + inside, edge)
-    return maximum(edge, top)
-
-
-@routine
-def form_logits(logits: Any, line: Any, first: int, start: int, end: int, readable: int) -> Any:
+@traced
+def form_logits(
+    logits: Pointer,
+    scores: Scores,
+    first: Index,
+    start: Index,
+    end: Index,
+    readable: Index,
+    nan_as_inf: bool = False,
+) -> Vector:
     """Fill `logits` from `first`, a multiple of the lanes, through the vector that holds `end`.
 
-    Only `start` up to `end` can be visible. The line has `readable` elements, at least one vector.
+    Only `start` up to `end` can be visible. The scores have `readable` elements, at least one vector.
     Return the maximum of each lane, NaN aside.
     """
-    (scores, bias, where, caps, scale), at, top = line, first, splat(HIDDEN, logits)
-    while at < start:
-        top, at = _form_edge(logits, line, at, (start, end), readable, top), at + lanes(top)
-    if address(bias) | address(where) == 0:  # a loop of its own, with registers to spare
-        plain = scores, pointer(bias, 0), pointer(where, 0), caps, scale
-        middle, at = _form_steps(logits, plain, at, end, splat(HIDDEN, logits, 4))
-    else:
-        middle, at = _form_steps(logits, line, at, end, splat(HIDDEN, logits, 4))
-    while at < end:
-        top, at = _form_edge(logits, line, at, (start, end), readable, top), at + lanes(top)
-    return maximum(middle, top)
+    hidden = splat(HIDDEN, logits)
+    lane_max = Variable(hidden)
+
+    def keep(step: Step, values: Vector) -> None:
+        step.store(logits, values)
+        if nan_as_inf:
+            values = max_registers(values)  # a shorter chain, but a NaN would hide its neighbours
+        for register in values.split():
+            lane_max.value = maximum(register, lane_max.value)
+
+    def form_edge(edge_start: Index, edge_end: Index) -> None:
+        for step in vector_steps(logits, edge_start, edge_end, registers=1):
+            inside = Step(minimum(step.at, readable - hidden.lanes), hidden)
+            with when(inside.at < step.at):
+                step.store(logits, hidden)
+            keep(inside, select(inside.within(start, end), logits_at(scores, inside, nan_as_inf), HIDDEN))
+
+    whole_start = maximum(first, start + hidden.lanes - 1 & -hidden.lanes)
+    whole_end = maximum(whole_start, end & -hidden.lanes)
+    form_edge(first, whole_start)
+    for step in vector_steps(logits, whole_start, whole_end):
+        keep(step, logits_at(scores, step, nan_as_inf))
+    form_edge(whole_end, end)
+    return lane_max.value

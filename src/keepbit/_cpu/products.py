@@ -1,116 +1,127 @@
-"""Matrix products on packed scratch, with a tile of the result held in registers.
+"""Matrix products on padded scratch. Up to six rows of one panel of columns are summed in registers."""
 
-A matrix is (pointer, elements from one row to the next).
-"""
+from typing import NamedTuple
 
-from typing import Any
-
+from keepbit._cpu.matrices import Matrix, columns_of, row_of, rows_of
 from keepbit._cpu.simd import target
-from keepbit._cpu.simd.bridge import NO, YES, hot_routine, routine, traced
+from keepbit._cpu.simd.bridge import hot_routine, routine, traced
 from keepbit._cpu.simd.lanes import lanes, multiply_add, splat
-from keepbit._cpu.simd.memory import load, load_like, read, store
-from keepbit._cpu.simd.values import Pointer, Value
+from keepbit._cpu.simd.memory import load, load_like, store
+from keepbit._cpu.simd.values import Pointer, Vector
 from keepbit._cpu.stages import transpose_square
 
-AS_IS, TRANSPOSED = NO, YES
+SET, ADD = False, True
 
 # Six rows of these, one row of the right matrix and a broadcast fill the registers.
 _PANEL_REGISTERS = 4 if target.REGISTERS == 32 and target.VECTOR_BITS < 512 else 2
 _UNROLL = 4
 
-Matrix = tuple[Pointer, Value]
+
+class Transposed(NamedTuple):
+    """A left factor that is read by columns, where it lies."""
+
+    matrix: Matrix
+
+
+Factor = Matrix | Transposed
 
 
 @traced
-def panel_width(model: Pointer) -> int:
-    """Products work on whole panels of this many columns."""
-    return _PANEL_REGISTERS * lanes(model)
+def panel_width(like: Pointer) -> int:
+    return _PANEL_REGISTERS * lanes(like)
 
 
 @traced
-def _empty_tile(model: Pointer, rows: int) -> Value:
-    return splat(0.0, model, rows * _PANEL_REGISTERS)
+def _zeros(like: Pointer, rows: int) -> Vector:
+    """The sums for `rows` rows of a panel."""
+    return splat(0.0, like, rows * _PANEL_REGISTERS)
 
 
-def _rows_of(tile: Value) -> list[Value]:
-    starts = range(0, len(tile.registers), _PANEL_REGISTERS)
-    return [Value(tile.element, tile.width, tile.registers[at : at + _PANEL_REGISTERS]) for at in starts]
-
-
-@traced
-def _add_products(tile: Value, left: Matrix, right: Matrix, transposed: bool, steps: int) -> Any:
-    """Add `steps` outer products to the tile, and return it with both matrices moved on."""
-    (source, left_pitch), (panel, right_pitch), rows = left, right, _rows_of(tile)
-    row_stride, step_stride = (1, left_pitch) if transposed else (left_pitch, 1)
-    for _ in range(steps):
-        columns = load(panel, _PANEL_REGISTERS)
-        rows = [
-            multiply_add(read(source, number * row_stride), columns, row) for number, row in enumerate(rows)
-        ]
-        source, panel = source + step_stride, panel + right_pitch
-    registers = [register for row in rows for register in row.registers]
-    return Value(tile.element, tile.width, registers), (source, left_pitch), (panel, right_pitch)
+def _split_rows(sums: Vector) -> list[Vector]:
+    starts = range(0, len(sums.registers), _PANEL_REGISTERS)
+    return [Vector(sums.element, sums.width, sums.registers[at : at + _PANEL_REGISTERS]) for at in starts]
 
 
 @traced
-def _put_tile(result: Matrix, tile: Value, adding: bool) -> None:
-    for number, row in enumerate(_rows_of(tile)):
-        place = result[0] + number * result[1]
+def _from(factor: Factor, row: int, column: int) -> Factor:
+    """The factor with its corner moved to `[row, column]`. Products never read a left factor's size."""
+    if isinstance(factor, Transposed):
+        return Transposed(_from(factor.matrix, column, row))
+    return factor._replace(start=row_of(factor, row) + column)
+
+
+def _element(factor: Factor, row: int) -> Vector:
+    """`factor[row, 0]`."""
+    return factor.matrix.start[row] if isinstance(factor, Transposed) else row_of(factor, row)[0]
+
+
+@traced
+def _add_outer_products(
+    sums: Vector, left: Factor, right: Matrix, count: int
+) -> tuple[Vector, Factor, Matrix]:
+    """Add `count` columns of `left` times as many rows of `right`. Return the sums, and the rest of both."""
+    rows = _split_rows(sums)
+    for _ in range(count):
+        right_row = load(right.start, _PANEL_REGISTERS)
+        rows = [multiply_add(_element(left, number), right_row, row) for number, row in enumerate(rows)]
+        left, right = _from(left, 0, 1), rows_of(right, 1, right.rows - 1)
+    return (
+        Vector(sums.element, sums.width, [register for row in rows for register in row.registers]),
+        left,
+        right,
+    )
+
+
+@traced
+def _store_sums(result: Matrix, column: int, sums: Vector, adding: bool) -> None:
+    for number, row in enumerate(_split_rows(sums)):
+        place = row_of(result, number) + column
         store(place, row + load_like(place, row) if adding else row)
 
 
-@traced
-def _from_row(matrix: Matrix, row: Any, transposed: bool) -> Matrix:
-    return matrix[0] + (row if transposed else row * matrix[1]), matrix[1]
-
-
 @routine
-def _multiply_rows(result: Any, left: Any, right: Any, sizes: Any, transposed: Any, empty: Any) -> None:
-    """Each tile sums from zero, which rounds less than adding on to the result term by term."""
-    columns, depth, adding = sizes
-    column = 0
-    while column < columns:
-        tile, own_left, own_right, remaining = empty, left, (right[0] + column, right[1]), depth
-        while remaining >= _UNROLL:
-            tile, own_left, own_right = _add_products(tile, own_left, own_right, transposed, _UNROLL)
-            remaining -= _UNROLL
-        while remaining > 0:
-            tile, own_left, own_right = _add_products(tile, own_left, own_right, transposed, 1)
-            remaining -= 1
+def _multiply_rows(result: Matrix, left: Factor, right: Matrix, adding: bool, zeros: Vector) -> None:
+    """Each panel sums from zero, which rounds less than adding on to the result term by term."""
+    column, width = 0, panel_width(result.start)
+    while column < result.columns:
+        sums, rest, panel = zeros, left, columns_of(right, column, width)
+        while panel.rows >= _UNROLL:
+            sums, rest, panel = _add_outer_products(sums, rest, panel, _UNROLL)
+        while panel.rows > 0:
+            sums, rest, panel = _add_outer_products(sums, rest, panel, 1)
         if adding:
-            _put_tile((result[0] + column, result[1]), tile, True)
+            _store_sums(result, column, sums, ADD)
         else:
-            _put_tile((result[0] + column, result[1]), tile, False)
-        column += panel_width(result[0])
+            _store_sums(result, column, sums, SET)
+        column += width
 
 
 @hot_routine
-def multiply(result: Any, left: Any, right: Any, rows: int, sizes: Any, transposed: Any) -> None:
-    """Set `result` to `left @ right`, or add that to it. `sizes` is (columns, depth, adding).
+def matmul(result: Matrix, left: Factor, right: Matrix, adding: bool) -> None:
+    """`SET` the result to `left @ right`, or `ADD` that to it.
 
-    Rows are rounded up to an even number, and columns to whole panels.
+    The result's rows are rounded up to an even number, and its columns to whole panels.
     """
-    row = 0
-    while row < rows:
-        own_result, own_left = _from_row(result, row, False), _from_row(left, row, transposed)
-        remaining = (rows - row + 1) & -2
+    while result.rows > 0:
+        remaining = (result.rows + 1) & -2
         # Two rows are too few to hide the latency, so the last eight go as four and four.
         if remaining >= 6 and remaining != 8:
-            _multiply_rows(own_result, own_left, right, sizes, transposed, _empty_tile(result[0], 6))
-            row += 6
+            _multiply_rows(result, left, right, adding, _zeros(result.start, 6))
+            done = 6
         elif remaining >= 4:
-            _multiply_rows(own_result, own_left, right, sizes, transposed, _empty_tile(result[0], 4))
-            row += 4
+            _multiply_rows(result, left, right, adding, _zeros(result.start, 4))
+            done = 4
         else:
-            _multiply_rows(own_result, own_left, right, sizes, transposed, _empty_tile(result[0], 2))
-            row += 2
+            _multiply_rows(result, left, right, adding, _zeros(result.start, 2))
+            done = 2
+        result, left = rows_of(result, done, result.rows - done), _from(left, done, 0)
 
 
 @hot_routine
-def transpose_matrix(destination: Any, source: Any, rows: int, columns: int) -> None:
-    """Both sizes, which are the source's, are rounded up to whole vectors."""
-    step = lanes(source[0])
-    for row in range(0, rows, step):
-        for column in range(0, columns, step):
-            corner = destination[0] + (column * destination[1] + row), destination[1]
-            transpose_square(corner, (source[0] + (row * source[1] + column), source[1]), step)
+def transpose(result: Matrix, source: Matrix) -> None:
+    """Make a right factor. The result's rows are rounded up to whole vectors, and its columns to panels."""
+    side, width = lanes(result.start), panel_width(result.start)
+    for column in range(0, (result.columns + width - 1) & -width, side):
+        for row in range(0, result.rows, side):
+            corner = row_of(result, row) + column, result.pitch
+            transpose_square(corner, (row_of(source, column) + row, source.pitch), side)

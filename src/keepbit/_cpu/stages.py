@@ -1,11 +1,11 @@
 """Copying between an array of any strides and type, and contiguous scratch."""
 
-from typing import Any
-
 from keepbit._cpu.simd.bridge import routine, traced
-from keepbit._cpu.simd.lanes import item_size, lanes, minimum, transpose
+from keepbit._cpu.simd.lanes import item_size, lanes, minimum
+from keepbit._cpu.simd.loops import count_up, vector_steps
 from keepbit._cpu.simd.memory import load_stored, pointer, shifted, store
-from keepbit._cpu.simd.values import BF16, F16, F32, F64, FLAG, U16, U32, U64, Pointer, Value, spread
+from keepbit._cpu.simd.shuffles import transpose
+from keepbit._cpu.simd.values import BF16, F16, F32, F64, FLAG, U16, U32, U64, Index, Pointer, Value, spread
 from keepbit._strides.axes import TYPE_CODES
 
 _FLOAT16, _BFLOAT16, _FLOAT32 = (TYPE_CODES[dtype] for dtype in ("float16", "bfloat16", "float32"))
@@ -18,34 +18,42 @@ def _move(destination: Pointer, source: Pointer, count: int) -> None:
 
 
 @traced
-def _repeat(destination: Pointer, count: int) -> None:
-    """Repeat the element at `destination`."""
-    store(destination, spread(load_stored(destination, 1), destination.element, count))
+def _copy_vectors(destination: Pointer, source: Pointer, count: Index, width: int) -> None:
+    for first in count_up(0, count, width):
+        at = minimum(first, count - width)  # the last vector steps back, to end with the run
+        _move(destination + at, source + at, width)
+
+
+@traced
+def _repeat(destination: Pointer, source: Pointer, count: Index) -> None:
+    _move(destination, source, 1)
+    repeated = spread(load_stored(destination, 1), destination.element, lanes(destination))
+    for step in vector_steps(destination, 0, count, registers=1, limit=count):
+        step.store(destination, repeated)
 
 
 @routine
-def copy_run(destination: Any, destination_stride: int, source: Any, source_stride: int, count: int) -> None:
+def copy_run(
+    destination: Pointer, destination_stride: int, source: Pointer, source_stride: int, count: int
+) -> None:
     """Copy and convert `count` elements, with strides in bytes. The two must not overlap."""
-    step, done = lanes(destination), 0
-    if count >= step and destination_stride == item_size(destination) and source_stride == item_size(source):
-        while done < count:
-            at = minimum(done, count - step)  # the last vector steps back, to end with the run
-            _move(destination + at, source + at, step)
-            done += step
-    elif count >= step and destination_stride == item_size(destination) and source_stride == 0:
-        while done < count:
-            at = minimum(done, count - step)
-            _move(destination + at, source, 1)
-            _repeat(destination + at, step)
-            done += step
+    is_packed, fills_vector = destination_stride == item_size(destination), count >= lanes(destination)
+    both_packed = is_packed & (source_stride == item_size(source))
+    if both_packed & fills_vector:
+        _copy_vectors(destination, source, count, lanes(destination))
+    elif both_packed & (count >= 4):
+        _copy_vectors(destination, source, count, 4)
+    elif is_packed & fills_vector & (source_stride == 0):
+        _repeat(destination, source, count)
     else:
-        while done < count:
-            _move(shifted(destination, done * destination_stride), shifted(source, done * source_stride), 1)
-            done += 1
+        while count > 0:
+            _move(destination, source, 1)
+            destination, source = shifted(destination, destination_stride), shifted(source, source_stride)
+            count -= 1
 
 
 @routine
-def gather_floats(destination: Any, source: int, type_code: int, stride: int, count: int) -> None:
+def gather_floats(destination: Pointer, source: int, type_code: int, stride: int, count: int) -> None:
     """Fill contiguous `destination` from floats whose type is known only now."""
     size = item_size(destination)
     if type_code == _FLOAT32:
@@ -59,7 +67,7 @@ def gather_floats(destination: Any, source: int, type_code: int, stride: int, co
 
 
 @routine
-def gather_flags(destination: Any, source: int, type_code: int, stride: int, count: int) -> None:
+def gather_flags(destination: Pointer, source: int, type_code: int, stride: int, count: int) -> None:
     """Fill contiguous `destination` with bytes that are 0 where the bools or integers are."""
     size = type_code >> 4
     if size == 1:
@@ -73,13 +81,13 @@ def gather_flags(destination: Any, source: int, type_code: int, stride: int, cou
 
 
 @routine
-def gather_alike(destination: Any, source: int, type_code: int, stride: int, count: int) -> None:
+def gather_alike(destination: Pointer, source: int, type_code: int, stride: int, count: int) -> None:
     """As `gather_floats`, for a source of the destination's own type."""
     copy_run(destination, item_size(destination), pointer(destination, source), stride, count)
 
 
 @routine
-def scatter_floats(destination: int, type_code: int, stride: int, source: Any, count: int) -> None:
+def scatter_floats(destination: int, type_code: int, stride: int, source: Pointer, count: int) -> None:
     size = item_size(source)
     if type_code == _FLOAT32:
         copy_run(pointer(F32, destination), stride, source, size, count)
@@ -92,18 +100,19 @@ def scatter_floats(destination: int, type_code: int, stride: int, source: Any, c
 
 
 @traced
-def is_float_type(type_code: Value, model: Pointer) -> Any:
+def is_float_type(type_code: Value, model: Pointer) -> Value:
     return type_code == TYPE_CODES[model.element.name]
 
 
-@routine
-def is_flag_type(type_code: int) -> bool:
+@traced
+def is_flag_type(type_code: Value) -> Value:
     return type_code >> 4 == 1
 
 
 @traced
-def transpose_square(destination: tuple[Pointer, Any], source: tuple[Pointer, Any], size: int) -> None:
+def transpose_square(destination: tuple[Pointer, Index], source: tuple[Pointer, Index], size: int) -> None:
     """Each side is (pointer, elements from one row to the next). Rows are stored first to last."""
-    rows = [load_stored(source[0] + number * source[1], size) for number in range(size)]
+    (target, target_pitch), (origin, origin_pitch) = destination, source
+    rows = [load_stored(origin + number * origin_pitch, size) for number in range(size)]
     for number, column in enumerate(transpose(rows)):
-        store(destination[0] + number * destination[1], column)
+        store(target + number * target_pitch, column)

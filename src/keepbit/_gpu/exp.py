@@ -1,4 +1,4 @@
-"""`exp((logit - peak) / temperature)` to about one unit in the last place.
+"""`exp((logit - row_max) / temperature)` to about one unit in the last place.
 
 A row of one peak over a long constant rest repeats one rounding error in every term of its sum, and an
 error in the exponent grows with the exponent. So the exponent is carried in two parts, and float32 does
@@ -70,14 +70,14 @@ def _exp_float64(head: tl.tensor, tail: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def exp_below(logits: tl.tensor, peak: tl.tensor, rate: Rate, STORED: tl.constexpr) -> tl.tensor:
-    """Exactly 1 at the peak, 0 for -inf, and NaN for NaN and +inf. `peak` is above -inf."""
-    gap = logits - peak
+def exp_below(logits: tl.tensor, row_max: tl.tensor, rate: Rate, STORED: tl.constexpr) -> tl.tensor:
+    """Exactly 1 at the maximum, 0 for -inf, and NaN for NaN and +inf. `row_max` is above -inf."""
+    gap = logits - row_max
     if STORED.primitive_bitwidth == 16:
         weights = tl.exp(gap * (rate.high + rate.low))
     else:
         # What rounding took from the gap. Of two numbers whose sum is not above 0, the lower is the larger.
-        lost = tl.maximum(logits, -peak) - (gap - tl.minimum(logits, -peak))
+        lost = tl.maximum(logits, -row_max) - (gap - tl.minimum(logits, -row_max))
         gap_high = _upper_half(gap)
         head = gap_high * rate.high  # exact
         tail = tl.fma((gap - gap_high) + lost, rate.high + rate.low, gap_high * rate.low)

@@ -1,47 +1,62 @@
-"""Each row's delta, the sum of its weights times their gradients, for the half types.
+"""Each row's delta: the sum of its weights times their gradients.
 
-It equals `dy . out`, which is how the other types get it. But an output of 8 or 11 bits would leave errors
-in dq and dk that are many times their own rounding, so here it is summed from the scores. Where the keys
-take several tiles, that needs a pass of its own.
+It equals `dy . out`. But an output of 8 or 11 bits would leave errors in dq and dk that are many times their
+own rounding, so the half types sum it from the scores. Where the keys take several tiles, that needs a pass
+of its own, in which each split of the keys leaves its share in the shared scratch.
 """
 
-from typing import Any
-
-from keepbit._cpu.attention.blocks import row_span
-from keepbit._cpu.bits import kept
+from keepbit._cpu.attention.blocks import Keep, drop
+from keepbit._cpu.attention.masks import Visible, visible_keys
+from keepbit._cpu.attention.scratch import Block, Work, block_scratch, row_scratch
 from keepbit._cpu.logits import HIDDEN
-from keepbit._cpu.simd.bridge import hot_routine, routine
+from keepbit._cpu.matrices import Matrix, row_of
+from keepbit._cpu.simd.bridge import hot_routine, traced
 from keepbit._cpu.simd.exp import exp_below
-from keepbit._cpu.simd.lanes import add_lanes, convert, lanes, select, splat
-from keepbit._cpu.simd.memory import load, pointer
+from keepbit._cpu.simd.lanes import add_lanes, convert, multiply_add, select, splat
+from keepbit._cpu.simd.loops import Variable, vector_steps
+from keepbit._cpu.simd.memory import pointer
+from keepbit._cpu.simd.values import Pointer, Scalar
+
+
+@traced
+def takes_deltas_from_scores(work: Work) -> bool:
+    return work.element != work.element.compute
+
+
+@traced
+def delta_from_output(dy: Matrix, out: Matrix, row: int) -> Scalar:
+    total = Variable(splat(0.0, dy.start))
+    for step in vector_steps(dy.start, 0, dy.columns, registers=1):
+        total.value = multiply_add(step.load(row_of(dy, row)), step.load(row_of(out, row)), total.value)
+    return add_lanes(total.value)
+
+
+@traced
+def _sum_terms(logits: Pointer, ddropped: Pointer, visible: Visible, row_max: Scalar, keep: Keep) -> Scalar:
+    total = Variable(splat(0.0, logits))
+    for step in vector_steps(logits, visible.first_vector, visible.end, registers=1):
+        terms = drop(exp_below(step.load(logits), row_max) * step.load(ddropped), keep, step)
+        total.value += select(step.load(logits) == HIDDEN, 0.0, terms)
+    return add_lanes(total.value)
 
 
 @hot_routine
-def add_to_deltas(plan: Any, call: Any, rows: Any, own: Any, block: Any, reach: Any, words: Any) -> None:
-    """`own` holds the block's logits, and the gradients of its weights after dropout."""
-    for row in range(block[1]):
-        (first, _, end), line, number = (
-            row_span(rows, block, row, reach),
-            row * plan.key_pitch,
-            block[0] + row,
+def add_to_deltas(work: Work, block: Block, words: Pointer) -> None:
+    """`scores` holds the block's logits, and `dscores` the gradients of its weights after dropout."""
+    rows, own = row_scratch(work, block.rows), block_scratch(work, block)
+    keep_scale = convert(work.call.keep_scale, work.element)
+    for row in range(block.rows.size):
+        visible, keep = visible_keys(rows, block, row), Keep(words, own.first_bit[row])
+        total = _sum_terms(
+            row_of(own.scores, row), row_of(own.dscores, row), visible, rows.row_max[row], keep
         )
-        top, first_bit, total = rows.top[number], own.first_bit[row], splat(0.0, rows.top)
-        for at in range(first, end, lanes(total)):
-            logits = load(own.scores + (line + at))
-            terms = kept(exp_below(logits, top) * load(own.dscores + (line + at)), words, first_bit + at)
-            total += select(logits == HIDDEN, 0.0, terms)
-        rows.delta[number] += add_lanes(total) * convert(call.keep_scale, total) / rows.total[number]
+        rows.delta[row] += total * keep_scale / rows.row_sum[row]
 
 
-@routine
-def shared_deltas(plan: Any, rows: Any, shared: int, group: int, own_slice: int) -> Any:
-    """Where the parts of one slice leave their shares, `chunk_rows` apart."""
-    first = (group * plan.slices + own_slice) * plan.parts * plan.chunk_rows
-    return pointer(rows.delta, shared + plan.deltas_offset) + first
-
-
-@routine
-def join_deltas(plan: Any, rows: Any, count: int, shares: Any) -> None:
-    for part in range(plan.parts):
-        for row in range(count):
-            rows.delta[row] += shares[part * plan.chunk_rows + row]
+@traced
+def delta_shares(work: Work, group: int, row_split: int) -> Matrix:
+    """The deltas of a chunk's rows, as each split of the keys summed them: one split to a row."""
+    plan, splits = work.plan, work.plan.splits
+    first = (group * splits.rows + row_split) * splits.keys * plan.chunk_rows
+    start = pointer(work.element.compute, work.shared + plan.deltas_offset) + first
+    return Matrix(start, pitch=plan.chunk_rows, rows=splits.keys, columns=plan.chunk_rows)

@@ -1,23 +1,38 @@
-"""Attention's forward pass. Where the keys are cut into parts, a second pass joins the parts."""
+"""Attention's forward pass, with an online softmax. For each tile of keys, and each block of rows:
 
-from typing import Any
+    logits     = q @ k.T * scale + bias
+    new_max    = max(row_max, logits.max())
+    correction = exp(row_max - new_max)
+    weights    = exp(logits - new_max)
+    row_sum    = row_sum * correction + weights.sum()
+    out        = out * correction + (weights * keep) @ v
 
-from keepbit._cpu.attention.blocks import clear_outside, draw_block, find_reach, form_block, row_span
-from keepbit._cpu.attention.keys import pack_keys
+At the end, `out *= keep_scale / row_sum`. Where the keys are split, a second pass joins the splits first.
+"""
+
+from typing import NamedTuple
+
+from keepbit._cpu.attention.blocks import Keep, clear_skipped, compute_logits, draw_mask, drop
+from keepbit._cpu.attention.masks import Visible, visible_block, visible_keys
+from keepbit._cpu.attention.records import AttentionCall, AttentionPlan
+from keepbit._cpu.attention.rows import load_queries, locate, store_rows
 from keepbit._cpu.attention.scratch import (
-    block_in,
-    clear,
-    describe_rows,
-    keys_in,
-    locate,
-    rescale,
-    rows_in,
-    scatter_rows,
+    Block,
+    BlockScratch,
+    Range,
+    RowScratch,
+    Span,
+    Work,
+    address_list,
+    block_scratch,
+    key_scratch,
+    row_scratch,
 )
-from keepbit._cpu.bits import kept, word_of
+from keepbit._cpu.attention.tiles import pack_tile
 from keepbit._cpu.logits import HIDDEN
-from keepbit._cpu.products import AS_IS, multiply
-from keepbit._cpu.simd.bridge import hot_routine, routine
+from keepbit._cpu.matrices import Matrix, clear, row_of, scale_row
+from keepbit._cpu.products import ADD, matmul
+from keepbit._cpu.simd.bridge import hot_routine, routine, traced
 from keepbit._cpu.simd.exp import exp_below
 from keepbit._cpu.simd.lanes import (
     add_lanes,
@@ -26,144 +41,155 @@ from keepbit._cpu.simd.lanes import (
     divide,
     item_size,
     lanes,
-    lanes_within,
     maximum,
     minimum,
     select,
     splat,
 )
-from keepbit._cpu.simd.memory import copy_bytes, load, load_like, pointer, store
+from keepbit._cpu.simd.loops import Variable, vector_steps
+from keepbit._cpu.simd.memory import copy_bytes, pointer
+from keepbit._cpu.simd.values import Element, Pointer, Scalar, Vector
+from keepbit._cpu.threads.records import Scratch
 
 
-@routine
-def _origin(top: Any) -> Any:
-    return select(top == HIDDEN, 0.0, top)
+class _Partial(NamedTuple):
+    """What one split of the keys leaves in the shared scratch."""
+
+    row_max: Pointer
+    row_sum: Pointer
+    out: Matrix
+
+
+@traced
+def _shift(row_max: Vector) -> Vector:
+    """What comes off the logits. A row that has seen nothing takes 0, since -inf less -inf is NaN."""
+    return select(row_max == HIDDEN, 0.0, row_max)
+
+
+@traced
+def _raise_row_max(rows: RowScratch, own: BlockScratch) -> None:
+    """Take `block_max` into `row_max`, and work out each row's `correction`."""
+    for step in vector_steps(rows.row_max, 0, own.scores.rows, registers=1):
+        old_max = step.load(rows.row_max)
+        new_max = select(step.within(0, own.scores.rows), maximum(step.load(own.block_max), old_max), old_max)
+        step.store(rows.row_max, new_max)
+        step.store(own.correction, select(new_max == old_max, 1.0, exp_below(old_max, _shift(new_max))))
+
+
+@traced
+def _exponentiate(logits: Pointer, visible: Visible, row_max: Scalar, keep: Keep) -> Scalar:
+    """Replace a row's logits by its weights after dropout. Return the sum of those before dropout."""
+    shift, total = _shift(row_max), Variable(splat(0.0, logits))
+    for step in vector_steps(
+        logits, visible.first_vector, visible.end, registers=min(4, 32 // lanes(logits))
+    ):
+        weights = exp_below(step.load(logits), shift)
+        step.store(logits, drop(weights, keep, step))
+        total.value += add_registers(weights)
+    return add_lanes(total.value)
 
 
 @hot_routine
-def _raise_tops(rows: Any, first: int, count: int, new_top: Any) -> None:
-    """Take in new maxima, and leave in `new_top` the factor by which each row's sums shrink."""
-    for at in range(0, count, lanes(new_top)):
-        old = load(rows.top + (first + at))
-        top = select(lanes_within(old, 0, count - at), maximum(load(new_top + at), old), old)
-        store(rows.top + (first + at), top)
-        store(new_top + at, select(top == old, 1.0, exp_below(old, _origin(top))))
+def _add_block(work: Work, block: Block) -> None:
+    rows, own = row_scratch(work, block.rows), block_scratch(work, block)
+    words = draw_mask(work, block)
+    compute_logits(work, block)
+    _raise_row_max(rows, own)
+    for row in range(block.rows.size):
+        visible, keep = visible_keys(rows, block, row), Keep(words, own.first_bit[row])
+        clear_skipped(own.scores, row, visible)
+        block_sum = _exponentiate(row_of(own.scores, row), visible, rows.row_max[row], keep)
+        correction, row_sum = own.correction[row], rows.row_sum[row]
+        if correction != 1 and row_sum != 0:
+            scale_row(rows.out, row, correction)
+        rows.row_sum[row] = row_sum * correction + block_sum
+    matmul(rows.out, own.scores, key_scratch(work, block.keys).v, ADD)
 
 
 @routine
-def _weigh(line: Any, at: int, origin: float, mask: Any, model: Any) -> Any:
-    """Replace logits by weights after dropout, and return the sum of those before it."""
-    weights = exp_below(load_like(line + at, model), origin)
-    store(line + at, kept(weights, mask[0], mask[1] + at))
-    return add_registers(weights)
-
-
-@hot_routine
-def _add_block(plan: Any, call: Any, scratch: int, element: Any, block: Any, reach: Any) -> None:
-    rows, own = rows_in(plan.buffers, scratch, element), block_in(plan.buffers, scratch, element)
-    (first, count, _, _), (low, high), pitch = block, reach, plan.width_pitch
-    words = draw_block(plan, call, scratch, element, block, reach)
-    form_block(plan, call, scratch, element, block, reach)
-    _raise_tops(rows, first, count, own.new_top)
-    narrow, wide = splat(0.0, element), word_of(element)
-    for row in range(count):
-        at, _, end = row_span(rows, block, row, reach)
-        line, mask = own.scores + row * plan.key_pitch, (words, own.first_bit[row])
-        origin, shrink, total = _origin(rows.top[first + row]), own.new_top[row], narrow
-        clear_outside(line, at, end, reach)
-        while at + lanes(wide) - lanes(narrow) < end:
-            total += _weigh(line, at, origin, mask, wide)
-            at += lanes(wide)
-        while at < end:
-            total += _weigh(line, at, origin, mask, narrow)
-            at += lanes(narrow)
-        if shrink != 1 and rows.total[first + row] != 0:
-            rescale(rows.result + (first + row) * pitch, plan.width, shrink)
-        rows.total[first + row] = rows.total[first + row] * shrink + add_lanes(total)
-    weights, values = (
-        (own.scores + low, plan.key_pitch),
-        keys_in(plan.buffers, scratch, element).v + low * pitch,
-    )
-    multiply(
-        (rows.result + first * pitch, pitch),
-        weights,
-        (values, pitch),
-        count,
-        (plan.width, high - low, True),
-        AS_IS,
-    )
+def _attend(work: Work, span: Span, key_split: int) -> None:
+    """Run the span's rows against one split's tiles. A tile that no row can see is never packed."""
+    plan = work.plan
+    load_queries(work, 0, span)
+    for first_key in range(key_split * plan.tile_keys, plan.keys, plan.splits.keys * plan.tile_keys):
+        tile, is_packed = Span(span.group, first_key, minimum(plan.tile_keys, plan.keys - first_key)), False
+        for first_row in range(0, span.size, plan.block_rows):
+            block = visible_block(
+                work, Range(first_row, minimum(plan.block_rows, span.size - first_row)), tile
+            )
+            if block.keys.size > 0:
+                if not is_packed:
+                    pack_tile(work, tile, False)
+                    is_packed = True
+                _add_block(work, block)
 
 
 @routine
-def _attend(plan: Any, call: Any, scratch: int, element: Any, span: Any, part: int) -> None:
-    group, _, count = span
-    describe_rows(plan, call, scratch, element, 0, span)
-    for first_key in range(part * plan.key_tile, plan.keys, plan.parts * plan.key_tile):
-        keys, packed = minimum(plan.key_tile, plan.keys - first_key), False
-        for first in range(0, count, plan.block_rows):
-            block = first, minimum(plan.block_rows, count - first), first_key, keys
-            reach = find_reach(plan, call, scratch, element, block)
-            if reach[0] < reach[1]:
-                if not packed:
-                    pack_keys(plan, call, scratch, element, (group, first_key, keys), False)
-                    packed = True
-                _add_block(plan, call, scratch, element, block, reach)
+def _finish(work: Work, span: Span) -> None:
+    """Save `row_max` and `row_sum` for backward, and normalise and store the output."""
+    plan, call, rows = work.plan, work.call, row_scratch(work, Range(0, span.size))
+    addresses, keep_scale = address_list(work), convert(call.keep_scale, work.element)
+    locate(addresses, plan.stats, call.stats, span)
+    for row in range(span.size):
+        stats = pointer(rows.row_max, addresses[row])
+        stats[0], stats[1] = rows.row_max[row], rows.row_sum[row]
+        # With no maximum, the row is empty or every logit is NaN, and `out` is the answer as it stands.
+        if rows.row_max[row] != HIDDEN:
+            scale_row(rows.out, row, keep_scale / rows.row_sum[row])
+    store_rows(work, rows.out, plan.out, call.out, span)
+
+
+@traced
+def _partial(work: Work, rows: RowScratch, chunk: int) -> _Partial:
+    room = work.plan.chunk_rows
+    start = pointer(rows.row_max, work.shared) + chunk * room * (rows.out.pitch + 2)
+    return _Partial(row_max=start, row_sum=start + room, out=rows.out._replace(start=start + 2 * room))
+
+
+@traced
+def _save_partial(rows: RowScratch, partial: _Partial) -> None:
+    size = rows.out.rows * item_size(rows.row_max)
+    copy_bytes(partial.row_max, rows.row_max, size)
+    copy_bytes(partial.row_sum, rows.row_sum, size)
+    copy_bytes(partial.out.start, rows.out.start, size * rows.out.pitch)
+
+
+@traced
+def _join_partial(rows: RowScratch, partial: _Partial, row: int) -> None:
+    """The online softmax again, with a whole split in place of a block."""
+    new_max = maximum(partial.row_max[row], rows.row_max[row])
+    correction, weight = (exp_below(old[row], _shift(new_max)) for old in (rows.row_max, partial.row_max))
+    rows.row_max[row] = new_max
+    rows.row_sum[row] = rows.row_sum[row] * correction + partial.row_sum[row] * weight
+    out, partial_out = row_of(rows.out, row), row_of(partial.out, row)
+    for step in vector_steps(out, 0, rows.out.columns, registers=1):
+        step.store(out, step.load(out) * correction + step.load(partial_out) * weight)
 
 
 @routine
-def _partial_sums(plan: Any, shared: Any, number: int) -> Any:
-    """Where one part leaves its maxima, totals and results."""
-    top = shared + number * plan.chunk_rows * (plan.width_pitch + 2)
-    return top, top + plan.chunk_rows, top + 2 * plan.chunk_rows
+def attention(
+    plan: AttentionPlan, call: AttentionCall, chunk: int, scratch: Scratch, element: Element
+) -> None:
+    work, splits = Work(plan, call, element, scratch.own, scratch.shared), plan.splits
+    first_pass_end = plan.schedule.pass_ends[0]
+    is_joining = chunk >= first_pass_end
+    span_number, key_split = (chunk - first_pass_end, 0) if is_joining else divide(chunk, splits.keys)
+    group, row_split = divide(span_number, splits.rows)
+    first_row = (splits.rows - 1 - row_split) * plan.chunk_rows  # under `causal` the last rows take longest
+    span = Span(group, first_row, minimum(plan.chunk_rows, plan.rows - first_row))
 
-
-@routine
-def _join_part(plan: Any, rows: Any, count: int, partial: Any) -> None:
-    tops, totals, results = partial
-    for row in range(count):
-        top, offset = maximum(tops[row], rows.top[row]), row * plan.width_pitch
-        shrink, other_shrink = exp_below(rows.top[row], _origin(top)), exp_below(tops[row], _origin(top))
-        rows.top[row], rows.total[row] = top, rows.total[row] * shrink + totals[row] * other_shrink
-        for at in range(offset, offset + plan.width, lanes(tops)):
-            store(rows.result + at, load(rows.result + at) * shrink + load(results + at) * other_shrink)
-
-
-@routine
-def _finish(plan: Any, call: Any, rows: Any, element: Any, span: Any) -> None:
-    locate(rows.place_at, plan.stats, call.stats, span)
-    keep_scale = convert(call.keep_scale, element)
-    for row in range(span[2]):
-        stats = pointer(rows.top, rows.place_at[row])
-        stats[0], stats[1] = rows.top[row], rows.total[row]
-        # With no maximum, the row is empty or every logit is NaN, and its sums are the answer as they stand.
-        if rows.top[row] != HIDDEN:
-            rescale(rows.result + row * plan.width_pitch, plan.width, keep_scale / rows.total[row])
-    scatter_rows(
-        (rows.result, plan.width_pitch), rows.place_at, plan.out, call.out, span, plan.width, element
-    )
-
-
-@routine
-def attention(plan: Any, call: Any, chunk: int, scratch: Any, element: Any) -> None:
-    rows, joining = rows_in(plan.buffers, scratch.own, element), chunk >= plan.schedule.pass_ends[0]
-    unit, part = (chunk - plan.schedule.pass_ends[0], 0) if joining else divide(chunk, plan.parts)
-    group, own_slice = divide(unit, plan.slices)
-    first = (
-        plan.slices - 1 - own_slice
-    ) * plan.chunk_rows  # the last rows first: under `causal` they take longest
-    count, shared = minimum(plan.chunk_rows, plan.rows - first), pointer(rows.top, scratch.shared)
-    clear((rows.result, plan.width_pitch), count + 1)
-    for row in range(count):
-        rows.top[row], rows.total[row] = HIDDEN, 0.0
-    if joining:
-        for number in range(unit * plan.parts, (unit + 1) * plan.parts):
-            _join_part(plan, rows, count, _partial_sums(plan, shared, number))
+    rows = row_scratch(work, Range(0, span.size))
+    clear(rows.out)
+    for row in range(span.size):
+        rows.row_max[row], rows.row_sum[row] = HIDDEN, 0.0
+    if is_joining:
+        for earlier_chunk in range(span_number * splits.keys, (span_number + 1) * splits.keys):
+            partial = _partial(work, rows, earlier_chunk)
+            for row in range(span.size):
+                _join_partial(rows, partial, row)
     else:
-        _attend(plan, call, scratch.own, element, (group, first, count), part)
-    if joining or plan.parts == 1:
-        _finish(plan, call, rows, element, (group, first, count))
+        _attend(work, span, key_split)
+    if is_joining or splits.keys == 1:
+        _finish(work, span)
     else:
-        (tops, totals, results), size = _partial_sums(plan, shared, chunk), count * item_size(shared)
-        copy_bytes(tops, rows.top, size)
-        copy_bytes(totals, rows.total, size)
-        copy_bytes(results, rows.result, size * plan.width_pitch)
+        _save_partial(rows, _partial(work, rows, chunk))

@@ -1,50 +1,60 @@
-"""Backward's first and last passes: clearing dbias, and summing the copies of a gradient."""
-
-from typing import Any
+"""Gradients that several chunks add to: clearing and adding to dbias, and summing copies."""
 
 from keepbit._cpu.attention.plan import SUM_CHUNK
-from keepbit._cpu.simd.bridge import hot_routine, routine
-from keepbit._cpu.simd.lanes import item_size, lanes, minimum, splat
+from keepbit._cpu.attention.records import Gradient
+from keepbit._cpu.attention.scratch import Work
+from keepbit._cpu.simd.bridge import hot_routine, routine, traced
+from keepbit._cpu.simd.lanes import compute_type, item_size, lanes, minimum, select, splat
 from keepbit._cpu.simd.memory import fill_bytes, load, on_stack, pointer, store
+from keepbit._cpu.simd.values import Pointer
 from keepbit._cpu.stages import scatter_floats
-from keepbit._cpu.walks import for_each_run, run_stride
+from keepbit._cpu.walks import first_run, next_run
 
-_BLOCK = 1024
+_SUMS_ON_STACK = 1024
+
+
+@traced
+def target_of(work: Work, gradient: Gradient, array: int, split: int) -> int:
+    """The address that one split writes a gradient to."""
+    return select(gradient.in_scratch, work.shared + gradient.offset + split * gradient.split_stride, array)
+
+
+@traced
+def clear_dbias(work: Work, chunk: int) -> None:
+    dbias, start = work.plan.dbias, chunk * SUM_CHUNK
+    target = pointer(work.element.compute, target_of(work, dbias, work.call.dbias, 0))
+    fill_bytes(
+        target + start, 0, minimum(SUM_CHUNK, dbias.copies * dbias.elements - start) * item_size(target)
+    )
 
 
 @routine
-def target_of(gradient: Any, array: int, shared: int, split: int) -> int:
-    """The address that a chunk writes a gradient to."""
-    return shared + gradient.offset + split * gradient.split_stride if gradient.in_scratch else array
-
-
-@routine
-def clear_dbias(dbias: Any, array: int, shared: int, chunk: int, compute: Any) -> None:
-    start = chunk * SUM_CHUNK
-    count = minimum(SUM_CHUNK, dbias.copies * dbias.elements - start)
-    fill_bytes(pointer(compute, target_of(dbias, array, shared, 0)) + start, 0, count * item_size(compute))
-
-
-@routine
-def _scatter_run(context: Any, tally: int, offset: int, done: int, length: int) -> int:
-    sums, array, type_code, stride = context
-    scatter_floats(array + offset, type_code, stride, sums + done, length)
-    return tally
+def add_to_dbias(dbias: Pointer, dscores: Pointer, start: int, end: int) -> None:
+    """The last keys go one by one, since what follows them may be another chunk's."""
+    key = start
+    while key + lanes(dscores) <= end:
+        store(dbias + key, load(dbias + key) + load(dscores + key))
+        key += lanes(dscores)
+    while key < end:
+        dbias[key] += dscores[key]
+        key += 1
 
 
 @hot_routine
-def sum_copies(gradient: Any, array: int, shared: int, chunk: int, compute: Any) -> None:
+def sum_copies(work: Work, gradient: Gradient, array: int, chunk: int) -> None:
     """Do nothing unless `chunk` is this gradient's. The order of the sum is fixed."""
-    first = (chunk - gradient.first_chunk) * SUM_CHUNK
+    first, compute = (chunk - gradient.first_chunk) * SUM_CHUNK, compute_type(work.element)
     if not gradient.in_scratch or first < 0:
         return
-    copies, sums = pointer(compute, shared + gradient.offset), on_stack(compute, _BLOCK)
-    for start in range(first, minimum(first + SUM_CHUNK, gradient.elements), _BLOCK):
-        count = minimum(_BLOCK, gradient.elements - start)
+    copies, sums = pointer(compute, work.shared + gradient.offset), on_stack(compute, _SUMS_ON_STACK)
+    for start in range(first, minimum(first + SUM_CHUNK, gradient.elements), _SUMS_ON_STACK):
+        count = minimum(_SUMS_ON_STACK, gradient.elements - start)
         for at in range(0, count, lanes(sums)):
             total = splat(0.0, sums)
             for copy in range(gradient.copies):
                 total += load(copies + (copy * gradient.elements + start + at))
             store(sums + at, total)
-        context = sums, array, gradient.type_code, run_stride(gradient.walk)
-        for_each_run(gradient.walk, start, count, _scatter_run, context)
+        run = first_run(gradient.walk, start, count)
+        while run.length > 0:
+            scatter_floats(array + run.offset, gradient.type_code, run.stride, sums + run.done, run.length)
+            run = next_run(gradient.walk, run)

@@ -1,76 +1,44 @@
-"""The plans for attention on the CPU.
-
-A group is one matrix of keys and values. Its rows are all the queries that use it, from whichever heads and
-batch entries. A chunk walks a group's keys a tile at a time, and for each tile its rows a block at a time.
-"""
+"""The plans for attention on the CPU: how the work is cut, and how much scratch that takes."""
 
 import math
+from typing import NamedTuple
 
 from keepbit._contract.arrays import Shape, compute_type
-from keepbit._cpu.attention.records import AttentionPlan, Buffers, Gradient, Gradients, Inputs, Operand
-from keepbit._cpu.dropout.plan import stream_buffers
+from keepbit._cpu.attention.axes import Axes
+from keepbit._cpu.attention.records import AttentionPlan, Buffers, Gradient, Layout, Splits
 from keepbit._cpu.schedule import CACHE_LINE, WIDEST_STEP, carve, schedule
+from keepbit._cpu.stream import stream_buffers
 from keepbit._strides.axes import (
     ITEM_SIZES,
     TYPE_CODES,
     Strided,
-    broadcast_strides,
     ceil_div,
     contiguous,
-    pick,
     round_up,
-    row_major_strides,
     strides_of,
     type_code,
     walk,
 )
 
-KEY_TILE = 256
 SUM_CHUNK = 2**15  # elements of a gradient that one chunk clears or sums
-_ROW_BLOCK = 96
+_TILE_KEYS = 256
+_BLOCK_ROWS = 96
 _FORWARD_ROWS = 576  # enough to pay for packing the keys, and few enough to stay in L2
+_PRODUCT_ROWS = 6  # that a product holds in registers
 _WIDEST_PANEL = 32
+_WIDEST_VECTOR = 16
 
 
-class _Axes:
-    """The scores' axes but the last, with the heads split in two: (..., G, H / G, Q)."""
+class _Cut(NamedTuple):
+    splits: Splits
+    chunk_rows: int
+    block_rows: int
 
-    def __init__(self, inputs: Inputs, dbias: Strided | None) -> None:
-        self.rank = len(inputs.scores)
-        *batch, heads, queries, self.keys = (1, *inputs.scores) if self.rank == 2 else inputs.scores
-        groups = inputs.k.shape[-3] if self.rank > 2 else 1
-        self.ratio = heads // groups if groups else 1
-        self.sizes = (*batch, groups, self.ratio, queries)
-        count = len(batch)
-        own = [axis for axis in range(count) if inputs.k.shape[axis] != 1 or inputs.v.shape[axis] != 1] + [
-            count
-        ]
-        self.row_axes = [axis for axis in range(len(self.sizes)) if axis not in own]
-        self.distinct = (
-            self.split(self.element_strides(dbias.shape), self.ratio) if dbias else (1,) * len(self.sizes)
-        )
-        member_axes = [axis for axis in own if not self.distinct[axis]]
-        self.group_axes = [axis for axis in own if axis not in member_axes] + member_axes
-        self.groups, self.members, self.rows = (
-            math.prod(pick(self.sizes, axes)) for axes in (own, member_axes, self.row_axes)
-        )
 
-    def element_strides(self, shape: Shape) -> tuple[int, ...]:
-        return broadcast_strides(shape, row_major_strides(shape), self.rank)
-
-    def split(self, strides: tuple[int, ...], ratio: int) -> tuple[int, ...]:
-        *batch, head, query, last = (0, *strides) if self.rank == 2 else strides
-        return (*batch, head * ratio, head, query, last)
-
-    def by_row(self, strides: tuple[int, ...], code: int = -1) -> Operand:
-        own = self.split(strides, self.ratio)
-        return Operand(
-            code, walk(self.sizes, own, self.group_axes), walk(self.sizes, own, self.row_axes), own[-1]
-        )
-
-    def by_key(self, strides: tuple[int, ...], code: int) -> Operand:
-        own = self.split(strides, 1)
-        return Operand(code, walk(self.sizes, own, self.group_axes), walk((self.keys,), own[-2:-1]), own[-1])
+class _Pitches(NamedTuple):
+    head: int
+    value: int
+    key: int
 
 
 def _splits(units: int, threads: int) -> int:
@@ -80,47 +48,104 @@ def _splits(units: int, threads: int) -> int:
     return min(threads // math.gcd(units, threads), ceil_div(4 * threads, units))
 
 
-def _even_size(count: int, limit: int, step: int) -> int:
-    """The size, up to about `limit`, that cuts `count` into equal pieces."""
-    count = max(count, 1)
-    return round_up(ceil_div(count, ceil_div(count, max(limit, 1))), step)
+def _even_rows(rows: int, limit: int) -> int:
+    """The size, up to about `limit`, that cuts `rows` into equal pieces."""
+    rows = max(rows, 1)
+    return round_up(ceil_div(rows, ceil_div(rows, limit)), _PRODUCT_ROWS)
+
+
+def _cut_forward(axes: Axes, threads: int) -> _Cut:
+    """Split the rows, and the keys too if that still leaves threads idle."""
+    share = ceil_div(axes.rows * axes.groups, 4 * threads) if threads > 1 else axes.rows
+    chunk_rows = _even_rows(axes.rows, min(max(share, _BLOCK_ROWS), _FORWARD_ROWS))
+    row_splits = ceil_div(axes.rows, chunk_rows)
+    key_splits = max(min(_splits(axes.groups * row_splits, threads), axes.keys // _TILE_KEYS), 1)
+    return _Cut(Splits(1, row_splits, key_splits), chunk_rows, _even_rows(chunk_rows, _BLOCK_ROWS))
+
+
+def _cut_backward(axes: Axes, units: int, threads: int) -> _Cut:
+    """Row splits need copies of dk and dv, and key splits copies of dq, so split the longer side."""
+    group_splits = max(min(axes.groups_per_dbias, _splits(units, threads)), 1)
+    wanted = _splits(units * group_splits, threads)
+    row_splits = max(min(wanted, axes.rows // 24), 1) if axes.rows >= axes.keys else 1
+    key_splits = max(min(wanted, axes.keys // WIDEST_STEP), 1) if axes.rows < axes.keys else 1
+    rows = ceil_div(axes.rows, row_splits)
+    block_rows = _even_rows(rows, _BLOCK_ROWS)
+    return _Cut(Splits(group_splits, row_splits, key_splits), round_up(rows, block_rows), block_rows)
 
 
 def _pitch(size: int, item_size: int) -> int:
-    """Room for whole panels, in an odd number of cache lines, which spreads a column over the cache."""
-    return (round_up(max(size, 1), _WIDEST_PANEL) * item_size // CACHE_LINE | 1) * CACHE_LINE // item_size
+    """Room for whole panels. Long rows take an odd number of lines, to spread a column over the cache."""
+    lines = round_up(max(size, 1), _WIDEST_PANEL) * item_size // CACHE_LINE
+    return (lines | 1 if lines > 2 else lines) * CACHE_LINE // item_size
+
+
+def _carve_scratch(
+    arrays: dict[str, Strided], cut: _Cut, keys: int, pitch: _Pitches, stream_bytes: int
+) -> tuple[Buffers, int]:
+    """`keys` are those of a tile. Matrices that the call does not use get no room."""
+    item_size, backward = ITEM_SIZES[compute_type(arrays["q"].dtype)], "dy" in arrays
+    rows, block_rows = cut.chunk_rows, cut.block_rows
+    head_dim, (*_, all_keys, value_dim) = arrays["q"].shape[-1], arrays["v"].shape
+    gradient_keys = min(keys, round_up(all_keys, 2)) * backward
+    floats = {
+        "q": rows * pitch.head,
+        "out": rows * pitch.value * (not backward),
+        "dy": rows * pitch.value * backward,
+        "dq": rows * pitch.head * backward,
+        "k": keys * pitch.head,
+        "k_transposed": round_up(max(head_dim, 1), _WIDEST_VECTOR) * pitch.key,
+        "v": keys * pitch.value,
+        "v_transposed": round_up(value_dim, _WIDEST_VECTOR) * pitch.key * backward,
+        "dk": gradient_keys * pitch.head,
+        "dv": gradient_keys * pitch.value,
+        "scores": block_rows * pitch.key,
+        "dscores": block_rows * max(pitch.key, pitch.value) * backward,
+        "bias": block_rows * pitch.key * ("bias" in arrays),
+    }
+    floats |= dict.fromkeys(("row_max", "row_sum", "delta"), rows + _WIDEST_VECTOR)
+    floats |= dict.fromkeys(("block_max", "correction"), block_rows + _WIDEST_VECTOR)
+    integers = dict.fromkeys(("start", "end", "where_address", "bias_address", "dbias_address"), rows)
+    integers |= {"stream_index": rows, "addresses": max(rows, keys)}
+    integers |= dict.fromkeys(("first_bit", "where_row", "bias_row"), block_rows)
+    return carve(
+        Buffers,
+        stream=stream_bytes,
+        where=block_rows * pitch.key * ("where" in arrays),
+        **{name: count * item_size for name, count in floats.items()},
+        **{name: count * 8 for name, count in integers.items()},
+    )
 
 
 def _plan_gradients(
-    axes: _Axes, inputs: Inputs, gradients: Gradients, slices: int, parts: int, teams: int
+    axes: Axes, arrays: dict[str, Strided], scores: Shape, splits: Splits
 ) -> tuple[list[Gradient], int, int]:
-    """Return dq, dk, dv and dbias, the bytes of shared scratch, and the chunks that sum the copies."""
-    compute = compute_type(inputs.q.dtype)
+    """Return dq, dk, dv and dbias, the bytes that their copies take, and the chunks that sum those."""
+    compute = compute_type(arrays["q"].dtype)
     item_size, planned, offset, chunks = ITEM_SIZES[compute], [], 0, 0
-    key_batch = tuple(
-        k if k != 1 else v for k, v in zip(inputs.k.shape[:-1], inputs.v.shape[:-1], strict=True)
-    )
-    rows_share_bias = any(axes.sizes[axis] > 1 and not axes.distinct[axis] for axis in axes.row_axes)
-    for name, array, written, splits in (
-        ("dq", gradients.dq, inputs.scores[:-1], parts),
-        ("dk", gradients.dk, key_batch, slices),
-        ("dv", gradients.dv, key_batch, slices),
-        ("dbias", gradients.dbias or contiguous(compute, (0,)), (), slices if rows_share_bias else 1),
+    k, v = arrays["k"].shape[:-1], arrays["v"].shape[:-1]
+    key_shape = tuple(size if size != 1 else other for size, other in zip(k, v, strict=True))
+    for name, written, writers in (
+        ("dq", scores[:-1], splits.keys),
+        ("dk", key_shape, splits.rows),
+        ("dv", key_shape, splits.rows),
+        ("dbias", (), splits.rows if axes.rows_share_dbias else 1),
     ):
+        array = arrays.get(name, contiguous(compute, (0,)))
         count = math.prod(array.shape)
         strides, copies = [stride * item_size for stride in axes.element_strides(array.shape)], 1
         for axis, size in enumerate(written):
             if size != array.shape[axis]:  # the input was broadcast
                 strides[axis], copies = copies * count * item_size, copies * size
-        split_stride = copies * count * item_size if splits > 1 else 0
-        copies *= splits * (teams if name == "dbias" else 1)
+        split_stride = copies * count * item_size if writers > 1 else 0
+        copies *= writers * (splits.groups if name == "dbias" else 1)
         # Chunks add to dbias, which is simple only in the compute type and in row-major order.
         in_scratch = copies != 1 or (name == "dbias" and array != contiguous(compute, array.shape))
-        operand = axes.by_key if name in ("dk", "dv") else axes.by_row
+        layout = axes.by_key if name in ("dk", "dv") else axes.by_row
         if in_scratch:
-            target = operand(tuple(strides), TYPE_CODES[compute])
+            target = layout(tuple(strides), TYPE_CODES[compute])
         else:
-            target = operand(strides_of(array, axes.rank), type_code(array))
+            target = layout(strides_of(array, axes.rank), type_code(array))
         path = walk(array.shape, array.strides)
         planned.append(
             Gradient(target, in_scratch, offset, split_stride, copies, count, type_code(array), path, chunks)
@@ -131,107 +156,71 @@ def _plan_gradients(
     return planned, offset, chunks
 
 
-def plan_attention(inputs: Inputs, gradients: Gradients | None, threads: int) -> AttentionPlan:
-    """The plan for forward, or with `gradients` for backward."""
-    compute = compute_type(inputs.q.dtype)
-    item_size, axes = ITEM_SIZES[compute], _Axes(inputs, gradients.dbias if gradients else None)
-    groups, rows, keys, depth, width = (
-        axes.groups,
-        axes.rows,
-        axes.keys,
-        inputs.q.shape[-1],
-        inputs.v.shape[-1],
-    )
-    units = groups // axes.members if axes.members else 0
-    teams = max(min(axes.members, _splits(units, threads)), 1)
-    if gradients is None:
-        share = ceil_div(rows * groups, 4 * threads) if threads > 1 else rows
-        chunk_rows = _even_size(rows, min(max(share, _ROW_BLOCK), _FORWARD_ROWS), 6)
-        block_rows, slices = _even_size(chunk_rows, _ROW_BLOCK, 6), ceil_div(rows, chunk_rows)
-        parts = max(min(_splits(groups * slices, threads), keys // KEY_TILE), 1)
-    else:
-        # Slices need copies of dk and dv, and parts need copies of dq, so cut the longer side.
-        splits = _splits(units * teams, threads)
-        slices = max(min(splits, rows // 24), 1) if rows >= keys else 1
-        parts = max(min(splits, keys // WIDEST_STEP), 1) if rows < keys else 1
-        block_rows = _even_size(ceil_div(rows, slices), _ROW_BLOCK, 6)
-        chunk_rows = round_up(ceil_div(rows, slices), block_rows)
-    key_tile = min(round_up(max(ceil_div(keys, parts), 1), 32), KEY_TILE)
-    depth_pitch, width_pitch, key_pitch = (_pitch(size, item_size) for size in (depth, width, key_tile))
+def plan_attention(
+    named_arrays: tuple[tuple[str, Strided], ...], scores: Shape, whole: Shape, threads: int
+) -> AttentionPlan:
+    """The plan for forward, or with a `dy` for backward. `whole` is the dropout mask's whole shape."""
+    arrays = dict(named_arrays)
+    q, k, v = arrays["q"], arrays["k"], arrays["v"]
+    compute, backward, axes = compute_type(q.dtype), "dy" in arrays, Axes(scores, k, v, arrays.get("dbias"))
+    item_size, head_dim, value_dim = ITEM_SIZES[compute], q.shape[-1], v.shape[-1]
+    units = axes.groups // max(axes.groups_per_dbias, 1)  # sets of groups that share nothing
+    cut = _cut_backward(axes, units, threads) if backward else _cut_forward(axes, threads)
+    splits, chunk_rows, block_rows = cut
+    tile_keys = min(round_up(max(ceil_div(axes.keys, splits.keys), 1), _WIDEST_PANEL), _TILE_KEYS)
+    pitches = _Pitches(*(_pitch(size, item_size) for size in (head_dim, value_dim, tile_keys)))
+    stream, stream_bytes = stream_buffers(block_rows * (tile_keys // 32 + 1))
+    buffers, own_bytes = _carve_scratch(arrays, cut, tile_keys, pitches, stream_bytes)
 
-    stream, stream_bytes = stream_buffers(block_rows * (key_tile // 32 + 1))
-    by_row, by_block, backward = chunk_rows + WIDEST_STEP, block_rows + WIDEST_STEP, gradients is not None
-    elements = {
-        "q": (chunk_rows + 1) * depth_pitch,
-        "dy": (chunk_rows + 1) * width_pitch * backward,
-        "result": (chunk_rows + 1) * (depth_pitch if backward else width_pitch),
-        "k": key_tile * depth_pitch,
-        "k_transposed": depth_pitch * key_pitch,
-        "v": key_tile * width_pitch,
-        "v_transposed": width_pitch * key_pitch * backward,
-        "dk": key_tile * depth_pitch * backward,
-        "dv": key_tile * width_pitch * backward,
-        "scores": block_rows * key_pitch,
-        "dscores": block_rows * max(key_pitch, width_pitch) * backward,
-        "bias": block_rows * key_pitch * (inputs.bias is not None),
-    }
-    sizes = dict.fromkeys(Buffers._fields, 8 * by_row) | {
-        name: size * item_size for name, size in elements.items()
-    }
-    sizes |= dict.fromkeys(("where_line", "bias_line", "first_bit", "new_top"), 8 * by_block)
-    sizes |= {"stream": stream_bytes, "where": block_rows * key_pitch, "key_at": 8 * (key_tile + WIDEST_STEP)}
-    buffers, own_bytes = carve(Buffers, **sizes)
-
-    def by_row_of(array: Strided | None) -> Operand:
+    def by_row(array: Strided | None) -> Layout:
         return axes.by_row(strides_of(array, axes.rank), type_code(array))
 
-    sums_deltas, deltas_offset = inputs.q.dtype != compute, 0
-    if gradients is None:
-        planned = [Gradient(by_row_of(None), False, 0, 0, 0, 0, -1, walk((), ()), 0)] * 4
-        chunks = groups * slices
-        partial_bytes = chunks * parts * chunk_rows * (width_pitch + 2) * item_size if parts > 1 else 0
-        passes = schedule([chunks * parts, chunks if parts > 1 else 0], own_bytes, partial_bytes)
+    chunks = units * math.prod(splits)
+    has_delta_pass = backward and q.dtype != compute and axes.keys > tile_keys
+    if backward:
+        (dq, dk, dv, dbias), copy_bytes, summing = _plan_gradients(axes, arrays, scores, splits)
+        clearing = ceil_div(dbias.copies * dbias.elements, SUM_CHUNK)
+        delta_bytes = has_delta_pass * axes.groups * splits.rows * splits.keys * chunk_rows * item_size
+        passes = schedule(
+            [clearing, has_delta_pass * chunks, chunks, summing], own_bytes, copy_bytes + delta_bytes
+        )
     else:
-        planned, deltas_offset, summing = _plan_gradients(axes, inputs, gradients, slices, parts, teams)
-        clearing = ceil_div(planned[3].copies * planned[3].elements, SUM_CHUNK)
-        chunks, early = units * teams * slices * parts, sums_deltas and keys > key_tile
-        shared_bytes = deltas_offset + early * groups * slices * parts * chunk_rows * item_size
-        passes = schedule([clearing, early * chunks, chunks, summing], own_bytes, shared_bytes)
-    dq, dk, dv, dbias = planned
+        dq = dk = dv = dbias = Gradient(by_row(None), False, 0, 0, 0, 0, -1, walk((), ()), 0)
+        copy_bytes, joining = 0, chunks // splits.keys if splits.keys > 1 else 0
+        partial_bytes = joining * splits.keys * chunk_rows * (pitches.value + 2) * item_size
+        passes = schedule([chunks, joining], own_bytes, partial_bytes)
     return AttentionPlan(
         schedule=passes,
         buffers=buffers,
         stream=stream,
-        rows=rows,
-        keys=keys,
-        depth=depth,
-        width=width,
-        depth_pitch=depth_pitch,
-        width_pitch=width_pitch,
-        key_pitch=key_pitch,
-        key_tile=key_tile,
+        rows=axes.rows,
+        keys=axes.keys,
+        head_dim=head_dim,
+        value_dim=value_dim,
+        head_pitch=pitches.head,
+        value_pitch=pitches.value,
+        key_pitch=pitches.key,
+        tile_keys=tile_keys,
         block_rows=block_rows,
         chunk_rows=chunk_rows,
-        slices=slices,
-        parts=parts,
-        members=axes.members,
-        teams=teams,
-        team_stride=dbias.copies // teams * dbias.elements * item_size,
-        sums_deltas=sums_deltas,
-        deltas_offset=deltas_offset,
-        q=by_row_of(inputs.q),
-        k=axes.by_key(strides_of(inputs.k, axes.rank), type_code(inputs.k)),
-        v=axes.by_key(strides_of(inputs.v, axes.rank), type_code(inputs.v)),
-        bias=by_row_of(inputs.bias),
-        where=by_row_of(inputs.where),
-        lengths=by_row_of(inputs.lengths),
-        query=axes.by_row((*(0,) * (axes.rank - 2), 1, 0)),
-        stream_index=axes.by_row(axes.element_strides(inputs.whole)),
-        out=by_row_of(inputs.out),
-        stats=by_row_of(contiguous(compute, (*inputs.scores[:-1], 2))),
-        dy=by_row_of(gradients.dy if gradients else None),
+        splits=splits,
+        groups_per_dbias=axes.groups_per_dbias,
+        dbias_stride=dbias.copies // splits.groups * dbias.elements * item_size,
+        has_delta_pass=has_delta_pass,
+        deltas_offset=copy_bytes,
+        q=by_row(q),
+        k=axes.by_key(strides_of(k, axes.rank), type_code(k)),
+        v=axes.by_key(strides_of(v, axes.rank), type_code(v)),
+        bias=by_row(arrays.get("bias")),
+        where=by_row(arrays.get("where")),
+        lengths=by_row(arrays.get("lengths")),
+        out=by_row(arrays["out"]),
+        stats=by_row(contiguous(compute, (*scores[:-1], 2))),
+        dy=by_row(arrays.get("dy")),
         dq=dq,
         dk=dk,
         dv=dv,
         dbias=dbias,
+        query=axes.by_row((*(0,) * (axes.rank - 2), 1, 0)),
+        stream_index=axes.by_row(axes.element_strides(whole)),
     )

@@ -1,51 +1,55 @@
-"""The records of attention's plan. `keepbit._cpu.attention.plan` fills them in, and explains the terms."""
+"""What the kernels are given: the call holds each array's address, and the plan its layout."""
 
 from typing import NamedTuple
 
-from keepbit._contract.arrays import Shape
-from keepbit._cpu.dropout.plan import StreamBuffers
+from keepbit._cpu.records import Unsigned
 from keepbit._cpu.schedule import Schedule
-from keepbit._strides.axes import Strided, Walk
+from keepbit._cpu.stream import StreamBuffers
+from keepbit._strides.axes import Walk
 
 
-class Inputs(NamedTuple):
-    """`lengths` has its aligned shape. `whole` is the mask's whole shape, with 1 on shared axes."""
+class AttentionCall(NamedTuple):
+    """An absent array has address 0."""
 
-    q: Strided
-    k: Strided
-    v: Strided
-    bias: Strided | None
-    where: Strided | None
-    lengths: Strided | None
-    out: Strided
-    scores: Shape
-    whole: Shape
+    threshold: Unsigned
+    keep_scale: float
+    scale: float
+    band_low: int
+    band_high: int
+    first_index: int
+    query_start: int
+    seed: Unsigned = 0
+    q: int = 0
+    k: int = 0
+    v: int = 0
+    bias: int = 0
+    where: int = 0
+    lengths: int = 0
+    out: int = 0
+    stats: int = 0  # each row's `row_max` and `row_sum`
+    dy: int = 0
+    dq: int = 0
+    dk: int = 0
+    dv: int = 0
+    dbias: int = 0
 
 
-class Gradients(NamedTuple):
-    dy: Strided
-    dq: Strided
-    dk: Strided
-    dv: Strided
-    dbias: Strided | None
-
-
-class Operand(NamedTuple):
-    """For keys and values, `rows` walks the keys."""
+class Layout(NamedTuple):
+    """An array seen as (groups, rows, columns). For keys and values, `rows` walks the keys."""
 
     type_code: int
     groups: Walk
     rows: Walk
-    stride: int
+    column_stride: int
 
 
 class Gradient(NamedTuple):
-    """Chunks write `target`: the array, or where they would collide, copies that the last pass sums."""
+    """Chunks write the array, or where they would collide, copies in scratch that the last pass sums."""
 
-    target: Operand
+    target: Layout  # of what the chunks write
     in_scratch: bool
-    offset: int
-    split_stride: int  # from one part's or slice's copy to the next
+    offset: int  # of the copies, in the shared scratch
+    split_stride: int  # from one split's copy to the next
     copies: int
     elements: int
     type_code: int  # of the array itself
@@ -53,74 +57,84 @@ class Gradient(NamedTuple):
     first_chunk: int  # within the last pass
 
 
+class Splits(NamedTuple):
+    """How many ways the work is cut, or which of those ways a chunk takes."""
+
+    groups: int  # backward only: those that add to the same rows of dbias
+    rows: int
+    keys: int
+
+
 class Buffers(NamedTuple):
+    """Offsets in a thread's scratch. `keepbit._cpu.attention.scratch` says what each buffer holds."""
+
     stream: int
+    addresses: int
     # For each of the chunk's rows.
     q: int
+    out: int
     dy: int
-    result: int  # the output before it is normalised; backward: dq
-    top: int
-    total: int
+    dq: int
+    row_max: int
+    row_sum: int
     delta: int
     start: int
     end: int
-    where_at: int
-    bias_at: int
-    index_at: int
-    place_at: int
-    dbias_at: int
-    # For each key of a tile.
+    where_address: int
+    bias_address: int
+    dbias_address: int
+    stream_index: int
+    # For each key of the tile.
     k: int
     k_transposed: int
     v: int
     v_transposed: int
     dk: int
     dv: int
-    key_at: int
-    # For each row of a block.
+    # For each row of the block.
     scores: int
     dscores: int
+    block_max: int
+    correction: int
+    first_bit: int
+    where_row: int
+    bias_row: int
     where: int
     bias: int
-    where_line: int
-    bias_line: int
-    first_bit: int
-    new_top: int
 
 
 class AttentionPlan(NamedTuple):
     schedule: Schedule
     buffers: Buffers
     stream: StreamBuffers
-    rows: int
+    rows: int  # of one group
     keys: int
-    depth: int  # D
-    width: int  # E
-    depth_pitch: int
-    width_pitch: int
+    head_dim: int
+    value_dim: int
+    head_pitch: int
+    value_pitch: int
     key_pitch: int
-    key_tile: int
+    tile_keys: int
     block_rows: int
     chunk_rows: int
-    slices: int  # chunks that share out a group's rows
-    parts: int  # chunks that share out its keys
-    members: int  # groups that add to the same dbias, and so take turns
-    teams: int  # chunks that share out the members, each with a copy of dbias
-    team_stride: int
-    sums_deltas: bool  # from the scores, because the output is rounded
+    splits: Splits
+    groups_per_dbias: int  # neighbouring groups that add to the same rows of dbias, and so take turns
+    dbias_stride: int  # from one group split's copy of dbias to the next
+    has_delta_pass: bool
     deltas_offset: int  # in the shared scratch
-    q: Operand
-    k: Operand
-    v: Operand
-    bias: Operand
-    where: Operand
-    lengths: Operand
-    query: Operand  # its offset is the row's position among the queries
-    stream_index: Operand  # its offset is the row's index in the stream, less the first
-    out: Operand
-    stats: Operand
-    dy: Operand
+    q: Layout
+    k: Layout
+    v: Layout
+    bias: Layout
+    where: Layout
+    lengths: Layout
+    out: Layout
+    stats: Layout
+    dy: Layout
     dq: Gradient
     dk: Gradient
     dv: Gradient
     dbias: Gradient
+    # These lay out no array. Their offsets are a row's position among the queries, and in the mask stream.
+    query: Layout
+    stream_index: Layout

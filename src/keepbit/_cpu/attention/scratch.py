@@ -1,157 +1,149 @@
-"""A chunk's scratch, and moving rows between it and the arrays."""
+"""A thread's scratch, as views of just the rows or keys in hand."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from keepbit._cpu.logits import visible_range
-from keepbit._cpu.products import panel_width
-from keepbit._cpu.schedule import CACHE_LINE
-from keepbit._cpu.simd.bridge import hot_routine, routine, traced
-from keepbit._cpu.simd.lanes import item_size, lanes, splat
-from keepbit._cpu.simd.memory import fill_bytes, load, pointer, pointers_in, prefetch, store
-from keepbit._cpu.simd.values import FLAG, I64, Element, Pointer, Record, Value
-from keepbit._cpu.stages import copy_run, is_float_type
-from keepbit._cpu.walks import for_each_run, offset_of, run_stride
-
-_ROWS_AHEAD = 8
+from keepbit._cpu.attention.records import AttentionCall, AttentionPlan
+from keepbit._cpu.matrices import Matrix, columns_of, rows_of
+from keepbit._cpu.simd.bridge import traced
+from keepbit._cpu.simd.lanes import maximum
+from keepbit._cpu.simd.memory import pointer
+from keepbit._cpu.simd.values import FLAG, I64, Element, Pointer
 
 
-class Rows(NamedTuple):
-    """For each of the chunk's rows. The names that end in `_at` hold addresses, or a stream index."""
+class Work(NamedTuple):
+    """What every routine of a chunk needs."""
 
-    q: Pointer
-    dy: Pointer
-    result: Pointer
-    top: Pointer
-    total: Pointer
-    delta: Pointer
-    start: Pointer
-    end: Pointer
-    where_at: Pointer
-    bias_at: Pointer
-    index_at: Pointer
-    place_at: Pointer
-    dbias_at: Pointer
+    plan: AttentionPlan
+    call: AttentionCall
+    element: Element  # of q, k and v. Scratch holds its compute type.
+    own: int  # the address of this thread's scratch
+    shared: int  # and of the scratch that one pass leaves for the next
 
 
-class Keys(NamedTuple):
-    """For each key of the tile."""
+class Span(NamedTuple):
+    """Some of a group's rows, or of its keys."""
 
-    k: Pointer
-    k_transposed: Pointer
-    v: Pointer
-    v_transposed: Pointer
-    dk: Pointer
-    dv: Pointer
-    key_at: Pointer
+    group: int
+    first: int
+    size: int
+
+
+class Range(NamedTuple):
+    """Some of the chunk's rows, or of the tile's keys."""
+
+    first: int
+    size: int
 
 
 class Block(NamedTuple):
-    """For each row of the block."""
-
-    scores: Pointer
-    dscores: Pointer
-    where: Pointer
-    bias: Pointer
-    where_line: Pointer
-    bias_line: Pointer
-    first_bit: Pointer
-    new_top: Pointer
+    rows: Range
+    keys: Range
+    first_key: int  # `keys.first`, counted among all the group's keys
 
 
-_INTEGERS = "start end where_at bias_at index_at place_at dbias_at key_at where_line bias_line first_bit"
-_ELEMENTS = dict.fromkeys(_INTEGERS.split(), I64) | {"where": FLAG}
+class RowScratch(NamedTuple):
+    """For each row."""
+
+    q: Matrix
+    out: Matrix  # not yet divided by `row_sum`
+    dy: Matrix
+    dq: Matrix
+    row_max: Pointer
+    row_sum: Pointer
+    delta: Pointer
+    start: Pointer  # of the keys that `causal`, `window` and `lengths` leave visible
+    end: Pointer
+    # These four are for the group's first key.
+    where_address: Pointer
+    bias_address: Pointer
+    dbias_address: Pointer
+    stream_index: Pointer
+
+
+class KeyScratch(NamedTuple):
+    """For each key."""
+
+    k: Matrix
+    k_transposed: Matrix
+    v: Matrix
+    v_transposed: Matrix
+    dk: Matrix
+    dv: Matrix
+
+
+class BlockScratch(NamedTuple):
+    """For each row of one block."""
+
+    scores: Matrix  # then logits, and then weights
+    dscores: Matrix
+    block_max: Pointer
+    correction: Pointer  # what the row's sums are multiplied by, as its maximum rises
+    first_bit: Pointer  # where its dropout mask starts among the words drawn
+    where_row: Pointer  # the address of its `where` for the tile: in the array, or in the copy below
+    bias_row: Pointer
+    where: Matrix
+    bias: Matrix
+
+
+def _buffer(work: Work, name: str, element: Element | None = None) -> Pointer:
+    return pointer(element or work.element.compute, work.own + getattr(work.plan.buffers, name))
 
 
 @traced
-def rows_in(buffers: Record, scratch: Value, element: Element) -> Any:
-    return pointers_in(Rows, buffers, scratch, element.compute, _ELEMENTS)
+def address_list(work: Work) -> Pointer:
+    """Room for an address for each row of the chunk, or each key of the tile."""
+    return _buffer(work, "addresses", I64)
 
 
 @traced
-def keys_in(buffers: Record, scratch: Value, element: Element) -> Any:
-    return pointers_in(Keys, buffers, scratch, element.compute, _ELEMENTS)
+def row_scratch(work: Work, rows: Range) -> RowScratch:
+    def matrix(name: str, pitch: int, columns: int) -> Matrix:
+        return rows_of(Matrix(_buffer(work, name), pitch, 0, columns), *rows)
+
+    head, value = (work.plan.head_pitch, work.plan.head_dim), (work.plan.value_pitch, work.plan.value_dim)
+    floats = "row_max", "row_sum", "delta"
+    integers = "start", "end", "where_address", "bias_address", "dbias_address", "stream_index"
+    return RowScratch(
+        q=matrix("q", *head),
+        out=matrix("out", *value),
+        dy=matrix("dy", *value),
+        dq=matrix("dq", *head),
+        **{name: _buffer(work, name) + rows.first for name in floats},
+        **{name: _buffer(work, name, I64) + rows.first for name in integers},
+    )
 
 
 @traced
-def block_in(buffers: Record, scratch: Value, element: Element) -> Any:
-    return pointers_in(Block, buffers, scratch, element.compute, _ELEMENTS)
+def key_scratch(work: Work, keys: Range) -> KeyScratch:
+    def matrix(name: str, pitch: int, columns: int) -> Matrix:
+        return rows_of(Matrix(_buffer(work, name), pitch, 0, columns), *keys)
+
+    def transposed(name: str, rows: int) -> Matrix:
+        return columns_of(Matrix(_buffer(work, name), work.plan.key_pitch, rows, 0), *keys)
+
+    head, value = (work.plan.head_pitch, work.plan.head_dim), (work.plan.value_pitch, work.plan.value_dim)
+    return KeyScratch(
+        k=matrix("k", *head),
+        k_transposed=transposed(
+            "k_transposed", maximum(work.plan.head_dim, 1)
+        ),  # `tiles` marks its first row
+        v=matrix("v", *value),
+        v_transposed=transposed("v_transposed", work.plan.value_dim),
+        dk=matrix("dk", *head),
+        dv=matrix("dv", *value),
+    )
 
 
-@routine
-def _list_run(context: Any, tally: int, offset: int, done: int, length: int) -> int:
-    places, base, stride = context
-    for number in range(length):
-        places[done + number] = base + offset + number * stride
-    return tally
+@traced
+def block_scratch(work: Work, block: Block) -> BlockScratch:
+    def matrix(name: str, element: Element | None = None) -> Matrix:
+        return Matrix(_buffer(work, name, element), work.plan.key_pitch, block.rows.size, block.keys.size)
 
-
-@hot_routine
-def locate(places: Any, operand: Any, base: int, span: Any) -> None:
-    """List where rows begin. `span` is (group, first row, rows)."""
-    group, first, count = span
-    context = places, base + offset_of(operand.groups, group), run_stride(operand.rows)
-    for_each_run(operand.rows, first, count, _list_run, context)
-
-
-@routine
-def clear(matrix: Any, rows: int) -> None:
-    fill_bytes(matrix[0], 0, rows * matrix[1] * item_size(matrix[0]))
-
-
-@hot_routine
-def gather_rows(
-    matrix: Any, places: Any, operand: Any, base: int, span: Any, size: int, element: Any
-) -> None:
-    """Copy rows of `size` elements into the matrix, with zeros after them to the end of a panel."""
-    locate(places, operand, base, span)
-    (first, pitch), stride, count = matrix, operand.stride, span[2]
-    padded = (size | (size == 0)) + panel_width(first) - 1 & -panel_width(first)
-    for row in range(count):
-        if row + _ROWS_AHEAD < count:  # the rows of one head lie too far apart for the processor to foresee
-            for offset in range(0, size * item_size(element), CACHE_LINE):
-                prefetch(places[row + _ROWS_AHEAD] + offset)
-        for at in range(size & -lanes(first), padded, lanes(first)):
-            store(first + (row * pitch + at), splat(0.0, first))
-        copy_run(first + row * pitch, item_size(first), pointer(element, places[row]), stride, size)
-
-
-@routine
-def rescale(row: Any, size: int, factor: float) -> None:
-    for at in range(0, size, lanes(row)):
-        store(row + at, load(row + at) * factor)
-
-
-@hot_routine
-def scatter_rows(
-    matrix: Any, places: Any, operand: Any, base: int, span: Any, size: int, element: Any
-) -> None:
-    """The operand has the kernel's type or the compute type."""
-    locate(places, operand, base, span)
-    (first, pitch), stride, count = matrix, operand.stride, span[2]
-    for row in range(count):
-        if row + _ROWS_AHEAD < count:
-            for offset in range(0, size * item_size(element), CACHE_LINE):
-                prefetch(places[row + _ROWS_AHEAD] + offset)
-        if is_float_type(operand.type_code, first):
-            copy_run(pointer(first, places[row]), stride, first + row * pitch, item_size(first), size)
-        else:
-            copy_run(pointer(element, places[row]), stride, first + row * pitch, item_size(first), size)
-
-
-@hot_routine
-def describe_rows(plan: Any, call: Any, scratch: int, element: Any, at: int, span: Any) -> None:
-    """Fill in the queries and the masks of the chunk's rows from `at`."""
-    rows, count = rows_in(plan.buffers, scratch, element), span[2]
-    queries = rows.q + at * plan.depth_pitch
-    gather_rows((queries, plan.depth_pitch), rows.place_at, plan.q, call.q, span, plan.depth, element)
-    clear((queries + count * plan.depth_pitch, plan.depth_pitch), count & 1)
-    locate(rows.where_at + at, plan.where, call.where, span)
-    locate(rows.bias_at + at, plan.bias, call.bias, span)
-    locate(rows.index_at + at, plan.stream_index, call.first_index, span)
-    locate(rows.start + at, plan.query, call.query_start, span)
-    locate(rows.end + at, plan.lengths, 0, span)
-    keys = plan.keys if call.keep_scale != 0 else 0  # at p=1 nothing counts, not even NaN
-    for row in range(at, at + count):
-        rows.start[row], rows.end[row] = visible_range(
-            call, rows.start[row], rows.end[row], plan.lengths.type_code, keys
-        )
+    return BlockScratch(
+        scores=matrix("scores"),
+        dscores=matrix("dscores"),
+        where=matrix("where", FLAG),
+        bias=matrix("bias"),
+        **{name: _buffer(work, name) for name in ("block_max", "correction")},
+        **{name: _buffer(work, name, I64) for name in ("first_bit", "where_row", "bias_row")},
+    )

@@ -1,127 +1,144 @@
 """The narrow linear layer's kernels. `keepbit._cpu.linear.plan` describes their blocks and strips.
 
-A matrix is (pointer, elements from one row to the next), and so are the mask's words.
+y       = drop(x) @ weight.T
+dweight = dy.T @ drop(x)
+dx      = drop(dy @ weight)
 """
 
-from typing import Any
-
-from keepbit._cpu.dropout.kernel import drop_word, load_word, prefetch_word
-from keepbit._cpu.linear.plan import BLOCK_ROWS, FORWARD_STRIP, SUM_CHUNK, TILE_RANKS
-from keepbit._cpu.philox import decide_words, list_words, no_errand, stream_planes
-from keepbit._cpu.products import AS_IS, TRANSPOSED, Matrix, multiply
+from keepbit._cpu.bits import drop_word, load_word, prefetch_word
+from keepbit._cpu.linear.plan import (
+    BLOCK_ROWS,
+    FORWARD_STRIP,
+    SUM_CHUNK,
+    TILE_RANKS,
+    BackwardPlan,
+    ForwardPlan,
+    LinearCall,
+)
+from keepbit._cpu.matrices import Matrix, clear, columns_of, row_of, rows_of
+from keepbit._cpu.philox import draw_words, list_words, stream_in
+from keepbit._cpu.products import SET, Transposed, matmul
 from keepbit._cpu.simd import target
 from keepbit._cpu.simd.bridge import hot_routine, routine, traced
-from keepbit._cpu.simd.lanes import add_lanes, item_size, lanes, minimum, multiply_add, splat
-from keepbit._cpu.simd.memory import copy_bytes, fill_bytes, load, pointer, read, store, write
-from keepbit._cpu.simd.values import I64, U32, Pointer, Value
+from keepbit._cpu.simd.lanes import add_lanes, divide, item_size, minimum, multiply_add, select, splat
+from keepbit._cpu.simd.loops import Variable, vector_steps
+from keepbit._cpu.simd.memory import copy_bytes, pointer, store
+from keepbit._cpu.simd.values import F32, U32, Element, Pointer
+from keepbit._cpu.threads.records import Scratch
 
 _TILE_ROWS = 4 if target.REGISTERS == 32 else 3
 
 
-@hot_routine
-def _drop_strip(out: Any, x: Any, words: Any, rows: int, columns: int, keep_scale: float, ahead: Any) -> None:
-    """Rows of a strip lie too far apart for the processor to foresee, so the matrix `ahead` is fetched."""
-    scale = splat(keep_scale, x[0])
-    for row in range(rows):
-        source, destination, keep = x[0] + row * x[1], out[0] + row * out[1], words[0] + row * words[1]
-        for word in range(columns >> 5):
-            prefetch_word(ahead[0] + (row * ahead[1] + 32 * word))
-            store(destination + 32 * word, drop_word(load_word(source + 32 * word), keep[word], scale))
+@traced
+def _dense(place: int, rows: int, columns: int) -> Matrix:
+    return Matrix(pointer(F32, place), columns, rows, columns)
 
 
 @traced
-def _empty_tile(model: Pointer) -> Value:
-    return splat(0.0, model, _TILE_ROWS * TILE_RANKS)
+def _mask_strip(words: Pointer, columns: int, first: int, width: int) -> Matrix:
+    """The mask words for one strip of a block that has `columns` in all."""
+    return Matrix(words + (first >> 5), columns >> 5, BLOCK_ROWS, width >> 5)
 
 
 @traced
-def _add_step(tile: Value, dropped: Matrix, weight: Matrix, last: Value, column: Value) -> Value:
-    """One vector of each row by one of each rank. Ranks past `last` repeat it."""
-    rows = [load(dropped[0] + row * dropped[1] + column) for row in range(_TILE_ROWS)]
-    sums, registers = iter(tile.split()), []
-    for rank in range(TILE_RANKS):
-        weights = load(weight[0] + minimum(last, rank) * weight[1] + column)
-        for values in rows:
-            registers += multiply_add(values, weights, next(sums)).registers
-    return Value(tile.element, tile.width, registers)
-
-
-@traced
-def _add_tile(sums: Matrix, tile: Value) -> None:
-    for number, register in enumerate(tile.split()):
-        rank, row = divmod(number, _TILE_ROWS)
-        place = sums[0] + row * sums[1]
-        write(place, rank, read(place, rank) + add_lanes(register))
+def _next_strip(block: Matrix, column: int, left: int, right: int) -> Matrix:
+    """The block from `column` on. Once that reaches `right`, the block below it from `left` on."""
+    return block._replace(start=block.start + select(column < right, column, BLOCK_ROWS * block.pitch + left))
 
 
 @hot_routine
-def _add_dot_products(sums: Any, dropped: Any, weight: Any, rows: int, columns: int, ranks: int) -> None:
-    """Lanes run along the rows, since a rank may not fill one vector."""
-    for row in range(0, rows, _TILE_ROWS):
-        left = dropped[0] + row * dropped[1], dropped[1]
-        for rank in range(0, ranks, TILE_RANKS):
-            tile, right, column = _empty_tile(left[0]), (weight[0] + rank * weight[1], weight[1]), 0
-            while column < columns:
-                tile = _add_step(tile, left, right, ranks - 1 - rank, column)
-                column += lanes(left[0])
-            _add_tile((sums[0] + (row * sums[1] + rank), sums[1]), tile)
+def _drop_strip(out: Matrix, x: Matrix, keep: Matrix, keep_scale: float, to_prefetch: Matrix) -> None:
+    """Rows of a strip lie too far apart for the processor to foresee, so the next strip is prefetched."""
+    scale = splat(keep_scale, x.start)
+    for row in range(x.rows):
+        source, destination, words = row_of(x, row), row_of(out, row), row_of(keep, row)
+        for word in range(keep.columns):
+            prefetch_word(row_of(to_prefetch, row) + 32 * word)
+            store(destination + 32 * word, drop_word(load_word(source + 32 * word), words[word], scale))
+
+
+@traced
+def _add_tile(y: Matrix, x: Matrix, weight: Matrix, first_row: int, first_rank: int) -> None:
+    """Add one tile of `x @ weight.T` to `y`, which is padded. Ranks past the last repeat it."""
+    x_rows = [row_of(x, first_row + row) for row in range(_TILE_ROWS)]
+    weight_rows = [row_of(weight, minimum(first_rank + rank, weight.rows - 1)) for rank in range(TILE_RANKS)]
+    sums = [[Variable(splat(0.0, x.start)) for _ in x_rows] for _ in weight_rows]
+    for step in vector_steps(x.start, 0, x.columns, registers=1):
+        inputs = [step.load(row) for row in x_rows]
+        for weight_row, totals in zip(weight_rows, sums, strict=True):
+            weights = step.load(weight_row)
+            for values, total in zip(inputs, totals, strict=True):
+                total.value = multiply_add(values, weights, total.value)
+    for rank, totals in enumerate(sums):
+        for row, total in enumerate(totals):
+            row_of(y, first_row + row)[first_rank + rank] += add_lanes(total.value)
+
+
+@hot_routine
+def _add_dot_products(y: Matrix, x: Matrix, weight: Matrix) -> None:
+    """`y += x @ weight.T`. Lanes run along the rows, since a rank may not fill one vector."""
+    for row in range(0, x.rows, _TILE_ROWS):
+        for rank in range(0, weight.rows, TILE_RANKS):
+            _add_tile(y, x, weight, row, rank)
 
 
 @routine
-def _after_strip(block: Any, column: int, strip: int, span: Any) -> Any:
-    """The strip of the span that comes next, in this block or the one below."""
-    start, pitch = block
-    return start + (column + strip if column + strip < span[1] else BLOCK_ROWS * pitch + span[0]), pitch
+def linear(plan: ForwardPlan, call: LinearCall, chunk: int, scratch: Scratch, element: Element) -> None:
+    """A chunk is one block of rows."""
+    first_row, columns, rank = chunk * BLOCK_ROWS, plan.columns, plan.rank
+    rows = minimum(BLOCK_ROWS, plan.rows - first_row)
+    x = rows_of(_dense(call.x, plan.rows, columns), first_row, rows)
+    y, weight = rows_of(_dense(call.y, plan.rows, rank), first_row, rows), _dense(call.weight, rank, columns)
 
-
-@routine
-def linear(plan: Any, call: Any, chunk: int, scratch: Any, element: Any) -> None:
-    first, columns, rank, size = chunk * BLOCK_ROWS, plan.columns, plan.rank, item_size(element)
-    rows, stream = minimum(BLOCK_ROWS, plan.rows - first), scratch.own + plan.buffers.stream
-    words = pointer(U32, stream + plan.stream.words)
-    listed = list_words(pointer(I64, stream + plan.stream.indices), 0, first * columns, rows * columns)
-    decide_words(words, listed, call, plan.stream, stream, no_errand, 0, stream_planes)
+    stream = stream_in(plan.stream, scratch.own + plan.buffers.stream)
+    words = list_words(stream, 0, first_row * columns, rows * columns)
+    draw_words(stream, words, call)
     if call.bits != 0:
-        copy_bytes(call.bits + (first * columns >> 3), words, 4 * listed)
+        copy_bytes(call.bits + (first_row * columns >> 3), stream.words, 4 * words)
 
-    x, weight = pointer(element, call.x) + first * columns, pointer(element, call.weight)
-    dropped = pointer(element, scratch.own + plan.buffers.dropped), minimum(columns, FORWARD_STRIP)
-    sums = pointer(element, scratch.own + plan.buffers.sums), plan.padded_rank
-    fill_bytes(sums[0], 0, BLOCK_ROWS * sums[1] * size)
+    stage = _dense(scratch.own + plan.buffers.dropped, rows, minimum(columns, FORWARD_STRIP))
+    sums = _dense(scratch.own + plan.buffers.sums, BLOCK_ROWS, plan.padded_rank)
+    clear(sums)
     for column in range(0, columns, FORWARD_STRIP):
-        width, keep = minimum(FORWARD_STRIP, columns - column), (words + (column >> 5), columns >> 5)
-        ahead = _after_strip((x, columns), column, FORWARD_STRIP, (0, columns))
-        _drop_strip(dropped, (x + column, columns), keep, rows, width, call.keep_scale, ahead)
-        _add_dot_products(sums, dropped, (weight + column, columns), rows, width, rank)
+        width = minimum(FORWARD_STRIP, columns - column)
+        dropped, keep = columns_of(stage, 0, width), _mask_strip(stream.words, columns, column, width)
+        next_x = _next_strip(x, column + width, 0, columns)
+        _drop_strip(dropped, columns_of(x, column, width), keep, call.keep_scale, next_x)
+        _add_dot_products(sums, dropped, columns_of(weight, column, width))
     for row in range(rows):
-        copy_bytes(call.y + (first + row) * rank * size, sums[0] + row * sums[1], rank * size)
+        copy_bytes(row_of(y, row), row_of(sums, row), rank * item_size(element))
 
 
 @routine
-def _backward_block(
-    plan: Any, call: Any, own: int, dweight: Any, first: int, rows: int, span: Any, adding: bool
-) -> None:
-    columns, rank, scale, size = plan.columns, plan.rank, call.keep_scale, item_size(dweight)
-    x, dx = pointer(dweight, call.x) + first * columns, pointer(dweight, call.dx) + first * columns
-    words = pointer(U32, call.bits + (first * columns >> 3))
-    stage = pointer(dweight, own + plan.buffers.stage), plan.strip
-    dy = pointer(dweight, own + plan.buffers.dy), rank  # a copy, which the products may read past
-    copy_bytes(dy[0], call.dy + first * rank * size, rows * rank * size)
-    for column in range(span[0], span[1], plan.strip):
-        width, keep = minimum(plan.strip, span[1] - column), (words + (column >> 5), columns >> 5)
-        if call.dweight != 0:
-            ahead = _after_strip((x, columns), column, plan.strip, span)
-            _drop_strip(stage, (x + column, columns), keep, rows, width, scale, ahead)
-            multiply((dweight + column, columns), dy, stage, rank, (width, rows, adding), TRANSPOSED)
-        if call.dx != 0:
-            weight = pointer(dweight, call.weight) + column, columns
-            multiply(stage, dy, weight, rows, (width, rank, False), AS_IS)
-            ahead = _after_strip((dx, columns), column, plan.strip, span)
-            _drop_strip((dx + column, columns), stage, keep, rows, width, scale, ahead)
+def _backward_part(plan: BackwardPlan, call: LinearCall, scratch: Scratch, part: int, left: int) -> None:
+    """Work through one part's rows, in the span of columns that starts at `left`."""
+    columns, rank, right = plan.columns, plan.rank, minimum(left + plan.span, plan.columns)
+    start, end = part * plan.part_rows, minimum((part + 1) * plan.part_rows, plan.rows)
+    weight = _dense(call.weight, rank, columns)
+    dweight = _dense(scratch.shared + part * plan.part_size * item_size(F32), rank, columns)
+    for first_row in range(start, end, BLOCK_ROWS):
+        rows = minimum(BLOCK_ROWS, end - first_row)
+        x = rows_of(_dense(call.x, plan.rows, columns), first_row, rows)
+        dx = rows_of(_dense(call.dx, plan.rows, columns), first_row, rows)
+        words = pointer(U32, call.bits + (first_row * columns >> 3))
+        dy = _dense(scratch.own + plan.buffers.dy, rows, rank)  # a copy, which the products may read past
+        copy_bytes(dy.start, pointer(F32, call.dy) + first_row * rank, rows * rank * item_size(F32))
+        for column in range(left, right, plan.strip):
+            width = minimum(plan.strip, right - column)
+            stage = Matrix(pointer(F32, scratch.own + plan.buffers.stage), plan.strip, rows, width)
+            keep = _mask_strip(words, columns, column, width)
+            if call.dweight != 0:
+                next_x = _next_strip(x, column + width, left, right)
+                _drop_strip(stage, columns_of(x, column, width), keep, call.keep_scale, next_x)
+                matmul(columns_of(dweight, column, width), Transposed(dy), stage, first_row != start)
+            if call.dx != 0:
+                matmul(stage, dy, columns_of(weight, column, width), SET)
+                next_dx = _next_strip(dx, column + width, left, right)
+                _drop_strip(columns_of(dx, column, width), stage, keep, call.keep_scale, next_dx)
 
 
 @routine
-def _sum_parts(plan: Any, dweight: Any, parts: Any, first: int) -> None:
+def _sum_parts(plan: BackwardPlan, dweight: Pointer, parts: Pointer, first: int) -> None:
     end = minimum(first + SUM_CHUNK, plan.rank * plan.columns)
     for at in range(first, end, 32):
         total = load_word(parts + at)
@@ -131,16 +148,13 @@ def _sum_parts(plan: Any, dweight: Any, parts: Any, first: int) -> None:
 
 
 @routine
-def linear_backward(plan: Any, call: Any, chunk: int, scratch: Any, element: Any) -> None:
-    parts, count = pointer(element, scratch.shared), plan.schedule.pass_ends[0]
-    if chunk < count:
-        part = chunk // plan.spans
-        left = (chunk - part * plan.spans) * plan.span
-        span = left, minimum(left + plan.span, plan.columns)
-        start, own_dweight = part * plan.part_rows, parts + part * plan.part_size
-        end = minimum(start + plan.part_rows, plan.rows)
-        for first in range(start, end, BLOCK_ROWS):
-            rows = minimum(BLOCK_ROWS, end - first)
-            _backward_block(plan, call, scratch.own, own_dweight, first, rows, span, first != start)
+def linear_backward(
+    plan: BackwardPlan, call: LinearCall, chunk: int, scratch: Scratch, element: Element
+) -> None:
+    first_pass_end = plan.schedule.pass_ends[0]
+    if chunk < first_pass_end:
+        part, span = divide(chunk, plan.spans)
+        _backward_part(plan, call, scratch, part, span * plan.span)
     else:
-        _sum_parts(plan, pointer(element, call.dweight), parts, (chunk - count) * SUM_CHUNK)
+        first = (chunk - first_pass_end) * SUM_CHUNK
+        _sum_parts(plan, pointer(element, call.dweight), pointer(element, scratch.shared), first)

@@ -1,31 +1,13 @@
 """The narrow linear layer's routines. They decline any other layer."""
 
 import math
-from typing import NamedTuple
 
 from keepbit._contract.arrays import Shape
 from keepbit._contract.linear import LinearOptions
 from keepbit._cpu.dropout.launch import drop_rule
-from keepbit._cpu.linear.plan import is_narrow, plan_backward, plan_forward
+from keepbit._cpu.linear.plan import LinearCall, is_narrow, plan_backward, plan_forward
 from keepbit._cpu.program import Launch, Routine, make_program
-from keepbit._cpu.records import Unsigned
 from keepbit._strides.axes import Strided, is_contiguous
-
-
-class LinearCall(NamedTuple):
-    """An array that is absent or not wanted has address 0."""
-
-    threshold: Unsigned
-    keep_scale: float
-    seed: Unsigned = 0
-    x: int = 0
-    weight: int = 0
-    bits: int = 0
-    y: int = 0
-    dy: int = 0
-    dx: int = 0
-    dweight: int = 0
-
 
 FORWARD = Routine("linear.kernel", "linear", plan_forward, LinearCall, ("float32",))
 BACKWARD = Routine("linear.kernel", "linear_backward", plan_backward, LinearCall, ("float32",))

@@ -6,8 +6,9 @@ blocks of rows, and by strips of columns within them, so the dropped copy never 
 
 from typing import NamedTuple
 
-from keepbit._cpu.dropout.plan import StreamBuffers, stream_buffers
+from keepbit._cpu.records import Unsigned
 from keepbit._cpu.schedule import Schedule, carve, schedule
+from keepbit._cpu.stream import StreamBuffers, stream_buffers
 from keepbit._strides.axes import ceil_div, round_up
 
 BLOCK_ROWS = 24  # whole tiles of 3, 4 or 6 rows
@@ -22,6 +23,21 @@ _MAX_BACKWARD_STRIP = 256
 _MAX_PART_ROWS = 1024  # many times the rank, so the parts' gradients are small beside `x`
 _CHUNKS_A_THREAD = 4
 _FLOAT = 4
+
+
+class LinearCall(NamedTuple):
+    """An array that is absent or not wanted has address 0."""
+
+    threshold: Unsigned
+    keep_scale: float
+    seed: Unsigned = 0
+    x: int = 0
+    weight: int = 0
+    bits: int = 0
+    y: int = 0
+    dy: int = 0
+    dx: int = 0
+    dweight: int = 0
 
 
 class ForwardBuffers(NamedTuple):

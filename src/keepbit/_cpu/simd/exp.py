@@ -2,13 +2,13 @@
 
 import math
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from keepbit._cpu.simd.bridge import traced
 from keepbit._cpu.simd.lanes import absolute, clamp, fma, leading_zeros, multiply_add, select
-from keepbit._cpu.simd.values import F32, F64, I32, I64, Element, Value, as_value
+from keepbit._cpu.simd.values import F32, F64, I32, I64, Element, Index, Scalar, Value, Vector, as_value
 
 # Exponents count in powers of 4, so that the rate is finite whenever 1 / temperature is.
 _LOG4_E, _LOG4_E_LOW = 1.4426950408889634 / 2, 2.0355273740931033e-17 / 2
@@ -17,6 +17,26 @@ _POWERS_OF_TWO = {
     F32: (1.0, 0.693147004, 0.240222424, 0.0555073395, 0.00967153441, 0.0013264704),
     F64: tuple(math.log(2) ** power / math.factorial(power) for power in range(14)),
 }
+
+
+class Rate(NamedTuple):
+    """`log4(e) / temperature` as `high + low`."""
+
+    high: Value
+    low: Value
+    is_quick: Value  # whether `quick_exp_from` gives the same bits as `exp_from`
+
+
+class Origin(NamedTuple):
+    """A row's maximum, in the form that the exponentials take it off.
+
+    `logit - row_max` is rounded, and in a long row that error alone passes 8 units. So a moderate maximum
+    comes off the exponent instead, through `bias`. A large one is the `shift`, exact for logits near it.
+    """
+
+    shift: Value
+    bias: Value
+    floor: Value  # the logit whose power of 2 is 0
 
 
 def _limits(element: Element) -> Any:
@@ -63,65 +83,62 @@ def exp_rate(temperature: Any, element: Element) -> tuple[Value, Value]:
 
 
 @traced
-def exp_origin(top: Value, rate: tuple[Value, Value]) -> tuple[Value, Value, Value]:
-    """The (shift, bias, floor) that the exponentials need for logits whose maximum is `top`.
+def rate_for_rows(temperature: Scalar, element: Element, length: Index) -> Rate:
+    """The logits that count lie up to log(length) below the maximum, and multiply the rate's error by that.
 
-    `logit - top` is rounded, and in a long row that error alone passes 8 units. So a moderate maximum comes
-    off the exponent instead, through the bias. A large one is the shift, which is exact for logits near it.
+    In short rows its low part is therefore dropped.
     """
-    rounder, top = _rounder(top.element), select(top == -math.inf, 0.0, top)
-    moderate = absolute(top * rate[0]) <= 256
-    bias = _unit_bias(top.element) - ((select(moderate, top * rate[0], 0.0) + rounder) - rounder)
-    return select(moderate, 0.0, top), bias, (rounder - bias) / rate[0]
+    (high, low), limits = exp_rate(temperature, element), _limits(element.compute)
+    depth = (64 - leading_zeros(length)).to(high.element) * math.log(2)
+    is_quick = (absolute(low) * depth <= high * float(0.8 * limits.eps)) & (high > float(1e4 / limits.max))
+    return Rate(high, select(is_quick, 0.0, low), is_quick)
 
 
-def _exponential(shifted: Value, bias: Any, high: Any, low: Any = None) -> tuple[Value, Value]:
+def exp_origin(row_max: Value, rate: Rate) -> Origin:
+    rounder, row_max = _rounder(row_max.element), select(row_max == -math.inf, 0.0, row_max)
+    exponent = row_max * rate.high
+    moderate = absolute(exponent) <= 256
+    bias = _unit_bias(row_max.element) - ((select(moderate, exponent, 0.0) + rounder) - rounder)
+    return Origin(select(moderate, 0.0, row_max), bias, (rounder - bias) / rate.high)
+
+
+def _exponential(
+    logits: Vector, bias: Scalar, high: Scalar, low: Scalar | None = None
+) -> tuple[Vector, Vector]:
     """The result, and the rounded exponent from which it was made."""
-    element, rounded = shifted.element, fma(shifted, high, bias)
-    fraction = fma(shifted, high, bias - rounded)
+    element, rounded = logits.element, fma(logits, high, bias)
+    fraction = fma(logits, high, bias - rounded)
     if low is not None:
-        fraction = fma(shifted, low, fraction)
+        fraction = fma(logits, low, fraction)
     power = (rounded.view(I32 if element == F32 else I64) << _limits(element).nmant).view(element)
     powers_of_four = tuple(term * 2**degree for degree, term in enumerate(_POWERS_OF_TWO[element]))
     return _polynomial(fraction, powers_of_four) * power, rounded
 
 
-@traced
-def exp_from(logits: Value, origin: tuple[Any, ...], rate: tuple[Any, Any]) -> Value:
-    """`exp((logits - top) / temperature)` times a factor near 1 that depends on `top` alone.
+def _floored_exponential(logits: Vector, floor: Scalar, bias: Scalar, rate: Scalar) -> Vector:
+    result, _ = _exponential(select(logits < floor, floor, logits), bias, rate)
+    return result
+
+
+def exp_from(logits: Vector, origin: Origin, rate: Rate) -> Vector:
+    """`exp((logits - row_max) / temperature)` times a factor near 1 that depends on `row_max` alone.
 
     It gives exactly 0 for -inf and for what underflows, and NaN for NaN.
     """
-    result, rounded = _exponential(logits - origin[0], origin[1], *rate)
+    result, rounded = _exponential(logits - origin.shift, origin.bias, rate.high, rate.low)
     return select(rounded <= _rounder(logits.element), 0.0, result)
 
 
-@traced
-def rate_for_rows(rate: tuple[Value, Value], length: Any) -> tuple[tuple[Value, Value], Value]:
-    """The rate for rows of `length`, and whether `quick_exp_from` gives the same bits with it.
-
-    The logits that count lie up to log(length) below the maximum, and multiply the rate's error by that. In
-    short rows its low part is therefore dropped.
-    """
-    (high, low), limits = rate, _limits(rate[0].element)
-    depth = (64 - leading_zeros(length)).to(high.element) * math.log(2)
-    quick = (absolute(low) * depth <= high * float(0.8 * limits.eps)) & (high > float(1e4 / limits.max))
-    return (high, select(quick, 0.0, low)), quick
+def quick_exp_from(logits: Vector, origin: Origin, rate: Rate) -> Vector:
+    """`exp_from` for a shift of 0, in three fewer operations."""
+    return _floored_exponential(logits, origin.floor, origin.bias, rate.high)
 
 
 @traced
-def quick_exp_from(logits: Value, origin: tuple[Any, ...], rate: tuple[Any, Any]) -> Value:
-    """`exp_from` for a shift of 0, in three fewer operations. At the floor, the power of 2 is 0."""
-    return _exponential(select(logits < origin[2], origin[2], logits), origin[1], rate[0])[0]
-
-
-@traced
-def exp_below(logits: Value, top: Any) -> Value:
-    """`exp(logits - top)` to fewer places, for a `top` that is no smaller than the logits."""
+def exp_below(logits: Vector, row_max: Scalar) -> Vector:
+    """`exp(logits - row_max)` to fewer places, for a `row_max` that is no smaller than the logits."""
     bias = _unit_bias(logits.element)
-    return quick_exp_from(
-        logits - top, (0.0, bias, (_rounder(logits.element) - bias) / _LOG4_E), (_LOG4_E, 0.0)
-    )
+    return _floored_exponential(logits - row_max, (_rounder(logits.element) - bias) / _LOG4_E, bias, _LOG4_E)
 
 
 @traced

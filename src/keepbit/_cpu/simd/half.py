@@ -4,7 +4,11 @@ from llvmlite import ir
 
 from keepbit._cpu.simd import target
 from keepbit._cpu.simd.lanes import select
-from keepbit._cpu.simd.values import BF16, F16, F32, I32, U16, U32, Element, Value, builder
+from keepbit._cpu.simd.shuffles import join, reinterpret
+from keepbit._cpu.simd.values import BF16, F16, F32, I32, U16, U32, Element, Value, Vector, builder, call_llvm
+
+PAIRED_ORDER = (*range(0, 32, 2), *range(1, 32, 2))  # of 32 elements, after `split_pairs`
+_CURRENT_ROUNDING = 4
 
 
 def _llvm_half(width: int) -> ir.Type:
@@ -31,6 +35,11 @@ def round_to(value: Value, element: Element) -> Value:
     if element == BF16:
         rounded = select(value != value, bits | 0x400000, bits + 0x7FFF + ((bits >> 16) & 1))
         return (rounded >> 16).to(U16).view(BF16)
+    if target.HAS_FLOAT16 and target.HAS_MASK_REGISTERS and width == 16:
+        # This form can round straight into memory, and the one that LLVM may choose cannot.
+        name, halves = "llvm.x86.avx512.mask.vcvtps2ph.512", F16.llvm(width)
+        settings = I32.llvm()(_CURRENT_ROUNDING), halves(None), U16.llvm()(0xFFFF)
+        return value.map(lambda raw: call_llvm(name, halves, raw, *settings), element=F16)
     if target.HAS_FLOAT16:
         return value.map(
             lambda raw: emit.bitcast(emit.fptrunc(raw, _llvm_half(width)), F16.llvm(width)), element=F16
@@ -42,3 +51,17 @@ def round_to(value: Value, element: Element) -> Value:
     finite = select(magnitude < (127 - 14) << 23, subnormal, normal)
     result = select(magnitude > 0x7F800000, 0x7E00, select(magnitude >= (127 + 16) << 23, 0x7C00, finite))
     return (result.view(U32) | ((bits >> 16) & 0x8000)).to(U16).view(F16)
+
+
+def split_pairs(pairs: Vector) -> Vector:
+    """Widen two bfloat16 from each 32-bit lane: all the first, then all the second. No lane moves."""
+    return join([pairs << 16, pairs & 0xFFFF0000]).view(F32)
+
+
+def join_pairs(value: Vector) -> Vector:
+    """Round, and undo `split_pairs`. Only for arithmetic on bfloat16, whose NaNs have nothing to round."""
+    registers, half = value.view(U32).split(), len(value.registers) // 2
+    first, second = join(registers[:half]), join(registers[half:])
+    high = reinterpret(first >> 16 | second & 0xFFFF0000, U16)
+    low = reinterpret(first & 0xFFFF | second << 16, U16)
+    return reinterpret(select(low | high & 1 > 0x8000, high + 1, high), U32)

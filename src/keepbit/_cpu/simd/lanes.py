@@ -2,8 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 
@@ -18,7 +17,9 @@ from keepbit._cpu.simd.values import (
     U32,
     U64,
     Element,
+    Index,
     Pointer,
+    Scalar,
     Value,
     as_value,
     builder,
@@ -52,7 +53,7 @@ def compute_type(model: Element | Pointer) -> Element:
 
 
 @traced
-def splat(number: Any, model: Element | Pointer | Value, registers: int = 1) -> Value:
+def splat(number: Scalar, model: Element | Pointer | Value, registers: int = 1) -> Value:
     """`number` in every lane of a vector like `model`, or of registers of its compute type."""
     if isinstance(model, Value):
         return spread(number, model.element, model.width, len(model.registers))
@@ -60,12 +61,12 @@ def splat(number: Any, model: Element | Pointer | Value, registers: int = 1) -> 
 
 
 @traced
-def convert(value: Any, model: Element | Pointer | Value) -> Value:
+def convert(value: Scalar, model: Element | Pointer | Value) -> Value:
     return as_value(value).to(_element(model).compute)
 
 
 @traced
-def select(mask: Any, when_true: Any, when_false: Any) -> Value:
+def select(mask: Scalar, when_true: Scalar, when_false: Scalar) -> Value:
     mask = as_value(mask)
     first, second = unify(when_true, when_false)
     width, count = max(mask.width, first.width), max(len(mask.registers), len(first.registers))
@@ -74,7 +75,7 @@ def select(mask: Any, when_true: Any, when_false: Any) -> Value:
 
 
 @traced
-def maximum(first: Any, second: Any) -> Value:
+def maximum(first: Scalar, second: Scalar) -> Value:
     """A NaN in `first` is ignored."""
     first, second = unify(first, second)
     if first.element.is_float and not target.IS_X86:
@@ -83,13 +84,13 @@ def maximum(first: Any, second: Any) -> Value:
 
 
 @traced
-def minimum(first: Any, second: Any) -> Value:
+def minimum(first: Scalar, second: Scalar) -> Value:
     first, second = unify(first, second)
     return select(first < second, first, second)
 
 
 @traced
-def clamp(value: Any, low: Any, high: Any) -> Value:
+def clamp(value: Scalar, low: Scalar, high: Scalar) -> Value:
     return minimum(maximum(value, low), high)
 
 
@@ -104,7 +105,7 @@ def is_finite(value: Value) -> Value:
 
 
 @traced
-def fma(first: Any, second: Any, addend: Any) -> Value:
+def fma(first: Scalar, second: Scalar, addend: Scalar) -> Value:
     """`first * second + addend` with an exact product. Nothing else is ever fused but `multiply_add`."""
     first, second, addend = unify(first, second, addend)
     if first.element == F32 and not target.HAS_FMA:
@@ -113,7 +114,7 @@ def fma(first: Any, second: Any, addend: Any) -> Value:
 
 
 @traced
-def multiply_add(first: Any, second: Any, addend: Any) -> Value:
+def multiply_add(first: Scalar, second: Scalar, addend: Scalar) -> Value:
     """Fused only where that is quicker."""
     return llvm_intrinsic("fmuladd", first, second, addend)
 
@@ -135,7 +136,7 @@ def _reduce(combine: Callable[[Value, Value], Value], value: Value) -> Value:
 
 
 @traced
-def lane(value: Value, position: Any) -> Value:
+def lane(value: Value, position: Index) -> Value:
     (register,) = value.registers
     return Value(value.element, 1, [builder().extract_element(register, as_value(position).registers[0])])
 
@@ -177,16 +178,19 @@ def any_lane(mask: Value) -> Value:
 
 
 @traced
-def from_bits(bits: Any, model: Value) -> Value:
-    """The low bits of a number as a mask for `model`, which has at most 32 lanes."""
+def from_bits(bits: Index, model: Value, order: Sequence[int] | None = None) -> Value:
+    """The low bits of a number as a mask for `model`, which has at most 32 lanes.
+
+    `order` names each lane's bit, where that is not the lane's own number.
+    """
     width, registers = model.width, []
     element = U32 if model.element.bits == 32 else U64
     for first in range(0, model.lanes, width):
-        if target.HAS_MASK_REGISTERS:
+        if target.HAS_MASK_REGISTERS and order is None:
             own = builder().trunc((as_value(bits) >> first).registers[0], ir.IntType(width))
             registers.append(builder().bitcast(own, BOOL.llvm(width)))
         else:
-            places = constant(element, [1 << first + position for position in range(width)])
+            places = constant(element, [1 << bit for bit in (order or range(32))[first : first + width]])
             registers += ((places & bits) != 0).registers
     return Value(BOOL, width, registers)
 
@@ -201,67 +205,24 @@ def positions(model: Value) -> Value:
 
 
 @traced
-def lanes_within(model: Value, start: Any, end: Any) -> Value:
+def lanes_within(model: Value, start: Index, end: Index) -> Value:
     """A mask of `model`'s lanes from `start` up to `end`, which may lie anywhere."""
     own = positions(model)
     return (own >= clamp(start, 0, model.lanes)) & (own < clamp(end, 0, model.lanes))
 
 
 @traced
-def narrow(value: Value) -> Value:
-    """The low halves of two registers of 64-bit lanes, in one register."""
-    joined = shuffle(*value.registers, list(range(value.lanes)))  # type: ignore[call-arg]
-    return Value(value.element, value.lanes, [joined]).to(U32)
-
-
-@traced
-def trailing_zeros(number: Any) -> Value:
+def trailing_zeros(number: Index) -> Value:
     return as_value(number).map(lambda raw: call_llvm("llvm.cttz.i64", raw.type, raw, BOOL.llvm()(0)))
 
 
 @traced
-def leading_zeros(number: Any) -> Value:
+def leading_zeros(number: Index) -> Value:
     return as_value(number).map(lambda raw: call_llvm("llvm.ctlz.i64", raw.type, raw, BOOL.llvm()(0)))
 
 
 @traced
-def divide(index: Any, size: Any) -> tuple[Value, Value]:
+def divide(index: Index, size: Index) -> tuple[Value, Value]:
     """`divmod` for numbers that are not negative, without Python's checks."""
     quotient = as_value(index) // size
     return quotient, index - quotient * size
-
-
-def transpose(rows: list[Value]) -> list[Value]:
-    """Transpose as many registers as each has lanes."""
-    width, registers = rows[0].width, [row.registers[0] for row in rows]
-    group = min(width, 128 // rows[0].element.bits)  # shuffles are cheap within 128 bits
-
-    def interleave(registers: list[Any], span: int, unit: int) -> list[Any]:
-        """One stage of transposing squares of `span` lanes, whose cells have `unit` lanes."""
-        half, result = span // 2, list(registers)
-        for row in range(width):
-            cell = row % span // unit
-            source = row - cell * unit + cell // 2 * unit
-            order = []
-            for position in range(width):
-                column = position % span // unit
-                inside = cell % 2 * half + column // 2 * unit + position % unit
-                order.append(column % 2 * width + position // span * span + inside)
-            result[row] = shuffle(registers[source], registers[source + half], order)
-        return result
-
-    for span, unit in ((group, 1), (width, group)):
-        for _ in range((span // unit).bit_length() - 1):
-            registers = interleave(registers, span, unit)
-    return [Value(rows[0].element, width, [register]) for register in registers]
-
-
-def transpose_bits(words: Value) -> Value:
-    """Transpose the 32 x 32 bits of one 32-lane register, by swapping ever smaller squares."""
-    for size in (16, 8, 4, 2, 1):
-        low = sum(1 << bit for bit in range(32) if not bit & size)
-        stay = constant(U32, [~low & 0xFFFFFFFF if row & size else low for row in range(32)])
-        order = [(row ^ size) + (32 if row & size else 0) for row in range(32)]
-        moved = (words << size).map(functools.partial(shuffle, order=order), words >> size)
-        words = (words & stay) | (moved & ~stay)
-    return words

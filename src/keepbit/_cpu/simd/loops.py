@@ -1,12 +1,15 @@
 """Loops and branches for traced functions. Their bodies are traced once for each shape that they take."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
 
-from keepbit._cpu.simd.lanes import minimum, splat
-from keepbit._cpu.simd.memory import load_like, prefetch_like, store
+from keepbit._cpu.simd.bridge import hot_routine, traced
+from keepbit._cpu.simd.lanes import lanes_within, minimum, splat
+from keepbit._cpu.simd.memory import load_like, prefetch_like, put, store
 from keepbit._cpu.simd.values import I64, Element, Index, Pointer, Scalar, Value, as_value, builder
+
+_Work = TypeVar("_Work")
 
 
 class Variable:
@@ -30,10 +33,29 @@ class Variable:
 
 
 @contextlib.contextmanager
-def when(condition: Value | bool) -> Iterator[None]:
+def when(condition: Value | int) -> Iterator[None]:
     """`if`, on a condition that is known only when the kernel runs."""
     with builder().if_then(as_value(condition).registers[0]):
         yield
+
+
+def either(condition: Value | bool) -> Iterator[bool]:
+    """Trace the caller's body with `True` and with `False`. `condition` picks one when the kernel runs."""
+    with builder().if_else(as_value(condition).registers[0]) as branches:
+        for known, branch in zip((True, False), branches, strict=True):
+            with branch:
+                yield known
+
+
+def traced_apart(function: Callable[[_Work], None]) -> Callable[[_Work], None]:
+    """`@traced`, but never inlined, so that its loops have the registers to themselves."""
+    traced(function)
+
+    def call(work: _Work) -> None:
+        function(work)
+
+    call.__qualname__ = function.__qualname__
+    return hot_routine(call)
 
 
 class Step(NamedTuple):
@@ -42,20 +64,34 @@ class Step(NamedTuple):
     at: Value
     like: Value  # a vector of as many lanes
 
+    @classmethod
+    def single(cls, at: Index) -> "Step":
+        """One element, which loads as a number."""
+        return cls(as_value(at), as_value(0.0))
+
     def splat(self, number: Scalar) -> Value:
         return splat(number, self.like)
 
     def load(self, source: Pointer) -> Value:
         return load_like(source + self.at, self.like)
 
-    def store(self, destination: Pointer, value: Value) -> None:
-        store(destination + self.at, value)
+    def store(self, destination: Pointer, value: Value, streams: Value | bool | None = None) -> None:
+        """Past the caches if it `streams`. That needs an aligned destination, and `fence` afterwards."""
+        if streams is None:
+            store(destination + self.at, value)
+        else:
+            put(destination + self.at, value, streams)
 
-    def prefetch(self, source: Pointer) -> None:
-        prefetch_like(source + self.at, self.like)
+    def within(self, start: Index, end: Index) -> Value:
+        """A mask of the lanes whose elements lie from `start` up to `end`."""
+        return lanes_within(self.like, start - self.at, end - self.at)
+
+    def prefetch(self, *sources: Pointer) -> None:
+        for source in sources:
+            prefetch_like(source + self.at, self.like)
 
 
-def _count_up(at: Variable, end: Value, stride: int) -> Iterator[Value]:
+def _count_up(at: Variable, end: Value, stride: Index) -> Iterator[Value]:
     """Trace the caller's body once, as a loop that runs while `at` is below `end`."""
     test, body, after = (builder().append_basic_block() for _ in range(3))
     builder().branch(test)
@@ -67,6 +103,11 @@ def _count_up(at: Variable, end: Value, stride: int) -> Iterator[Value]:
     at.value = position + stride
     builder().branch(test)
     builder().position_at_end(after)
+
+
+def count_up(start: Index, end: Index, stride: Index = 1) -> Iterator[Value]:
+    """`range`, with bounds that are known only when the kernel runs."""
+    return _count_up(Variable(as_value(start).to(I64)), as_value(end).to(I64), stride)
 
 
 def vector_steps(

@@ -8,33 +8,39 @@ from llvmlite import ir
 from keepbit._cpu import records
 from keepbit._cpu.schedule import CACHE_LINE
 from keepbit._cpu.simd import half, target
-from keepbit._cpu.simd.bridge import routine, traced
+from keepbit._cpu.simd.bridge import traced
 from keepbit._cpu.simd.values import (
     BOOL,
     BYTE_POINTER,
+    F16,
     F64,
     I32,
     I64,
     U8,
     Element,
+    Index,
     Pointer,
     Record,
+    Scalar,
     Value,
     as_value,
     builder,
     call_llvm,
+    llvm_intrinsic,
     spread,
 )
 
+Place = Pointer | Record | Index  # a number is an address
 
-def _raw(place: Any) -> Any:
+
+def _raw(place: Place) -> ir.Value:
     if isinstance(place, (Pointer, Record)):
         return place.raw
     return builder().inttoptr(as_value(place).registers[0], BYTE_POINTER)
 
 
 @traced
-def pointer(model: Element | Pointer, place: Any) -> Pointer:
+def pointer(model: Element | Pointer, place: Place) -> Pointer:
     """A pointer of `model`'s type to an address, or to where another pointer points."""
     return Pointer(model if isinstance(model, Element) else model.element, _raw(place))
 
@@ -45,7 +51,7 @@ def address(place: Pointer | Record) -> Value:
 
 
 @traced
-def shifted(place: Pointer, size: Any) -> Pointer:
+def shifted(place: Pointer, size: Index) -> Pointer:
     """The pointer `size` bytes on."""
     return place.shifted(size)
 
@@ -69,7 +75,7 @@ def _computable(stored: Value) -> Value:
     return stored if stored.element == stored.element.compute else half.widen(stored)
 
 
-def _storable(value: Any, element: Element) -> Value:
+def _storable(value: Scalar, element: Element) -> Value:
     if not isinstance(value, Value):
         value = spread(value, element.compute, 1)
     if value.element == element:
@@ -91,15 +97,17 @@ def load_like(source: Pointer, model: Value) -> Value:
 
 
 @traced
-def store(destination: Pointer, value: Any) -> None:
+def store(destination: Pointer, value: Scalar) -> None:
     """Store all lanes, rounded to the destination's type."""
     value = _storable(value, destination.element)
     for position, register in enumerate(value.registers):
         builder().store(register, (destination + position * value.width).typed(value.width), align=1)
 
 
-@traced
 def _store_streaming(destination: Pointer, value: Value) -> None:
+    if destination.element == F16 != value.element:
+        # Or `put` would round once for both stores, and the plain one could not round into memory.
+        value = llvm_intrinsic("arithmetic.fence", value)
     value = _storable(value, destination.element)
     hint = builder().module.add_metadata([I32.llvm()(1)])
     for position, register in enumerate(value.registers):
@@ -111,19 +119,29 @@ def _store_streaming(destination: Pointer, value: Value) -> None:
     builder().asm(ir.FunctionType(ir.VoidType(), []), "", "", [], side_effect=True)
 
 
-@routine
-def put(destination: Any, value: Any, streaming: bool) -> None:
+@traced
+def put(destination: Pointer, value: Value, streaming: Value | bool) -> None:
     """`store`, past the caches if `streaming`. That needs an aligned destination, and `fence` afterwards."""
-    if streaming:
-        _store_streaming(destination, value)
-    else:
-        store(destination, value)
+    with builder().if_else(as_value(streaming).registers[0]) as (past_caches, as_usual):
+        with past_caches:
+            _store_streaming(destination, value)
+        with as_usual:
+            store(destination, value)
 
 
 @traced
 def fence() -> None:
     if target.IS_X86:
         call_llvm("llvm.x86.sse.sfence", ir.VoidType())
+
+
+def pin(value: Value) -> None:
+    """Have `value` computed by here. LLVM would otherwise put that off until its first use."""
+    use = builder().module.declare_intrinsic(
+        "llvm.fake.use", (), ir.FunctionType(ir.VoidType(), [], var_arg=True)
+    )
+    for raw in value.registers:
+        builder().call(use, [raw])
 
 
 @traced
@@ -133,7 +151,7 @@ def rounded_as(value: Value, model: Pointer) -> Value:
 
 
 @traced
-def prefetch(place: Any, size: int = CACHE_LINE) -> None:
+def prefetch(place: Place, size: int = CACHE_LINE) -> None:
     """Ask for `size` bytes. Any address is safe."""
     read, every_level, data = (I32.llvm()(number) for number in (0, 3, 1))
     for offset in range(0, size, CACHE_LINE):
@@ -148,13 +166,13 @@ def prefetch_like(place: Pointer, model: Value) -> None:
 
 
 @traced
-def copy_bytes(destination: Any, source: Any, size: Any) -> None:
+def copy_bytes(destination: Place, source: Place, size: Index) -> None:
     operands = _raw(destination), _raw(source), as_value(size).registers[0], BOOL.llvm()(0)
     call_llvm("llvm.memcpy.p0.p0.i64", ir.VoidType(), *operands)
 
 
 @traced
-def fill_bytes(destination: Any, byte: Any, size: Any) -> None:
+def fill_bytes(destination: Place, byte: Index, size: Index) -> None:
     operands = (
         _raw(destination),
         spread(byte, U8, 1).registers[0],
@@ -164,18 +182,18 @@ def fill_bytes(destination: Any, byte: Any, size: Any) -> None:
     call_llvm("llvm.memset.p0.i64", ir.VoidType(), *operands)
 
 
-def read(source: Pointer, index: Any) -> Value:
+def read(source: Pointer, index: Index) -> Value:
     """`source[index]`."""
     return _computable(load_stored(source + index, 1))
 
 
-def write(destination: Pointer, index: Any, value: Any) -> None:
+def write(destination: Pointer, index: Index, value: Scalar) -> None:
     """`destination[index] = value`."""
     store(destination + index, value)
 
 
 @traced
-def record_at(layout: type, place: Any) -> Record:
+def record_at(layout: type, place: Place) -> Record:
     """Routines name `layout` through `Static`."""
     return Record(layout, _raw(place))
 
@@ -191,7 +209,7 @@ def field(record: Record, name: str) -> Pointer:
     return Pointer(element, record.raw).shifted(records.field_offset(record.layout, name))
 
 
-def pointers_in(names: Any, offsets: Record, base: Value, usual: Element, others: dict[str, Element]) -> Any:
+def pointers_in(names: Any, offsets: Any, base: Index, usual: Element, others: dict[str, Element]) -> Any:
     """The named tuple `names`, pointing at the buffers of those names in `offsets`."""
     places = {name: base + read(field(offsets, name), 0) for name in names._fields}
     return names(*(pointer(others.get(name, usual), place) for name, place in places.items()))
@@ -208,5 +226,5 @@ def read_field(record: Record, name: str) -> Value | Pointer | Record:
     return value
 
 
-def write_field(record: Record, name: str, value: Any) -> None:
+def write_field(record: Record, name: str, value: Scalar) -> None:
     store(field(record, name), value)

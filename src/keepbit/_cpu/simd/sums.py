@@ -1,47 +1,55 @@
-"""Sums whose error does not grow with their length. A sum is a pair (high, low) of float64."""
+"""Sums whose error does not grow with their length.
 
-from keepbit._cpu.simd.bridge import traced
+Float32 terms are safe in float64. For float64 terms, a second number collects the rounding errors.
+"""
+
+from typing import NamedTuple
+
 from keepbit._cpu.simd.lanes import add_lanes, add_registers
-from keepbit._cpu.simd.memory import load_like, read, store
-from keepbit._cpu.simd.values import F64, Pointer, Value, spread
+from keepbit._cpu.simd.loops import Variable
+from keepbit._cpu.simd.memory import load_like, store
+from keepbit._cpu.simd.values import F64, Element, Index, Pointer, Value, Vector, spread
 
 
-@traced
-def empty_sum(model: Value) -> tuple[Value, Value]:
-    zero = spread(0.0, F64, model.width)
-    return zero, zero
+def _rounding_error(first: Value, second: Value, total: Value) -> Value:
+    absorbed = total - first
+    return (first - (total - absorbed)) + (second - absorbed)
 
 
-@traced
-def add_to_sum(total: tuple[Value, Value], terms: Value) -> tuple[Value, Value]:
-    """Float32 terms are safe in float64; for float64 terms, `low` collects the rounding errors."""
-    (high, low), term = total, add_registers(terms).to(F64)
-    result = high + term
-    if terms.element == F64:
-        absorbed = result - high
-        low += (high - (result - absorbed)) + (term - absorbed)
-    return result, low
+class RunningSum:
+    """One sum in registers, to which a loop adds vectors."""
+
+    def __init__(self, element: Element) -> None:
+        zero = spread(0.0, F64, element.lanes)
+        self._sum = Variable(zero)
+        self._error = Variable(zero) if element == F64 else None
+
+    def add(self, terms: Vector) -> None:
+        before, term = self._sum.value, add_registers(terms).to(F64)
+        self._sum.value = total = before + term
+        if self._error:
+            self._error.value += _rounding_error(before, term, total)
+
+    def total(self) -> Value:
+        return add_lanes(self._sum.value + self._error.value if self._error else self._sum.value)
 
 
-@traced
-def add_to_stored_sum(high: Pointer, low: Pointer, terms: Value) -> None:
-    """As `add_to_sum`, for one sum or one register of sums in memory."""
-    total = add_to_sum((load_like(high, terms), load_like(low, terms)), terms)
-    store(high, total[0])
-    if terms.element == F64:
-        store(low, total[1])
+class StoredSums(NamedTuple):
+    """An array of sums in memory. Each method works on one sum, or on one register of them, from `at`."""
 
+    sums: Pointer
+    errors: Pointer | None
 
-@traced
-def sum_of_lanes(total: tuple[Value, Value], model: Value) -> Value:
-    """`model` has the type of the terms."""
-    return add_lanes(total[0] + total[1] if model.element == F64 else total[0])
+    def clear(self, at: Index, like: Value) -> None:
+        for numbers in filter(None, self):
+            store(numbers + at, spread(0.0, F64, like.width))
 
+    def add(self, at: Index, terms: Value) -> None:
+        before, term = load_like(self.sums + at, terms), terms.to(F64)
+        store(self.sums + at, total := before + term)
+        if self.errors:
+            store(self.errors + at, load_like(self.errors + at, term) + _rounding_error(before, term, total))
 
-@traced
-def add_lanes_to_stored_sum(high: Pointer, low: Pointer, total: tuple[Value, Value], model: Value) -> None:
-    """Add all lanes of `total` to one sum in memory. `model` has the type of the terms."""
-    if model.element == F64:
-        add_to_stored_sum(high, low, sum_of_lanes(total, model))
-    else:
-        store(high, read(high, 0) + sum_of_lanes(total, model))
+    def total(self, at: Index, like: Value) -> Value:
+        sums = load_like(self.sums + at, like)
+        return sums + load_like(self.errors + at, like) if self.errors else sums

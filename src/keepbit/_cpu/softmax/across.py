@@ -1,69 +1,59 @@
-"""Forward's three sweeps over a segment, with a row in each lane."""
+"""Forward's three sweeps, with a row in each lane. A line is then one column of the tile."""
 
-from typing import Any
-
-from keepbit._cpu.logits import HIDDEN, logits_at
-from keepbit._cpu.simd.bridge import hot_routine, routine
-from keepbit._cpu.simd.lanes import lanes, maximum, select, splat
-from keepbit._cpu.simd.memory import load, load_like, pointer, prefetch, prefetch_like, store
-from keepbit._cpu.simd.sums import add_to_stored_sum
-from keepbit._cpu.softmax.rows import log_probabilities, origins_at, probabilities, weights_of
-from keepbit._cpu.softmax.tiles import LINES_AHEAD, line_of
+from keepbit._cpu.logits import HIDDEN, Scores, logits_at
+from keepbit._cpu.simd.lanes import maximum, select
+from keepbit._cpu.simd.loops import Variable, count_up, either, traced_apart, vector_steps, when
+from keepbit._cpu.simd.memory import address, pointer
+from keepbit._cpu.softmax.rows import Work, results_of, set_normalizers, set_origins, weights_of
+from keepbit._cpu.softmax.tiles import LINES_AHEAD
 
 
-@routine
-def _form_step(rows: Any, formed: Any, line: Any, at: int, position: int, limited: bool, model: Any) -> None:
-    logits = logits_at(line, at, model)
-    if limited:
-        start, end = load_like(rows.start + at, model), load_like(rows.end + at, model)
-        logits = select((start <= position) & (end > position), logits, HIDDEN)
-    store(formed + at, logits)
-    store(rows.top + at, maximum(logits, load_like(rows.top + at, model)))
+@traced_apart
+def sweep_across(work: Work) -> None:
+    _find_maxima(work)
+    with when(work.needs_weights):
+        for is_quick in either(set_origins(work, 0, work.tile.rows)):
+            _exponentiate(work, is_quick)
+    with when(work.writes):
+        set_normalizers(work, 0, work.tile.rows)
+        for is_log in either(work.is_log):
+            _normalize(work, is_log)
 
 
-@hot_routine
-def form(plan: Any, rows: Any, count: int, segment: Any, sources: Any) -> None:
-    x, bias, where, scale = sources
-    narrow, wide, limited = splat(0.0, rows.top), splat(0.0, rows.top, 4), plan.limited
-    for number in range(segment[1]):
-        line = line_of(x, number), line_of(bias, number), line_of(where, number), pointer(rows.caps, 0), scale
-        next_x, next_where = line_of(x, number + LINES_AHEAD), line_of(where, number + LINES_AHEAD)
-        formed, position, at = rows.logits + number * plan.pitch, segment[0] + number, 0
-        while at + lanes(wide) <= count:
-            prefetch_like(next_x + at, wide)
-            prefetch_like(next_where + at, wide)
-            _form_step(rows, formed, line, at, position, limited, wide)
-            at += lanes(wide)
-        while at < count:
-            _form_step(rows, formed, line, at, position, limited, narrow)
-            at += lanes(narrow)
+def _find_maxima(work: Work) -> None:
+    state, no_caps = work.state, pointer(work.caps, 0)
+    for column in count_up(0, work.tile.columns):
+        scores = Scores(
+            work.x.line(column), work.bias.line(column), work.where.line(column), no_caps, work.scale
+        )
+        position = work.tile.first_column + column
+        for rows in vector_steps(work.compute, 0, work.tile.rows):
+            rows.prefetch(work.x.line(column + LINES_AHEAD))
+            with when(address(scores.where) != 0):
+                rows.prefetch(work.where.line(column + LINES_AHEAD))
+            logits = Variable(logits_at(scores, rows, nan_as_inf=True))
+            with when(work.is_limited):
+                visible = (rows.load(state.start) <= position) & (rows.load(state.end) > position)
+                logits.value = select(visible, logits.value, HIDDEN)
+            rows.store(work.logits.line(column), logits.value)
+            rows.store(state.row_max, maximum(logits.value, rows.load(state.row_max)))
 
 
-@hot_routine
-def weigh(plan: Any, rows: Any, count: int, segment: Any, rate: Any, mode: Any, coming: Any) -> None:
-    """`coming` has the lines of the next tile's x and of this tile's output, to fetch meanwhile."""
-    keeps_logits, quick = mode
-    for number in range(segment[1]):
-        logits = rows.logits + number * plan.pitch
-        next_x, out = line_of(coming[0], number), line_of(coming[1], number)
-        for at in range(0, count, lanes(logits)):
-            prefetch(next_x + at)
-            prefetch(out + at)
-            weights = weights_of(load(logits + at), origins_at(rows, at), rate, quick)
-            if not keeps_logits:
-                store(logits + at, weights)
-            add_to_stored_sum(rows.total + at, rows.total_low + at, weights)
+def _exponentiate(work: Work, is_quick: bool) -> None:
+    for column in count_up(0, work.tile.columns):
+        logits = work.logits.line(column)
+        for rows in vector_steps(logits, 0, work.tile.rows, registers=4 if is_quick else 1):
+            work.prefetch(column, rows)
+            weights = weights_of(rows.load(logits), work.state.origin(rows), work.rate, is_quick)
+            with when(~work.is_log):
+                rows.store(logits, weights)
+            with when(work.sums):
+                work.state.row_sum.add(rows.at, weights)
 
 
-@hot_routine
-def write(plan: Any, rows: Any, count: int, segment: Any, lines: Any, is_log: bool, coldness: float) -> None:
-    for number in range(segment[1]):
-        source, out = rows.logits + number * plan.pitch, line_of(lines, number)
-        next_out = line_of(lines, number + LINES_AHEAD)
-        for at in range(0, count, lanes(source)):
-            prefetch(next_out + at)
-            values, factor = load(source + at), load(rows.factor + at)
-            if is_log:
-                store(out + at, log_probabilities(values, load(rows.top + at), factor, coldness))
-            else:
-                store(out + at, probabilities(values, factor, load(rows.factor_low + at)))
+def _normalize(work: Work, is_log: bool) -> None:
+    for column in count_up(0, work.tile.columns):
+        values, out = work.logits.line(column), work.out.line(column)
+        for rows in vector_steps(values, 0, work.tile.rows, registers=1):
+            rows.prefetch(work.out.line(column + LINES_AHEAD))
+            rows.store(out, results_of(work, rows.load(values), work.state.normalizer_of(rows), is_log))

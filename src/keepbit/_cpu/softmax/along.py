@@ -1,137 +1,116 @@
-"""Forward's three sweeps over a segment, with the lanes along each row."""
+"""Forward's three sweeps, with the lanes along each row."""
 
-from typing import Any
+from typing import NamedTuple
 
-from keepbit._cpu.logits import HIDDEN, form_logits
-from keepbit._cpu.simd.bridge import YES, hot_routine, routine
-from keepbit._cpu.simd.lanes import clamp, lanes, max_lanes, maximum, minimum, select, splat
-from keepbit._cpu.simd.memory import address, load_like, pointer, prefetch, prefetch_like, put, store
-from keepbit._cpu.simd.sums import add_lanes_to_stored_sum, add_to_sum, empty_sum, sum_of_lanes
-from keepbit._cpu.softmax.rows import log_probabilities, probabilities, reciprocal, weights_of
-from keepbit._cpu.softmax.tiles import line_of
-
-
-@routine
-def _span(limited: bool, rows: Any, row: int, segment: Any) -> tuple[int, int, int]:
-    """The first vector to work on, and the visible start and end, all within the segment."""
-    offset, count = segment
-    if not limited:
-        return 0, 0, count
-    start, end = clamp(rows.start[row] - offset, 0, count), clamp(rows.end[row] - offset, 0, count)
-    if start == end:
-        return 0, 0, 0
-    return maximum(minimum(start, count - lanes(rows.top)), 0) & -lanes(rows.top), start, end
+from keepbit._cpu.logits import HIDDEN, Scores, form_logits
+from keepbit._cpu.simd.lanes import clamp, max_lanes, maximum, minimum, select
+from keepbit._cpu.simd.loops import Step, Variable, count_up, either, traced_apart, vector_steps, when
+from keepbit._cpu.simd.memory import address, pointer
+from keepbit._cpu.simd.sums import RunningSum
+from keepbit._cpu.simd.values import FLAG, Index, Pointer, Value, as_value
+from keepbit._cpu.softmax.plan import ROWS_FOR_CAPS
+from keepbit._cpu.softmax.rows import Work, results_of, set_normalizers, set_origins, weights_of
+from keepbit._cpu.softmax.tiles import Lines
 
 
-@hot_routine
-def form(plan: Any, rows: Any, count: int, segment: Any, sources: Any) -> None:
-    x, bias, where, scale = sources
-    readable = maximum(segment[1], lanes(rows.top))
-    caps = pointer(rows.caps, 0)
-    if address(where[0]) != 0 and where[1] == 0 and count > 2:
-        for at in range(0, readable, lanes(caps)):
-            inside = minimum(at, readable - lanes(caps))
-            shown = load_like(where[0] + inside, splat(0.0, caps)) != 0
-            store(rows.caps + inside, select(shown, splat(-HIDDEN, caps), HIDDEN))
-        caps, where = rows.caps, (pointer(where[0], 0), 0)
-    limited, pitch = plan.limited, plan.pitch
-    for row in range(count):
-        first, start, end = _span(limited, rows, row, segment)
-        line = line_of(x, row), line_of(bias, row), line_of(where, row), caps, scale
-        top = form_logits(rows.logits + row * pitch, line, first, start, end, readable)
-        rows.top[row] = maximum(rows.top[row], max_lanes(top))
+@traced_apart
+def sweep_along(work: Work) -> None:
+    """The sweeps take turns, a few rows at a time, so that reading, arithmetic and writing all overlap.
 
-
-@hot_routine
-def weigh(
-    plan: Any, rows: Any, count: int, segment: Any, rate: Any, keeps_logits: bool, coming: Any, quick: Any
-) -> None:
-    """`coming` has the lines of the next tile's x and of this tile's output, to fetch meanwhile."""
-    narrow, wide = splat(0.0, rows.top), splat(0.0, rows.top, 4)
-    limited, pitch = plan.limited, plan.pitch
-    for row in range(count):
-        at, _, end = _span(limited, rows, row, segment)
-        logits, origin = rows.logits + row * pitch, (rows.shift[row], rows.bias[row], rows.floor[row])
-        next_x, out, total = line_of(coming[0], row), line_of(coming[1], row), empty_sum(narrow)
-        while at + lanes(wide) - lanes(narrow) < end:
-            prefetch_like(next_x + at, wide)
-            prefetch_like(out + at, wide)
-            step = weights_of(load_like(logits + at, wide), origin, rate, quick)
-            if not keeps_logits:
-                store(logits + at, step)
-            total = add_to_sum(total, step)
-            at += lanes(wide)
-        while at < end:
-            prefetch(next_x + at)
-            prefetch(out + at)
-            weights = weights_of(load_like(logits + at, narrow), origin, rate, quick)
-            if not keeps_logits:
-                store(logits + at, weights)
-            total = add_to_sum(total, weights)
-            at += lanes(narrow)
-        add_lanes_to_stored_sum(rows.total + row, rows.total_low + row, total, narrow)
-
-
-@routine
-def _fill(out: Any, start: int, end: int, value: Any, streaming: bool) -> None:
-    """The last vector steps back, over elements that are written afterwards."""
-    for at in range(start, end, lanes(value)):
-        put(out + minimum(at, end - lanes(value)), value, streaming)
-
-
-@routine
-def _result(source: Any, numbers: Any, is_log: bool, model: Any) -> Any:
-    factor, factor_low, top, coldness = numbers
-    if is_log:
-        return log_probabilities(load_like(source, model), top, factor, coldness)
-    return probabilities(load_like(source, model), factor, factor_low)
-
-
-@hot_routine
-def write(
-    plan: Any, rows: Any, count: int, segment: Any, lines: Any, is_log: bool, coldness: float, streaming: bool
-) -> None:
-    hidden, wide = splat(HIDDEN if is_log else 0.0, rows.top), splat(0.0, rows.top, 4)
-    writable = maximum(segment[1], lanes(hidden))
-    limited, pitch = plan.limited, plan.pitch
-    for row in range(count):
-        at, _, end = _span(limited, rows, row, segment)
-        source, out = rows.logits + row * pitch, line_of(lines, row)
-        numbers = rows.factor[row], rows.factor_low[row], rows.top[row], coldness
-        if limited:
-            end = minimum((end + lanes(hidden) - 1) & -lanes(hidden), writable)
-            _fill(out, 0, at, hidden, streaming)
-            _fill(out, end, writable, hidden, streaming)
-        while at + lanes(wide) <= end:
-            put(out + at, _result(source + at, numbers, is_log, wide), streaming)
-            at += lanes(wide)
-        while at < end:
-            inside = minimum(at, writable - lanes(hidden))
-            put(out + inside, _result(source + inside, numbers, is_log, hidden), streaming)
-            at += lanes(hidden)
-
-
-@hot_routine
-def weigh_and_stream(plan: Any, rows: Any, count: int, rate: Any, next_x: Any, lines: Any) -> bool:
-    """`weigh` and `write` at once, for rows of whole steps that need only the quick exponential.
-
-    Each row is streamed out while the next is weighed, so that memory and arithmetic are both busy. Return
-    false if a row is spoiled, and must be written again.
+    Each runs a group of rows behind the one before it. That leaves time to prepare a group's origins and
+    normalizers together, in one vector.
     """
-    length, pitch, wide, all_sound = plan.length, plan.pitch, splat(0.0, rows.top, 4), True
-    factor = factor_low = rows.top[0]
-    for row in range(count + 1):
-        logits, coming, out = rows.logits + row * pitch, line_of(next_x, row), line_of(lines, row - 1)
-        origin, total = (rows.shift[row], rows.bias[row], rows.floor[row]), empty_sum(wide)
-        for at in range(0, length, lanes(wide)):
-            if row > 0:
-                put(out + at, probabilities(load_like(logits + (at - pitch), wide), factor, factor_low), True)
-            if row < count:
-                prefetch_like(coming + at, wide)
-                step = weights_of(load_like(logits + at, wide), origin, rate, YES)
-                store(logits + at, step)
-                total = add_to_sum(total, step)
-        row_total = sum_of_lanes(total, wide)
-        factor, factor_low = reciprocal(row_total, wide)
-        all_sound &= row_total == row_total
-    return all_sound
+    work, group, turn = _with_caps(work), work.group_rows, work.turn_rows
+
+    def in_tile(first: Value, count: Index) -> tuple[Value, Value]:
+        return maximum(first, 0), minimum(first + count, work.tile.rows)
+
+    for newest_group in count_up(0, work.tile.rows + 2 * group, group):
+        set_normalizers(work, *in_tile(newest_group - 2 * group, group))
+        all_quick = set_origins(work, *in_tile(newest_group - group, group))
+        for newest in count_up(newest_group, newest_group + group, turn):
+            with when(work.writes):
+                for is_log in either(work.is_log):
+                    for row in count_up(*in_tile(newest - 2 * group, turn)):
+                        _normalize(work, row, is_log)
+            with when(work.needs_weights):
+                for is_quick in either(all_quick):
+                    for row in count_up(*in_tile(newest - group, turn)):
+                        _exponentiate(work, row, is_quick)
+            for row in count_up(*in_tile(newest, turn)):
+                _find_maximum(work, row)
+
+
+def _find_maximum(work: Work, row: Index) -> None:
+    scores = Scores(work.x.line(row), work.bias.line(row), work.where.line(row), work.caps, work.scale)
+    lane_max = form_logits(_logits(work, row), scores, *_span(work, row), _width(work), nan_as_inf=True)
+    work.state.row_max[row] = maximum(work.state.row_max[row], max_lanes(lane_max))
+
+
+def _exponentiate(work: Work, row: Index, is_quick: bool) -> None:
+    span, logits = _span(work, row), _logits(work, row)
+    origin, row_sum = work.state.origin(Step.single(row)), RunningSum(work.compute)
+    for step in vector_steps(logits, span.first, span.end):
+        work.prefetch(row, step)
+        weights = weights_of(step.load(logits), origin, work.rate, is_quick)
+        with when(~work.is_log):
+            step.store(logits, weights)
+        row_sum.add(weights)
+    with when(work.sums):
+        work.state.row_sum.add(row, row_sum.total())
+
+
+def _normalize(work: Work, row: Index, is_log: bool) -> None:
+    span, values, out = _span(work, row), _logits(work, row), work.out.line(row)
+    lanes, width, normalizer = work.compute.lanes, _width(work), work.state.normalizer_of(Step.single(row))
+    end = Variable(width)
+    with when(work.is_limited):
+        # What was skipped goes first, because a last step moves back over the results.
+        end.value = minimum(span.end + lanes - 1 & -lanes, width)
+        for skipped_start, skipped_end in (0, span.first), (end.value, width):
+            for step in vector_steps(out, skipped_start, skipped_end, registers=1, limit=skipped_end):
+                step.store(out, step.splat(HIDDEN if is_log else 0.0), work.streams)
+    for step in vector_steps(out, span.first, end.value, limit=width):
+        step.store(out, results_of(work, step.load(values), normalizer, is_log), work.streams)
+
+
+class Span(NamedTuple):
+    """The columns of a segment that one row can see. The sweeps skip the vectors outside."""
+
+    first: Value  # where the first vector starts
+    start: Value
+    end: Value
+
+
+def _span(work: Work, row: Index) -> Span:
+    tile, lanes, zero = work.tile, work.compute.lanes, as_value(0)
+    first, start, end = Variable(zero), Variable(zero), Variable(as_value(tile.columns))
+    with when(work.is_limited):
+        low = clamp(work.state.start[row] - tile.first_column, 0, tile.columns)
+        high = clamp(work.state.end[row] - tile.first_column, 0, tile.columns)
+        start.value, end.value = select(low < high, low, 0), select(low < high, high, 0)
+        first.value = maximum(minimum(start.value, tile.columns - lanes), 0) & -lanes
+    return Span(first.value, start.value, end.value)
+
+
+def _width(work: Work) -> Value:
+    """The elements of a line that vectors may touch. A segment shorter than a vector is staged."""
+    return maximum(work.tile.columns, work.compute.lanes)
+
+
+def _logits(work: Work, row: Index) -> Pointer:
+    """Two groups of rows are under way at once, so a new row takes the line that the oldest has just left."""
+    return work.logits.line(row & 2 * work.group_rows - 1)
+
+
+def _with_caps(work: Work) -> Work:
+    """Turn a `where` that all rows share into caps."""
+    where, width = work.where.first, _width(work)
+    is_shared = (address(where) != 0) & (work.where.stride == 0) & (work.tile.rows >= ROWS_FOR_CAPS)
+    with when(is_shared):
+        for step in vector_steps(work.caps, 0, width, registers=1, limit=width):
+            step.store(work.caps, select(step.load(where) != 0, step.splat(-HIDDEN), HIDDEN))
+    return work._replace(
+        caps=pointer(work.caps, select(is_shared, address(work.caps), 0)),
+        where=Lines(pointer(FLAG, select(is_shared, 0, address(where))), work.where.stride),
+    )

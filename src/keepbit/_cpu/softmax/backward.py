@@ -1,175 +1,185 @@
-"""Masked softmax's gradient: one sum for each row, and then a formula for each element."""
+"""Masked softmax's gradient in two sweeps over a tile: one sum for each row, and then each element.
 
-from typing import Any
+    softmax:   dx = factor * y * (dy - sum(dy * y))
+    log form:  dx = factor * (dy - exp(y) * sum(dy))
+
+`factor` is `scale / temperature`. A hidden element adds nothing to the sum, and its gradient is 0.
+"""
+
+from typing import NamedTuple
 
 from keepbit._cpu.logits import HIDDEN
-from keepbit._cpu.simd.bridge import hot_routine, routine
+from keepbit._cpu.simd.bridge import routine, traced
 from keepbit._cpu.simd.exp import exp_below, positive_in
-from keepbit._cpu.simd.lanes import convert, lanes, lanes_within, maximum, minimum, select, splat
-from keepbit._cpu.simd.memory import (
-    fill_bytes,
-    load_like,
-    pointer,
-    prefetch,
-    prefetch_like,
-    put,
-    shifted,
-    store,
-)
-from keepbit._cpu.simd.sums import add_lanes_to_stored_sum, add_to_stored_sum, add_to_sum, empty_sum
-from keepbit._cpu.simd.values import F64
+from keepbit._cpu.simd.lanes import convert, maximum, minimum, select, splat
+from keepbit._cpu.simd.loops import Step, Variable, count_up, either, traced_apart, vector_steps, when
+from keepbit._cpu.simd.memory import fence, pointer
+from keepbit._cpu.simd.sums import RunningSum, StoredSums
+from keepbit._cpu.simd.values import Element, Index, Value, Vector
+from keepbit._cpu.softmax.launch import SoftmaxBackwardCall
+from keepbit._cpu.softmax.plan import SoftmaxPlan
 from keepbit._cpu.softmax.tiles import (
     LINES_AHEAD,
+    Lines,
+    Tile,
     can_stream,
     destination,
     fetch,
     flush,
-    for_each_tile,
-    line_of,
-    segment_at,
+    row_sums_in,
+    tile_at,
+    tiles_of,
 )
 from keepbit._cpu.stages import gather_alike
+from keepbit._cpu.threads.records import Scratch
 
 _BYTES_AHEAD = 2048
 
 
-@routine
-def _terms(y: Any, dy: Any, is_log: bool, model: Any) -> Any:
-    results, gradients = load_like(y, model), load_like(dy, model)
-    if is_log:
-        return select(results == HIDDEN, 0.0, gradients)
-    return select(results == 0, 0.0, gradients * results)
+class Work(NamedTuple):
+    """One segment of one tile."""
+
+    tile: Tile
+    y: Lines
+    dy: Lines
+    dx: Lines
+    row_sum: StoredSums
+    factor: Value
+    is_log: bool
+    accumulates: bool
+    streams: bool
+
+
+def _terms(work: Work, line: Index, step: Step) -> Vector:
+    y, dy = step.load(work.y.line(line)), step.load(work.dy.line(line))
+    terms = Variable(y)
+    for is_log in either(work.is_log):
+        terms.value = select(y == HIDDEN, 0.0, dy) if is_log else select(y == 0, 0.0, dy * y)
+    return terms.value
+
+
+def _gradients(work: Work, line: Index, step: Step, row_sum: Value) -> Vector:
+    y, dy = step.load(work.y.line(line)), step.load(work.dy.line(line))
+    dx = Variable(y)
+    for is_log in either(work.is_log):
+        if is_log:
+            # No log-probability is above 0; the cap only keeps other input from wrapping the exponent.
+            probabilities = exp_below(minimum(88.0, y), 0.0)
+            dx.value = select(y == HIDDEN, 0.0, (dy - probabilities * row_sum) * work.factor)
+        else:
+            dx.value = select(y == 0, 0.0, (dy - row_sum) * y * work.factor)
+    with when(work.accumulates):
+        dx.value += step.load(work.dx.line(line))
+    return dx.value
+
+
+def _last_step(work: Work) -> tuple[Value, Step]:
+    """Where a row's whole vectors end, and a step that ends with the row, over some of them."""
+    like, columns = splat(0.0, work.y.first), work.tile.columns
+    return columns & -like.lanes, Step(maximum(columns - like.lanes, 0), like)
+
+
+@traced_apart
+def _sum_along(work: Work) -> None:
+    whole_end, last = _last_step(work)
+    for row in count_up(0, work.tile.rows):
+        y, dy = work.y.line(row), work.dy.line(row)
+        row_sum = RunningSum(y.element)
+        for step in vector_steps(y, 0, whole_end):
+            step.prefetch(y.shifted(_BYTES_AHEAD), dy.shifted(_BYTES_AHEAD))
+            row_sum.add(_terms(work, row, step))
+        with when(whole_end < work.tile.columns):
+            row_sum.add(select(last.within(whole_end, work.tile.columns), _terms(work, row, last), 0.0))
+        work.row_sum.add(row, row_sum.total())
+
+
+@traced_apart
+def _write_along(work: Work) -> None:
+    (whole_end, last), rows = _last_step(work), work.tile.rows
+    for row in count_up(0, rows):
+        dx = work.dx.line(row)
+        row_sum = convert(work.row_sum.total(row, Step.single(row).like), dx)
+        ending = _gradients(work, row, last, row_sum)  # before `dx` can replace the input that it overlaps
+        for step in vector_steps(dx, 0, whole_end):
+            step.prefetch(work.y.line(row + rows), work.dy.line(row + rows))
+            with when(~work.streams):
+                step.prefetch(dx.shifted(_BYTES_AHEAD))
+            step.store(dx, _gradients(work, row, step, row_sum), work.streams)
+        with when(whole_end < work.tile.columns):
+            last.store(dx, ending)
+
+
+@traced_apart
+def _sum_across(work: Work) -> None:
+    for column in count_up(0, work.tile.columns):
+        for rows in vector_steps(work.y.first, 0, work.tile.rows, registers=1):
+            rows.prefetch(work.y.line(column + LINES_AHEAD), work.dy.line(column + LINES_AHEAD))
+            work.row_sum.add(rows.at, _terms(work, column, rows))
+
+
+@traced_apart
+def _write_across(work: Work) -> None:
+    for column in count_up(0, work.tile.columns):
+        for rows in vector_steps(work.y.first, 0, work.tile.rows, registers=1):
+            rows.prefetch(work.dx.line(column + LINES_AHEAD))
+            row_sum = convert(work.row_sum.total(rows.at, rows.like), rows.like)
+            rows.store(work.dx.line(column), _gradients(work, column, rows, row_sum))
+
+
+@traced
+def _clear(row_sum: StoredSums, count: Index, element: Element) -> None:
+    for rows in vector_steps(element, 0, count, registers=1):
+        row_sum.clear(rows.at, rows.like)
 
 
 @routine
-def _gradient(line: Any, at: int, total: Any, rule: Any, model: Any) -> Any:
-    (y, dy, out), (is_log, accumulate, factor) = line, rule
-    results, gradients = load_like(y + at, model), load_like(dy + at, model)
-    if is_log:
-        # No log-probability is above 0; the cap only keeps other input from wrapping the exponent.
-        dx = select(
-            results == HIDDEN, 0.0, (gradients - exp_below(minimum(88.0, results), 0.0) * total) * factor
-        )
-    else:
-        dx = select(results == 0, 0.0, (gradients - total) * results * factor)
-    if accumulate:
-        dx += load_like(out + at, model)
-    return dx
-
-
-@hot_routine
-def _sum_along(y: Any, dy: Any, totals: Any, rows: int, count: int, is_log: bool) -> None:
-    narrow, wide = splat(0.0, y[0]), splat(0.0, y[0], 4)
-    for row in range(rows):
-        own_y, own_dy, total, at = line_of(y, row), line_of(dy, row), empty_sum(narrow), 0
-        while at + lanes(wide) <= count:
-            prefetch_like(shifted(own_y + at, _BYTES_AHEAD), wide)
-            prefetch_like(shifted(own_dy + at, _BYTES_AHEAD), wide)
-            total = add_to_sum(total, _terms(own_y + at, own_dy + at, is_log, wide))
-            at += lanes(wide)
-        while at < count:
-            inside = maximum(minimum(at, count - lanes(narrow)), 0)
-            terms = _terms(own_y + inside, own_dy + inside, is_log, narrow)
-            total = add_to_sum(total, select(lanes_within(narrow, at - inside, count - inside), terms, 0.0))
-            at += lanes(narrow)
-        add_lanes_to_stored_sum(totals[0] + row, totals[1] + row, total, narrow)
-
-
-@hot_routine
-def _write_along(lines: Any, totals: Any, rows: int, count: int, rule: Any, streaming: bool) -> None:
-    y, dy, out = lines
-    narrow, wide = splat(0.0, y[0]), splat(0.0, y[0], 4)
-    last = maximum(count - lanes(narrow), 0)
-    for row in range(rows):
-        line, at = (line_of(y, row), line_of(dy, row), line_of(out, row)), 0
-        next_y, next_dy = line_of(y, row + rows), line_of(dy, row + rows)
-        total = convert(totals[0][row] + totals[1][row], narrow)
-        # The last vector overlaps the one before, so it is read before the output can replace an input.
-        ending = _gradient(line, last, total, rule, narrow)
-        while at + lanes(wide) <= count:
-            prefetch_like(next_y + at, wide)
-            prefetch_like(next_dy + at, wide)
-            if not streaming:
-                prefetch_like(shifted(line[2] + at, _BYTES_AHEAD), wide)
-            put(line[2] + at, _gradient(line, at, total, rule, wide), streaming)
-            at += lanes(wide)
-        while at < last:
-            put(line[2] + at, _gradient(line, at, total, rule, narrow), streaming)
-            at += lanes(narrow)
-        if at < count:
-            put(line[2] + last, ending, streaming)
-
-
-@hot_routine
-def _sum_across(y: Any, dy: Any, totals: Any, rows: int, count: int, is_log: bool) -> None:
-    model = splat(0.0, y[0])
-    for number in range(count):
-        own_y, own_dy = line_of(y, number), line_of(dy, number)
-        for at in range(0, rows, lanes(model)):
-            prefetch(line_of(y, number + LINES_AHEAD) + at)
-            prefetch(line_of(dy, number + LINES_AHEAD) + at)
-            add_to_stored_sum(totals[0] + at, totals[1] + at, _terms(own_y + at, own_dy + at, is_log, model))
-
-
-@hot_routine
-def _write_across(lines: Any, totals: Any, rows: int, count: int, rule: Any) -> None:
-    y, dy, out = lines
-    model = splat(0.0, y[0])
-    for number in range(count):
-        line = line_of(y, number), line_of(dy, number), line_of(out, number)
-        for at in range(0, rows, lanes(model)):
-            prefetch(line_of(out, number + LINES_AHEAD) + at)
-            total = convert(load_like(totals[0] + at, model) + load_like(totals[1] + at, model), model)
-            store(line[2] + at, _gradient(line, at, total, rule, model))
-
-
-@routine
-def _fetch_inputs(plan: Any, call: Any, scratch: int, place: Any) -> Any:
-    y_stage, dy_stage = (
-        pointer(place[2], scratch + plan.buffers.x),
-        pointer(place[2], scratch + plan.buffers.second),
+def _fetch_work(
+    plan: SoftmaxPlan, call: SoftmaxBackwardCall, scratch: int, element: Element, tile: Tile
+) -> Work:
+    buffers = plan.buffers
+    y_stage, dy_stage = pointer(element, scratch + buffers.x), pointer(element, scratch + buffers.bias)
+    dx = destination(plan, call.out, tile, pointer(element, scratch + buffers.out), element)
+    reads_dx = call.accumulate | (call.out == call.y) | (call.out == call.dy)
+    return Work(
+        tile=tile,
+        y=fetch(plan, plan.x, call.y, tile, element, y_stage, gather_alike),
+        dy=fetch(plan, plan.bias, call.dy, tile, element, dy_stage, gather_alike),
+        dx=dx,
+        row_sum=row_sums_in(plan, scratch, element),
+        factor=positive_in(call.scale / call.temperature, element),
+        is_log=call.log,
+        accumulates=call.accumulate,
+        streams=can_stream(plan, dx, tile) & ~reads_dx,
     )
-    y = fetch(plan, plan.x, call.y, place, y_stage, gather_alike)
-    return y, fetch(plan, plan.second, call.dy, place, dy_stage, gather_alike)
 
 
 @routine
-def _backward_tile(plan: Any, call: Any, scratch: int, element: Any, tile: Any) -> None:
-    totals = pointer(F64, scratch + plan.buffers.total), pointer(F64, scratch + plan.buffers.total_low)
-    rows, rule = tile[2], (call.log, call.accumulate, positive_in(call.scale / call.temperature, element))
-    fill_bytes(totals[0], 0, 8 * (rows + lanes(element)))
-    fill_bytes(totals[1], 0, 8 * (rows + lanes(element)))
-    y = dy = pointer(element, 0), 0
-    for start in range(0, plan.length, plan.segment):
-        segment = segment_at(plan, start)
-        y, dy = _fetch_inputs(plan, call, scratch, (tile, segment, element))
-        if plan.across:
-            _sum_across(y, dy, totals, rows, segment[1], call.log)
-        else:
-            _sum_along(y, dy, totals, rows, segment[1], call.log)
-    for start in range(0, plan.length, plan.segment):
-        segment = segment_at(plan, start)
-        place = tile, segment, element
-        if plan.segment < plan.length:
-            y, dy = _fetch_inputs(plan, call, scratch, place)
-        out = destination(plan, call.out, place, scratch)
-        if call.accumulate:
-            fetch(plan, plan.out, call.out, place, out[0], gather_alike)
-        if plan.across:
-            _write_across((y, dy, out), totals, rows, segment[1], rule)
-        else:
-            is_read = call.accumulate or call.out == call.y or call.out == call.dy
-            _write_along(
-                (y, dy, out),
-                totals,
-                rows,
-                segment[1],
-                rule,
-                not is_read and can_stream(plan, out, segment[1]),
-            )
-        flush(plan, call.out, place, out)
+def _write(plan: SoftmaxPlan, call: SoftmaxBackwardCall, element: Element, work: Work) -> None:
+    if call.accumulate:
+        fetch(plan, plan.out, call.out, work.tile, element, work.dx.first, gather_alike)
+    if plan.across:
+        _write_across(work)
+    else:
+        _write_along(work)
+    flush(plan, call.out, work.tile, work.dx.first, element)
 
 
 @routine
-def softmax_backward(plan: Any, call: Any, chunk: int, scratch: Any, element: Any) -> None:
-    for_each_tile(plan, call, chunk, scratch.own, element, _backward_tile)
+def softmax_backward(
+    plan: SoftmaxPlan, call: SoftmaxBackwardCall, chunk: int, scratch: Scratch, element: Element
+) -> None:
+    """Rows that come in segments take two passes, and only the second `writes`."""
+    (first, end), is_whole = tiles_of(plan, chunk), plan.tiling.segment == plan.length
+    for number in range(first, end):
+        _clear(row_sums_in(plan, scratch.own, element), tile_at(plan, number, 0).rows, element)
+        for writes in range(1 if is_whole else 0, 2):
+            for first_column in range(0, plan.length, plan.tiling.segment):
+                work = _fetch_work(plan, call, scratch.own, element, tile_at(plan, number, first_column))
+                if is_whole or not writes:
+                    if plan.across:
+                        _sum_across(work)
+                    else:
+                        _sum_along(work)
+                if writes:
+                    _write(plan, call, element, work)
+    fence()

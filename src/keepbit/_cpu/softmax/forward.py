@@ -1,117 +1,99 @@
-"""Masked softmax: find each row's maximum, sum its weights, and write the result."""
+"""Masked softmax in three sweeps over each row, which stays in scratch between them:
 
-from typing import Any
+1. find the maximum   logits = x * scale + bias, or -inf where hidden    row_max = max(logits)
+2. exponentiate       weights = exp((logits - row_max) / temperature)    row_sum = sum(weights)
+3. normalize          out = weights / row_sum
+
+`along` and `across` have the sweeps, for the two ways that lanes can run, and `rows` has their formulas.
+"""
 
 from keepbit._cpu.logits import visible_range
-from keepbit._cpu.simd.bridge import NO, YES, hot_routine, routine
-from keepbit._cpu.simd.exp import exp_rate, positive_in, rate_for_rows
-from keepbit._cpu.simd.lanes import compute_type, lanes
-from keepbit._cpu.simd.memory import pointer
-from keepbit._cpu.simd.values import FLAG
-from keepbit._cpu.softmax import across, along
-from keepbit._cpu.softmax.rows import reset, rows_in, set_factors, set_origins
+from keepbit._cpu.simd.bridge import routine
+from keepbit._cpu.simd.exp import positive_in, rate_for_rows
+from keepbit._cpu.simd.lanes import compute_type, item_size
+from keepbit._cpu.simd.memory import fence, pointer
+from keepbit._cpu.simd.values import FLAG, Element
+from keepbit._cpu.softmax.across import sweep_across
+from keepbit._cpu.softmax.along import sweep_along
+from keepbit._cpu.softmax.launch import SoftmaxCall
+from keepbit._cpu.softmax.plan import SoftmaxPlan
+from keepbit._cpu.softmax.rows import RowState, Work, reset, row_state
 from keepbit._cpu.softmax.tiles import (
+    Lines,
+    Tile,
     can_stream,
     destination,
     fetch,
     flush,
-    for_each_tile,
-    line_of,
-    segment_at,
+    lines_ahead,
+    tile_at,
     tile_offset,
+    tiles_of,
 )
 from keepbit._cpu.stages import gather_alike, gather_flags, gather_floats
+from keepbit._cpu.threads.records import Scratch
+
+# A row too long for the scratch comes in segments, and takes three passes, each a sweep longer than the last.
+_MAXIMA, _SUMS, _RESULTS = range(3)
 
 
 @routine
-def _set_ranges(plan: Any, call: Any, rows: Any, tile: Any) -> None:
-    query, lengths = tile_offset(plan.query, tile), tile_offset(plan.lengths, tile)
-    for row in range(tile[2]):
-        own_query, own_length = query + row * plan.query.row_stride, lengths + row * plan.lengths.row_stride
-        rows.start[row], rows.end[row] = visible_range(
-            call, own_query, own_length, plan.lengths.type_code, plan.length
-        )
-
-
-@hot_routine
-def _form(plan: Any, call: Any, scratch: int, rows: Any, place: Any) -> Any:
-    """Form a segment's logits, and return x's lines."""
-    (tile, segment, element), buffers = place, plan.buffers
-    x = fetch(plan, plan.x, call.x, place, pointer(element, scratch + buffers.x), gather_alike)
-    bias_stage = pointer(compute_type(element), scratch + buffers.second)
-    bias = fetch(plan, plan.second, call.bias, place, bias_stage, gather_floats)
-    where = fetch(plan, plan.where, call.where, place, pointer(FLAG, scratch + buffers.where), gather_flags)
-    sources = x, bias, where, positive_in(call.scale, element)
-    if plan.across:
-        across.form(plan, rows, tile[2], segment, sources)
-    else:
-        along.form(plan, rows, tile[2], segment, sources)
-    return x
+def softmax(plan: SoftmaxPlan, call: SoftmaxCall, chunk: int, scratch: Scratch, element: Element) -> None:
+    (first, end), state = tiles_of(plan, chunk), row_state(plan, scratch.own, element)
+    for number in range(first, end):
+        _start_rows(plan, call, tile_at(plan, number, 0), state)
+        for goal in range(_RESULTS if plan.tiling.segment == plan.length else _MAXIMA, _RESULTS + 1):
+            for first_column in range(0, plan.length, plan.tiling.segment):
+                _run_pass(plan, call, scratch.own, element, tile_at(plan, number, first_column), goal)
+    fence()
 
 
 @routine
-def _weigh(plan: Any, rows: Any, place: Any, rate: Any, mode: Any, coming: Any) -> None:
-    if plan.across:
-        across.weigh(plan, rows, place[0][2], place[1], rate, mode, coming)
-    elif mode[1]:
-        along.weigh(plan, rows, place[0][2], place[1], rate, mode[0], coming, YES)
-    else:
-        along.weigh(plan, rows, place[0][2], place[1], rate, mode[0], coming, NO)
-
-
-@routine
-def _streams(plan: Any, call: Any, out: Any, place: Any) -> bool:
-    return call.out != call.x and call.out != call.bias and can_stream(plan, out, place[1][1])
-
-
-@routine
-def _forward_tile(plan: Any, call: Any, scratch: int, element: Any, tile: Any) -> None:
-    rows, count, is_log = rows_in(plan.buffers, scratch, element), tile[2], call.log
-    rate, rate_is_quick = rate_for_rows(exp_rate(call.temperature, element), plan.length)
-    coldness = positive_in(1.0 / call.temperature, element)
-    segmented = plan.segment < plan.length
+def _start_rows(plan: SoftmaxPlan, call: SoftmaxCall, tile: Tile, state: RowState) -> None:
+    reset(state, tile.rows)
     if plan.limited:
-        _set_ranges(plan, call, rows, tile)
-    reset(rows, count)
-    x = pointer(element, 0), 0
-    for start in range(0, plan.length, plan.segment):
-        x = _form(plan, call, scratch, rows, (tile, segment_at(plan, start), element))
-    quick = not set_origins(rows, count, rate) and rate_is_quick
-    next_x = x[0] + count if plan.across else line_of(x, count), x[1]
-    place = tile, segment_at(plan, 0), element
-    out, in_steps = destination(plan, call.out, place, scratch), plan.length & 4 * lanes(element) - 1 == 0
-    if quick and in_steps and not (is_log or segmented or plan.limited) and _streams(plan, call, out, place):
-        if along.weigh_and_stream(plan, rows, count, rate, next_x, out):
-            return
-        _form(plan, call, scratch, rows, place)
-    for start in range(0, plan.length, plan.segment):
-        place = tile, segment_at(plan, start), element
-        if segmented:
-            _form(plan, call, scratch, rows, place)
-        out = destination(plan, call.out, place, scratch)
-        _weigh(
-            plan,
-            rows,
-            place,
-            rate,
-            (is_log, quick),
-            (next_x, next_x if _streams(plan, call, out, place) else out),
-        )
-    any_spoiled = set_factors(rows, count, rate, is_log, quick)
-    for start in range(0, plan.length, plan.segment):
-        place = tile, segment_at(plan, start), element
-        out = destination(plan, call.out, place, scratch)
-        if segmented or any_spoiled:
-            _form(plan, call, scratch, rows, place)
-            if not is_log:
-                _weigh(plan, rows, place, rate, (False, quick and not any_spoiled), (next_x, out))
-        if plan.across:
-            across.write(plan, rows, count, place[1], out, is_log, coldness)
-        else:
-            along.write(plan, rows, count, place[1], out, is_log, coldness, _streams(plan, call, out, place))
-        flush(plan, call.out, place, out)
+        query, length_offset = tile_offset(plan.query, tile), tile_offset(plan.lengths, tile)
+        for row in range(tile.rows):
+            visible = visible_range(call, query, length_offset, plan.lengths.type_code, plan.length)
+            state.start[row], state.end[row] = visible
+            query += plan.query.row_stride
+            length_offset += plan.lengths.row_stride
 
 
 @routine
-def softmax(plan: Any, call: Any, chunk: int, scratch: Any, element: Any) -> None:
-    for_each_tile(plan, call, chunk, scratch.own, element, _forward_tile)
+def _run_pass(
+    plan: SoftmaxPlan, call: SoftmaxCall, scratch: int, element: Element, tile: Tile, goal: int
+) -> None:
+    buffers, compute = plan.buffers, compute_type(element)
+    x_stage, out_stage = pointer(element, scratch + buffers.x), pointer(element, scratch + buffers.out)
+    bias_stage, where_stage = pointer(compute, scratch + buffers.bias), pointer(FLAG, scratch + buffers.where)
+    out = destination(plan, call.out, tile, out_stage, element)
+    work = Work(
+        tile=tile,
+        x=fetch(plan, plan.x, call.x, tile, element, x_stage, gather_alike),
+        bias=fetch(plan, plan.bias, call.bias, tile, element, bias_stage, gather_floats),
+        where=fetch(plan, plan.where, call.where, tile, element, where_stage, gather_flags),
+        out=out,
+        next_x=lines_ahead(plan.x, call.x, tile, plan.tiling.rows_ahead, x_stage),
+        next_where=lines_ahead(plan.where, call.where, tile, plan.tiling.rows_ahead, where_stage),
+        next_out=lines_ahead(plan.out, call.out, tile, 0, out_stage),
+        logits=Lines(pointer(compute, scratch + buffers.logits), plan.tiling.pitch * item_size(compute)),
+        caps=pointer(compute, scratch + buffers.caps),
+        state=row_state(plan, scratch, element),
+        scale=positive_in(call.scale, element),
+        rate=rate_for_rows(call.temperature, element, plan.length),
+        inverse_temperature=positive_in(1.0 / call.temperature, element),
+        group_rows=plan.tiling.group_rows,
+        turn_rows=plan.tiling.turn_rows,
+        is_log=call.log,
+        is_limited=plan.limited,
+        sums=(goal == _SUMS) | (plan.tiling.segment == plan.length),
+        writes=goal == _RESULTS,
+        streams=can_stream(plan, out, tile) & (call.out != call.x) & (call.out != call.bias),
+    )
+    if plan.across:
+        sweep_across(work)
+    else:
+        sweep_along(work)
+    if work.writes:
+        flush(plan, call.out, tile, out_stage, element)

@@ -1,7 +1,8 @@
 """The plan for masked softmax on the CPU, forward and backward.
 
-A row is one softmax. A tile is a run of rows, cut into segments if they are very long. In a segment, the
-vector lanes run either along each row or across the rows; a line is what the lanes run through.
+A row is one softmax, and its elements are its columns. A tile is a run of rows, cut into segments if they are
+very long. The vector lanes run either along each row or across the rows; a line is what they run through.
+An array whose lines are not contiguous, or not of the kernel's type, goes through a stage in scratch.
 """
 
 import math
@@ -22,83 +23,153 @@ from keepbit._strides.axes import (
     walk,
 )
 
-_SHORT_ROW = 16  # below this, lanes along a row would mostly idle
-_FEW_ROWS = 16  # and below this, lanes across rows
-_TILE = 4096  # elements, so that a tile stays in L1
-_TILE_LIMIT = 2**18  # elements of scratch; longer rows are read three times instead
+ROWS_FOR_CAPS = 3  # it takes this many rows that share a `where` to repay turning it into caps
+
+_LANES = 16  # the most that a vector has. With fewer columns, or fewer rows across, lanes would idle.
+_ROWS_ACROSS = 2 * WIDEST_STEP  # in a tile; with more, the lines that are prefetched would not fit L1
+_MOST_ROWS_ALONG = 256  # so that the numbers for each row stay small beside the logits
+_TURN_BYTES = 1024  # of output: enough to repay starting a sweep, and few enough for the store buffer
+# These count elements.
+_TILE = 4096  # stays in L1
+_GROUP = _TILE // 2  # two groups of rows are in scratch at once
+_TILE_LIMIT = 2**18  # of scratch; longer rows come in segments
+_PREFETCH = 1024
 _CHUNK = 2**15
 
 
-class Operand(NamedTuple):
+class TileAccess(NamedTuple):
+    """How to find a tile in one array. Strides are in bytes."""
+
     type_code: int
     direct: bool  # its lines are contiguous and of the type that the kernel reads
     interleaved: bool  # short rows of that type lie end to end, so squares of them can be transposed
     walk: Walk  # over the axes outside the tile
     row_stride: int
-    element_stride: int
-    line_stride: int
+    column_stride: int
+    line_stride: int  # the same two again, in the order that the lanes give them
     lane_stride: int
 
 
+class Tiling(NamedTuple):
+    tile_rows: int
+    segment: int  # the columns of a tile
+    pitch: int  # elements from one line of scratch to the next
+    stage_lines: int
+    logit_lines: int
+    rows_ahead: int  # how far prefetching runs ahead of the exponentials
+    # Powers of 2, for `sweep_along`.
+    group_rows: int = 0
+    turn_rows: int = 0
+
+
 class Buffers(NamedTuple):
-    """Five tiles, one line, and then numbers for each row."""
+    """Offsets into a thread's scratch."""
 
     logits: int
+    caps: int
+    # Stages.
     x: int
-    second: int
+    bias: int
     where: int
     out: int
-    caps: int
+    # A number for each row.
     start: int
     end: int
-    top: int
+    row_max: int
+    row_sum: int
+    row_sum_errors: int
     shift: int
-    bias: int
+    exponent_bias: int
     floor: int
-    factor: int
-    factor_low: int
-    total: int
-    total_low: int
+    normalizer_high: int
+    normalizer_low: int
 
 
 class SoftmaxPlan(NamedTuple):
+    """Backward finds `y` in the place of `x`, and `dy` in that of `bias`."""
+
     schedule: Schedule
     buffers: Buffers
+    tiling: Tiling
     across: bool
-    length: int
-    segment: int
+    length: int  # the columns of a row
     rows: int  # along the axis that tiles cut
-    tile_rows: int
     tiles: int
+    tiles_in_axis: int
     tiles_in_chunk: int
-    pitch: int  # elements from one line of scratch to the next
     limited: bool  # by lengths, causal or window
     streams_out: bool
-    x: Operand  # backward: y
-    second: Operand  # bias; backward: dy
-    where: Operand
-    lengths: Operand
-    query: Operand  # its offset is the row's position on the axis before the last
-    out: Operand
+    x: TileAccess
+    bias: TileAccess
+    where: TileAccess
+    out: TileAccess
+    lengths: TileAccess
+    query: TileAccess  # its offset is the row's position on the axis before the last
 
 
-def _choose_tiling(
-    sizes: tuple[int, ...], strides: tuple[int, ...], length: int, step: int
+def _choose_direction(
+    sizes: tuple[int, ...], strides: tuple[int, ...], length: int, column_stride: int
 ) -> tuple[bool, int]:
     """Whether lanes run across the rows, and the axis that tiles cut. Axes are in memory order."""
     inner = len(sizes) - 1
-    if sizes[inner] >= _FEW_ROWS and abs(strides[inner]) < abs(step):
+    if sizes[inner] >= _LANES and abs(strides[inner]) < abs(column_stride):
         return True, inner
     longest = max(range(len(sizes)), key=lambda axis: (min(sizes[axis], WIDEST_STEP), axis))
-    if length < _SHORT_ROW:
+    if length < _LANES:
         return True, longest
     return False, inner if sizes[inner] * length >= _TILE // 8 else longest
+
+
+def _tile_across(rows: int, length: int) -> Tiling:
+    tile_rows = round_up(min(max(rows, 1), _ROWS_ACROSS), WIDEST_STEP)
+    segment = min(length, _TILE_LIMIT // tile_rows)
+    pitch = tile_rows + _LANES  # an odd number of cache lines spreads a row over the cache
+    return Tiling(tile_rows, segment, pitch, round_up(segment, _LANES), segment, rows_ahead=tile_rows)
+
+
+def _tile_along(rows: int, length: int, item_size: int, must_fit_cache: bool) -> Tiling:
+    """Where only two groups of logits are kept, a tile can be as large as a chunk."""
+    size = _TILE if must_fit_cache or length > _GROUP else _CHUNK
+    tile_rows, segment = max(min(size // length, rows, _MOST_ROWS_ALONG), 1), min(length, _TILE_LIMIT)
+
+    def rows_within(elements: int) -> int:
+        return 1 << max(min(elements // length, _LANES, tile_rows), 1).bit_length() - 1
+
+    group_rows = rows_within(_GROUP)
+    return Tiling(
+        tile_rows,
+        segment,
+        pitch=round_up(segment, _LANES) + _LANES,
+        stage_lines=tile_rows,
+        logit_lines=min(2 * group_rows, tile_rows),
+        rows_ahead=min(group_rows + _PREFETCH // length, tile_rows),
+        group_rows=group_rows,
+        turn_rows=rows_within(_TURN_BYTES // item_size),
+    )
+
+
+def _carve_scratch(tiling: Tiling, stages: dict[str, str], logit_type: str | None) -> tuple[Buffers, int]:
+    """`stages` has the type of each array that needs one. Backward has no logits, and keeps only sums."""
+
+    def size_of(lines: int, dtype: str) -> int:
+        return (lines * tiling.pitch + WIDEST_STEP) * ITEM_SIZES[dtype]
+
+    sizes, entries = dict.fromkeys(Buffers._fields, 0), tiling.tile_rows + _LANES
+    sizes |= {name: size_of(tiling.stage_lines, dtype) for name, dtype in stages.items()}
+    sizes |= dict.fromkeys(("row_sum", "row_sum_errors"), 8 * entries)
+    if logit_type:
+        numbers = "row_max", "shift", "exponent_bias", "floor", "normalizer_high", "normalizer_low"
+        sizes |= dict.fromkeys(numbers, ITEM_SIZES[logit_type] * entries)
+        sizes |= dict.fromkeys(("start", "end"), 8 * entries)
+        sizes["logits"] = size_of(tiling.logit_lines, logit_type)
+        sizes["caps"] = size_of(1, logit_type) if tiling.tile_rows >= ROWS_FOR_CAPS else 0
+    return carve(Buffers, **sizes)
 
 
 def plan_softmax(
     x: Strided,
     out: Strided,
-    second: Strided | None,
+    bias: Strided | None,
     where: Strided | None,
     lengths: Strided | None,
     axis: int,
@@ -106,72 +177,59 @@ def plan_softmax(
     backward: bool,
 ) -> SoftmaxPlan:
     rank, length = len(x.shape), x.shape[axis]
-    query = tuple(int(banded and other == rank - 2) for other in range(rank))
-    arrays = (x, second, where, lengths, None, out)
-    strides = [*(strides_of(array, rank) for array in arrays[:4]), query, strides_of(out, rank)]
-    others = [other for other in memory_order(out.strides) if other != axis]
-    sizes, steps = merge_axes(pick(x.shape, others), *(pick(own, others) for own in strides))
-    if not sizes:
-        sizes, steps = (1,), [(0,)] * len(strides)
-    across, cut = _choose_tiling(sizes, steps[-1], length, out.strides[axis])
-    outside = [other for other in range(len(sizes)) if other != cut]
-
-    if across:
-        wanted = min(max(2 * _TILE // max(length, 1), 2 * WIDEST_STEP), 512)
-        tile_rows = round_up(min(max(sizes[cut], 1), wanted), WIDEST_STEP)
-        segment = min(length, _TILE_LIMIT // tile_rows)
-        # An odd number of cache lines spreads a column over the cache.
-        lines, pitch = round_up(segment, 16), tile_rows + 16
-    else:
-        tile_rows, segment = max(_TILE // length, 1), min(length, _TILE_LIMIT)
-        lines, pitch = tile_rows, round_up(segment, 16) + 16
-    tiles = math.prod(pick(sizes, outside)) * ceil_div(sizes[cut], tile_rows) if length else 0
-    tile_size = max(min(tile_rows, sizes[cut]) * length, 1)
-    tiles_in_chunk = max(_CHUNK // tile_size, min(tiles // 64, 8 * _CHUNK // tile_size), 1)
-
     compute = "float64" if x.dtype == "float64" else "float32"
-    # `where` is read as bytes, whatever they are called.
-    readable = [
-        (x.dtype,),
-        (x.dtype if backward else compute,),
-        ("bool", "int8", "uint8"),
-        (),
-        (),
-        (x.dtype,),
-    ]
-    operands = []
-    for array, dtypes, own, merged in zip(arrays, readable, strides, steps, strict=True):
-        row, element = merged[cut], own[axis]
-        line, lane = (element, row) if across else (row, element)
-        size = ITEM_SIZES[array.dtype] if array is not None and array.dtype in dtypes else None
-        direct, interleaved = (
-            lane == size,
-            across and segment == length and line == size and lane == length * line,
-        )
-        operands.append(
-            Operand(
-                type_code(array), direct, interleaved, walk(sizes, merged, outside), row, element, line, lane
-            )
-        )
+    if where and ITEM_SIZES[where.dtype] == 1:
+        where = where._replace(dtype="bool")  # bytes are read alike, whatever they are called
+    arrays = {"x": x, "bias": bias, "where": where, "out": out, "lengths": lengths}
+    kernel_types = {"x": x.dtype, "bias": x.dtype if backward else compute, "where": "bool", "out": x.dtype}
 
-    tile, row_numbers = (lines * pitch + WIDEST_STEP) * ITEM_SIZES[compute], 8 * (tile_rows + WIDEST_STEP)
-    tile_sizes = dict.fromkeys(("logits", "x", "second", "out"), tile) | {
-        "where": tile // ITEM_SIZES[compute]
+    strides = {name: strides_of(array, rank) for name, array in arrays.items()}
+    strides["query"] = tuple(int(banded and other == rank - 2) for other in range(rank))
+    others = [other for other in memory_order(out.strides) if other != axis]
+    sizes, merged = merge_axes(pick(x.shape, others), *(pick(own, others) for own in strides.values()))
+    sizes, row_strides = sizes or (1,), {name: own or (0,) for name, own in zip(strides, merged, strict=True)}
+    across, cut = _choose_direction(sizes, row_strides["out"], length, out.strides[axis])
+    rows, outside = sizes[cut], [other for other in range(len(sizes)) if other != cut]
+
+    def access(name: str) -> TileAccess:
+        array, row, column = arrays.get(name), row_strides[name][cut], strides[name][axis]
+        line, lane = (column, row) if across else (row, column)
+        size = ITEM_SIZES[array.dtype] if array and array.dtype == kernel_types.get(name) else None
+        interleaved = (
+            across and length * _ROWS_ACROSS <= _TILE_LIMIT and line == size and lane == length * line
+        )
+        outer = walk(sizes, row_strides[name], outside)
+        return TileAccess(type_code(array), lane == size, interleaved, outer, row, column, line, lane)
+
+    accesses = {name: access(name) for name in strides}
+    fills_vectors = rows % _LANES == 0 if across else not 0 < length % _TILE_LIMIT < _LANES
+    stages = {
+        name: dtype
+        for name, dtype in kernel_types.items()
+        if arrays[name] and not (accesses[name].direct and fills_vectors)
     }
-    tile_sizes["caps"] = (pitch + WIDEST_STEP) * ITEM_SIZES[compute]
-    buffers, own_bytes = carve(Buffers, **dict.fromkeys(Buffers._fields, row_numbers) | tile_sizes)
+    if across:
+        tiling = _tile_across(rows, length)
+    else:
+        tiling = _tile_along(rows, length, ITEM_SIZES[x.dtype], must_fit_cache=backward or bool(stages))
+    buffers, own_bytes = _carve_scratch(tiling, stages, None if backward else compute)
+
+    tiles_in_axis = ceil_div(rows, tiling.tile_rows)
+    tiles = math.prod(pick(sizes, outside)) * tiles_in_axis if length else 0
+    tile_size = max(min(tiling.tile_rows, rows) * length, 1)
+    tiles_in_chunk = max(_CHUNK // tile_size, min(tiles // 64, 8 * _CHUNK // tile_size), 1)
+    is_large = math.prod(x.shape) * ITEM_SIZES[x.dtype] >= STREAMING_BYTES
     return SoftmaxPlan(
-        schedule([ceil_div(tiles, tiles_in_chunk)], own_bytes),
-        buffers,
-        across,
-        length,
-        segment,
-        sizes[cut],
-        tile_rows,
-        tiles,
-        tiles_in_chunk,
-        pitch,
-        banded or lengths is not None,
-        math.prod(x.shape) * ITEM_SIZES[x.dtype] >= STREAMING_BYTES,
-        *operands,
+        schedule=schedule([ceil_div(tiles, tiles_in_chunk)], own_bytes),
+        buffers=buffers,
+        tiling=tiling,
+        across=across,
+        length=length,
+        rows=rows,
+        tiles=tiles,
+        tiles_in_axis=tiles_in_axis,
+        tiles_in_chunk=tiles_in_chunk,
+        limited=banded or lengths is not None,
+        streams_out=is_large and accesses["out"].direct and not across,
+        **accesses,
     )

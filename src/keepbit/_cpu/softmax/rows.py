@@ -1,108 +1,150 @@
-"""The numbers that forward keeps for each row of a tile, and the formulas that use them."""
+"""What forward's sweeps work on, the numbers that they keep for each row, and the formulas that use them."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from keepbit._cpu.logits import HIDDEN
-from keepbit._cpu.simd.bridge import routine, traced
-from keepbit._cpu.simd.exp import exp_from, exp_origin, log, quick_exp_from
-from keepbit._cpu.simd.lanes import any_lane, convert, fma, lanes, lanes_within, select, splat
-from keepbit._cpu.simd.memory import load, load_like, pointers_in, store
-from keepbit._cpu.simd.values import F64, I64, Element, Pointer, Record, Value
+from keepbit._cpu.simd.bridge import traced
+from keepbit._cpu.simd.exp import Origin, Rate, exp_from, exp_origin, log, quick_exp_from
+from keepbit._cpu.simd.lanes import any_lane, fma, select
+from keepbit._cpu.simd.loops import Step, Variable, either, vector_steps, when
+from keepbit._cpu.simd.memory import pointer
+from keepbit._cpu.simd.sums import StoredSums
+from keepbit._cpu.simd.values import F64, I64, Element, Index, Pointer, Value, Vector
+from keepbit._cpu.softmax.plan import SoftmaxPlan
+from keepbit._cpu.softmax.tiles import Lines, Tile, row_sums_in
 
 
-class Rows(NamedTuple):
-    logits: Pointer  # the tile; without the log form, weights replace them
-    caps: Pointer  # a `where` that all rows share, as +inf and -inf
-    start: Pointer
+class Normalizer(NamedTuple):
+    """`1 / row_sum` as `high + low`. The log form has `log(row_sum)` in `high`, and needs the maximum too."""
+
+    high: Value
+    low: Value
+    row_max: Value
+
+
+class RowState(NamedTuple):
+    """Arrays in scratch, with an entry for each row of the tile."""
+
+    start: Pointer  # `start` up to `end` is what lengths, causal and window leave visible
     end: Pointer
-    top: Pointer
-    shift: Pointer  # with the next two, the origin of the exponential
-    bias: Pointer
+    row_max: Pointer  # +inf if the row has a NaN
+    row_sum: StoredSums
+    shift: Pointer
+    exponent_bias: Pointer
     floor: Pointer
-    factor: Pointer  # 1 / total as two numbers; the log form has log(total) in the first
-    factor_low: Pointer
-    total: Pointer
-    total_low: Pointer
+    normalizer_high: Pointer
+    normalizer_low: Pointer
+
+    def origin(self, rows: Step) -> Origin:
+        return Origin(*map(rows.load, (self.shift, self.exponent_bias, self.floor)))
+
+    def normalizer_of(self, rows: Step) -> Normalizer:
+        return Normalizer(*map(rows.load, (self.normalizer_high, self.normalizer_low, self.row_max)))
+
+
+class Work(NamedTuple):
+    """One pass over one segment of a tile."""
+
+    tile: Tile
+    x: Lines
+    bias: Lines
+    where: Lines
+    out: Lines
+    # To prefetch: the input of later rows, and where these rows will be written.
+    next_x: Lines
+    next_where: Lines
+    next_out: Lines
+    # Scratch.
+    logits: Lines  # weights then replace them, except in the log form
+    caps: Pointer
+    state: RowState
+    # Settings.
+    scale: Value
+    rate: Rate
+    inverse_temperature: Value
+    group_rows: int  # see `sweep_along`
+    turn_rows: int
+    is_log: bool
+    is_limited: bool  # by the state's `start` and `end`
+    sums: bool  # this pass adds to `row_sum`
+    writes: bool  # this pass writes `out`
+    streams: bool
+
+    @property
+    def compute(self) -> Element:
+        return self.logits.first.element
+
+    @property
+    def needs_weights(self) -> Index:
+        return self.sums | self.writes & ~self.is_log
+
+    def prefetch(self, line: Index, step: Step) -> None:
+        """For the loop of exponentials, which leaves memory idle."""
+        step.prefetch(self.next_x.line(line), self.next_where.line(line))
+        with when(~self.streams):
+            step.prefetch(self.next_out.line(line))
 
 
 @traced
-def rows_in(buffers: Record, scratch: Value, element: Element) -> Any:
-    others = {"start": I64, "end": I64, "total": F64, "total_low": F64}
-    return pointers_in(Rows, buffers, scratch, element.compute, others)
+def row_state(plan: SoftmaxPlan, scratch: int, element: Element) -> RowState:
+    def buffer(name: str) -> Pointer:
+        kind = I64 if name in ("start", "end") else element.compute
+        return pointer(kind, scratch + getattr(plan.buffers, name))
 
-
-@routine
-def reset(rows: Any, count: int) -> None:
-    for at in range(0, count, lanes(rows.top)):
-        store(rows.top + at, splat(HIDDEN, rows.top))
-        store(rows.total + at, splat(0.0, rows.top))
-        store(rows.total_low + at, splat(0.0, rows.top))
-
-
-@routine
-def set_origins(rows: Any, count: int, rate: Any) -> bool:
-    """Return whether any row has a shift."""
-    any_shifted = False
-    for at in range(0, count, lanes(rows.top)):
-        shift, bias, floor = exp_origin(load(rows.top + at), rate)
-        store(rows.shift + at, shift)
-        store(rows.bias + at, bias)
-        store(rows.floor + at, floor)
-        any_shifted |= any_lane((shift != 0) & lanes_within(shift, 0, count - at))
-    return any_shifted
+    row_sum = row_sums_in(plan, scratch, element)
+    return RowState._make(row_sum if name == "row_sum" else buffer(name) for name in RowState._fields)
 
 
 @traced
-def origins_at(rows: Any, at: Any) -> tuple[Value, ...]:
-    return tuple(load(numbers + at) for numbers in (rows.shift, rows.bias, rows.floor))
+def reset(state: RowState, count: Index) -> None:
+    for rows in vector_steps(state.row_max, 0, count, registers=1):
+        rows.store(state.row_max, rows.splat(HIDDEN))
+        state.row_sum.clear(rows.at, rows.like)
 
 
-@routine
-def weights_of(logits: Any, origin: Any, rate: Any, quick: Any) -> Any:
-    if quick:
+def set_origins(work: Work, first_row: Index, end_row: Index) -> Value:
+    """Prepare each row's exponential from its maximum. Return whether the quick one serves them all."""
+    state, all_quick = work.state, Variable(work.rate.is_quick)
+    for rows in vector_steps(work.compute, first_row, end_row, registers=1):
+        row_max = rows.load(state.row_max)
+        origin = exp_origin(row_max, work.rate)
+        has_nan = row_max == math.inf  # then every visible weight is to be NaN
+        rows.store(state.shift, select(has_nan, math.nan, origin.shift))
+        rows.store(state.exponent_bias, origin.bias)
+        rows.store(state.floor, origin.floor)
+        all_quick.value &= ~any_lane((origin.shift != 0) & rows.within(first_row, end_row))
+    return all_quick.value
+
+
+def weights_of(logits: Vector, origin: Origin, rate: Rate, is_quick: bool) -> Vector:
+    """`exp((logits - row_max) / temperature)`, times a factor near 1 that normalizing cancels."""
+    if is_quick:
         return quick_exp_from(logits, origin, rate)
-    return select(logits == HIDDEN, 0.0, exp_from(logits, origin, rate))  # in a spoiled row too
+    return select(logits == HIDDEN, 0.0, exp_from(logits, origin, rate))  # in a row with a NaN too
 
 
-@traced
-def reciprocal(total: Value, model: Value) -> tuple[Value, Value]:
-    """`1 / total` in `model`'s type, or 1 for an empty or spoiled row.
-
-    Two numbers make a quotient all but correctly rounded, so that a lone element gives 1.
-    """
-    total = select(total > 0, total, 1.0)
-    factor = convert(convert(1.0 / total, model), F64)
-    return convert(factor, model), convert(fma(-factor, total, 1.0) * factor, model)
-
-
-@routine
-def set_factors(rows: Any, count: int, rate: Any, is_log: bool, quick: bool) -> bool:
-    """Return whether a row is spoiled by NaN or +inf. Its origin is then NaN, and so are all its weights."""
-    any_spoiled = False
-    for at in range(0, count, lanes(rows.top)):
-        top = load(rows.top + at)
-        high, low = load_like(rows.total + at, top), load_like(rows.total_low + at, top)
-        total = high + low
-        spoiled, sound = total != total, total > 0
-        if is_log:
-            logarithm = log(total / convert(weights_of(top, origins_at(rows, at), rate, quick), F64))
-            store(rows.factor + at, select(sound, logarithm, total))
-        else:
-            factor, factor_low = reciprocal(total, top)
-            store(rows.factor + at, factor)
-            store(rows.factor_low + at, factor_low)
-            store(rows.shift + at, select(spoiled, math.nan, load(rows.shift + at)))
-            any_spoiled |= any_lane(spoiled & lanes_within(top, 0, count - at))
-    return any_spoiled
+def set_normalizers(work: Work, first_row: Index, end_row: Index) -> None:
+    state = work.state
+    for rows in vector_steps(work.compute, first_row, end_row, registers=1):
+        row_sum = state.row_sum.total(rows.at, rows.like)
+        for is_log in either(work.is_log):
+            if is_log:
+                factor = exp_from(rows.load(state.row_max), state.origin(rows), work.rate).to(F64)
+                rows.store(state.normalizer_high, select(row_sum > 0, log(row_sum / factor), row_sum))
+            else:
+                # Two numbers make the quotient all but correctly rounded, so that a lone element gives 1.
+                divisor = select(row_sum > 0, row_sum, 1.0)  # an empty row, or one with a NaN, stays as it is
+                high = 1.0 / divisor.to(work.compute)
+                rows.store(state.normalizer_high, high)
+                rows.store(state.normalizer_low, fma(-high.to(F64), divisor, 1.0).to(work.compute) * high)
 
 
-@traced
-def probabilities(weights: Value, factor: Value, factor_low: Value) -> Value:
-    return fma(weights, factor, weights * factor_low)
-
-
-@traced
-def log_probabilities(logits: Value, top: Value, logarithm: Value, coldness: Value) -> Value:
-    """`coldness` is `1 / temperature`."""
-    return select(logits == HIDDEN, HIDDEN, (logits - top) * coldness - logarithm)
+def results_of(work: Work, values: Vector, normalizer: Normalizer, is_log: bool) -> Vector:
+    """Probabilities from weights, or their logarithms from logits."""
+    if is_log:
+        logs = (values - normalizer.row_max) * work.inverse_temperature - normalizer.high
+        return select(values == HIDDEN, HIDDEN, logs)
+    if work.out.first.element.bits == 16:
+        return values * normalizer.high  # the low part lies far below the last place
+    return fma(values, normalizer.high, values * normalizer.low)

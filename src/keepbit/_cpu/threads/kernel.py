@@ -1,13 +1,11 @@
 """The runner. It needs no Python while it runs."""
 
-from typing import Any
-
-from keepbit._cpu.schedule import CACHE_LINE
+from keepbit._cpu.schedule import CACHE_LINE, AnyPlan
 from keepbit._cpu.simd.bridge import Static, routine
 from keepbit._cpu.simd.lanes import minimum
 from keepbit._cpu.simd.memory import address, field, on_stack, record_at, record_on_stack
 from keepbit._cpu.simd.system import atomic_add, atomic_load, atomic_replace, atomic_swap, call_c, pause
-from keepbit._cpu.simd.values import U8
+from keepbit._cpu.simd.values import U8, Pointer
 from keepbit._cpu.threads.records import (
     BUSY,
     FINISHED,
@@ -18,15 +16,17 @@ from keepbit._cpu.threads.records import (
     Job,
     OpenMP,
     Scratch,
+    Team,
 )
 
 _HELPER, _JOB, _OPENMP, _SCRATCH = Static(Helper), Static(Job), Static(OpenMP), Static(Scratch)
 _FLOAT_MODE_BYTES = 64  # room for any system's fenv_t
+_STACK_BYTES = 4096  # a small call's scratch needs no malloc
 _SPINS = 4000  # about 0.1 ms: calls that follow one another find the helpers awake
 
 
 @routine
-def _take_chunks(job: Any) -> None:
+def _take_chunks(job: Job) -> None:
     scratch = record_on_stack(_SCRATCH)
     scratch.own = atomic_add(field(job, "next_scratch"), job.own_bytes)
     scratch.shared = job.shared
@@ -37,7 +37,7 @@ def _take_chunks(job: Any) -> None:
 
 
 @routine
-def work(job: Any) -> None:
+def work(job: Job) -> None:
     """One thread's share of a pass, under the caller's rounding and flushing."""
     own_mode = on_stack(U8, _FLOAT_MODE_BYTES)
     call_c("fegetenv", own_mode)
@@ -47,7 +47,7 @@ def work(job: Any) -> None:
 
 
 @routine
-def serve(helper: Any) -> None:
+def serve(helper: Helper) -> None:
     """A helper's whole life."""
     mailbox, spins = field(helper, "mailbox"), 0
     while spins >= 0:
@@ -69,7 +69,7 @@ def serve(helper: Any) -> None:
 
 
 @routine
-def _dismiss(helper: Any, job: Any) -> None:
+def _dismiss(helper: Helper, job: Job) -> None:
     mailbox = field(helper, "mailbox")
     if not atomic_replace(mailbox, address(job), IDLE):
         spins = 0
@@ -81,7 +81,7 @@ def _dismiss(helper: Any, job: Any) -> None:
 
 
 @routine
-def _share_with_pool(job: Any, pool: int, helpers: int, invited: Any) -> None:
+def _share_with_pool(job: Job, pool: int, helpers: int, invited: Pointer) -> None:
     """Helpers that serve another caller are passed over."""
     for number in range(helpers):
         helper = record_at(_HELPER, pool + number * HELPER_BYTES)
@@ -97,7 +97,7 @@ def _share_with_pool(job: Any, pool: int, helpers: int, invited: Any) -> None:
 
 
 @routine
-def _share_with_openmp(job: Any, openmp: Any, threads: int) -> None:
+def _share_with_openmp(job: Job, openmp: OpenMP, threads: int) -> None:
     if openmp.gomp_parallel != 0:
         call_c(openmp.gomp_parallel, job.work, job, threads, 0)
     else:
@@ -106,7 +106,7 @@ def _share_with_openmp(job: Any, openmp: Any, threads: int) -> None:
 
 
 @routine
-def run(kernel: int, plan: Any, call: int, team: Any) -> int:
+def run(kernel: int, plan: AnyPlan, call: int, team: Team) -> int:
     """Run every pass of `plan`. Return 0, or the bytes of scratch that could not be had."""
     schedule, team_size = plan.schedule, team.threads
     threads = minimum(team_size, schedule.pass_ends[schedule.passes - 1])
@@ -114,7 +114,7 @@ def run(kernel: int, plan: Any, call: int, team: Any) -> int:
     if team.openmp != 0 and threads > 1:
         threads = team_size
     size = schedule.shared_bytes + threads * schedule.own_bytes + CACHE_LINE
-    memory = call_c("malloc", size)
+    memory = address(on_stack(U8, _STACK_BYTES)) if size <= _STACK_BYTES else call_c("malloc", size)
     if memory == 0:
         return size
     job = record_on_stack(_JOB)
@@ -133,5 +133,6 @@ def run(kernel: int, plan: Any, call: int, team: Any) -> int:
                 _share_with_openmp(job, record_at(_OPENMP, team.openmp), threads)
             else:
                 _share_with_pool(job, team.pool, helpers, on_stack(U8, MAX_THREADS))
-    call_c("free", memory)
+    if size > _STACK_BYTES:
+        call_c("free", memory)
     return 0

@@ -1,13 +1,11 @@
 """The handler. It fills in a call from XLA's buffers, and hands it to the runner."""
 
-from typing import Any
-
 from keepbit._cpu.records import field_offset, size_of
 from keepbit._cpu.simd.bridge import Static, routine
 from keepbit._cpu.simd.memory import address, copy_bytes, on_stack, pointer, record_at, record_on_stack
 from keepbit._cpu.simd.symbols import provided
 from keepbit._cpu.simd.system import call_c
-from keepbit._cpu.simd.values import I64
+from keepbit._cpu.simd.values import I64, Pointer
 from keepbit._cpu.xla import records as xla
 
 _REQUEST, _REGISTRY, _KNOWN_KERNEL = Static(xla.Request), Static(xla.Registry), Static(xla.KnownKernel)
@@ -20,7 +18,7 @@ _VERSION_BYTES = field_offset(xla.Metadata, "traits") - field_offset(xla.Metadat
 
 
 @routine
-def _answer_metadata_query(frame: Any) -> bool:
+def _answer_metadata_query(frame: xla.CallFrame) -> bool:
     """XLA calls a handler once when it is registered, only to ask which API it speaks."""
     if frame.extension == 0:
         return False
@@ -34,14 +32,14 @@ def _answer_metadata_query(frame: Any) -> bool:
 
 
 @routine
-def _error(frame: Any, code: int, message: int) -> int:
+def _error(frame: xla.CallFrame, code: int, message: int) -> int:
     error = record_on_stack(_ERROR)
     error.struct_size, error.extension, error.message, error.code = _ERROR_BYTES, 0, message, code
     return call_c(record_at(_API, frame.api).create_error, error)
 
 
 @routine
-def _find_kernel(registry: Any, key: int) -> int:
+def _find_kernel(registry: xla.Registry, key: int) -> int:
     place = registry.newest_kernel
     while place != 0:
         known = record_at(_KNOWN_KERNEL, place)
@@ -57,7 +55,7 @@ def _data(buffers: int, number: int) -> int:
 
 
 @routine
-def _fill_call(call: Any, request: Any, frame: Any) -> None:
+def _fill_call(call: Pointer, request: xla.Request, frame: xla.CallFrame) -> None:
     copy_bytes(call, request.call, request.call_bytes)
     for number in range(frame.argument_count):
         value = _data(frame.arguments, number)
@@ -70,7 +68,7 @@ def _fill_call(call: Any, request: Any, frame: Any) -> None:
 
 
 @routine
-def handle(frame: Any) -> int:
+def handle(frame: xla.CallFrame) -> int:
     """An `XLA_FFI_Handler`. It returns 0, or an error that XLA raises."""
     if _answer_metadata_query(frame):
         return 0

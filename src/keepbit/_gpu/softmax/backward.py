@@ -27,10 +27,10 @@ def _load_visible(
 
 @triton.jit
 def _gradient(
-    visible: tl.tensor, y: tl.tensor, dy: tl.tensor, total: tl.tensor, factor: tl.tensor, LOG: tl.constexpr
+    visible: tl.tensor, y: tl.tensor, dy: tl.tensor, row_sum: tl.tensor, factor: tl.tensor, LOG: tl.constexpr
 ) -> tl.tensor:
-    total = total.to(y.dtype)
-    dlogits = tl.fma(tl.exp(y), -total, dy) if LOG else y * (dy - total)
+    row_sum = row_sum.to(y.dtype)
+    dlogits = tl.fma(tl.exp(y), -row_sum, dy) if LOG else y * (dy - row_sum)
     return tl.where(visible, dlogits * factor, 0.0)
 
 
@@ -59,7 +59,7 @@ def softmax_backward_kernel(
         dx = _gradient(visible, results, gradients, sum_rows(terms, STORED), factor, LOG)
         store_float(places(out, sheet, row, column), dx, in_bounds)
     else:
-        total = tl.zeros((ROWS, 1), tl.float64)
+        row_sum = tl.zeros((ROWS, 1), tl.float64)
         for writing in tl.static_range(2):
             first = tl.full((), 0, INDEX)
             while first < length:
@@ -69,8 +69,8 @@ def softmax_backward_kernel(
                     y, dy, sheet, row, step, in_bounds, LOG, COMPUTE
                 )
                 if writing:
-                    dx = _gradient(visible, results, gradients, total, factor, LOG)
+                    dx = _gradient(visible, results, gradients, row_sum, factor, LOG)
                     store_float(places(out, sheet, row, step), dx, in_bounds)
                 else:
-                    total += sum_rows(terms, STORED)
+                    row_sum += sum_rows(terms, STORED)
                 first += COLUMNS

@@ -64,26 +64,26 @@ def _sum_weights(weights: tl.tensor, STORED: tl.constexpr) -> tl.tuple:
     if STORED.is_fp64():
         # No type is wider. But multiples of 2**-26 add up exactly, and what they leave over is small.
         coarse = (weights + 2.0**26) - 2.0**26
-        total, rest = sum_rows(coarse, STORED), sum_rows(weights - coarse, STORED)
+        row_sum, rest = sum_rows(coarse, STORED), sum_rows(weights - coarse, STORED)
     else:
-        total = sum_rows(weights, STORED)
-        rest = tl.zeros_like(total)
-    return total, rest
+        row_sum = sum_rows(weights, STORED)
+        rest = tl.zeros_like(row_sum)
+    return row_sum, rest
 
 
 @triton.jit
 def _normalize(
     logits: tl.tensor,
     weights: tl.tensor,
-    peak: tl.tensor,
-    total: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
     rate: Rate,
     LOG: tl.constexpr,
 ) -> tl.tensor:
     if LOG:
-        results = (logits - peak) * (rate.high + rate.low) - tl.log(total.to(logits.dtype))
+        results = (logits - row_max) * (rate.high + rate.low) - tl.log(row_sum.to(logits.dtype))
     else:
-        results = weights * (1.0 / total).to(logits.dtype)
+        results = weights * (1.0 / row_sum).to(logits.dtype)
     return tl.where(logits == _HIDDEN, _HIDDEN if LOG else 0.0, results)
 
 
@@ -125,22 +125,24 @@ def softmax_kernel(
         stop = _load_stop(lengths, Span(sheet, row, start, stop), first_column.to(tl.int64))
     span = Span(sheet, row, start, stop)
 
-    # A peak above -inf leaves the weights of a row that sees nothing at 0.
-    peak = tl.full((ROWS, 1), _LOWEST_FLOAT64 if COMPUTE.is_fp64() else _LOWEST_FLOAT32, COMPUTE)
+    # A maximum above -inf leaves the weights of a row that sees nothing at 0.
+    row_max = tl.full((ROWS, 1), _LOWEST_FLOAT64 if COMPUTE.is_fp64() else _LOWEST_FLOAT32, COMPUTE)
     if WHOLE:
         logits = _load_logits(x, where, bias, scale, span, column, length)
-        peak = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))
-        weights = exp_below(logits, peak, rate, STORED)
-        total, rest = _sum_weights(weights, STORED)
-        results = _normalize(logits, weights, peak, total + rest, rate, LOG)
+        row_max = tl.maximum(row_max, tl.max(logits, 1, keep_dims=True))
+        weights = exp_below(logits, row_max, rate, STORED)
+        row_sum, rest = _sum_weights(weights, STORED)
+        results = _normalize(logits, weights, row_max, row_sum + rest, rate, LOG)
         store_float(places(out, sheet, row, column), results, (row < row_count) & (column < length))
     else:
-        peak, total = _scan_rows(x, where, bias, scale, rate, span, column, length, peak, STORED)
+        row_max, row_sum = _scan_rows(x, where, bias, scale, rate, span, column, length, row_max, STORED)
         first = tl.full((), 0, INDEX)
         while first < length:
             step = first + column
             logits = _load_logits(x, where, bias, scale, span, step, length)
-            results = _normalize(logits, exp_below(logits, peak, rate, STORED), peak, total, rate, LOG)
+            results = _normalize(
+                logits, exp_below(logits, row_max, rate, STORED), row_max, row_sum, rate, LOG
+            )
             store_float(places(out, sheet, row, step), results, (row < row_count) & (step < length))
             first += COLUMNS
 
@@ -155,27 +157,27 @@ def _scan_rows(
     span: Span,
     column: tl.tensor,
     length: tl.tensor,
-    peak: tl.tensor,
+    row_max: tl.tensor,
     STORED: tl.constexpr,
 ) -> tl.tuple:
-    """The peak and the sum of weights of rows that are longer than the tile."""
+    """The maximum and the sum of weights of rows that are longer than the tile."""
     COLUMNS: tl.constexpr = column.shape[1]
     begin, end = tl.min(span.start) // COLUMNS * COLUMNS, tl.max(span.stop)
     if STORED.is_fp64():
-        # Each rise of the peak rounds the sum, which only a narrower type can afford.
+        # Each rise of the maximum rounds the sum, which only a narrower type can afford.
         first = begin
         while first < end:
             logits = _load_logits(x, where, bias, scale, span, first + column, length)
-            peak = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))
+            row_max = tl.maximum(row_max, tl.max(logits, 1, keep_dims=True))
             first += COLUMNS
-    total, rest = tl.zeros(peak.shape, tl.float64), tl.zeros(peak.shape, tl.float64)
+    row_sum, rest = tl.zeros(row_max.shape, tl.float64), tl.zeros(row_max.shape, tl.float64)
     wide_rate = rate.high.to(tl.float64) + rate.low.to(tl.float64)
     first = begin
     while first < end:
         logits = _load_logits(x, where, bias, scale, span, first + column, length)
-        higher = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))
-        shrink = tl.exp((peak.to(tl.float64) - higher.to(tl.float64)) * wide_rate)
-        step_total, step_rest = _sum_weights(exp_below(logits, higher, rate, STORED), STORED)
-        peak, total, rest = higher, total * shrink + step_total, rest + step_rest
+        new_max = tl.maximum(row_max, tl.max(logits, 1, keep_dims=True))
+        shrink = tl.exp((row_max.to(tl.float64) - new_max.to(tl.float64)) * wide_rate)
+        step_sum, step_rest = _sum_weights(exp_below(logits, new_max, rate, STORED), STORED)
+        row_max, row_sum, rest = new_max, row_sum * shrink + step_sum, rest + step_rest
         first += COLUMNS
-    return peak, total + rest
+    return row_max, row_sum + rest

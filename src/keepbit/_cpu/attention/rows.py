@@ -1,0 +1,87 @@
+"""Moving rows between the arrays, whatever their strides, and scratch."""
+
+from keepbit._cpu.attention.records import Layout
+from keepbit._cpu.attention.scratch import Range, Span, Work, address_list, row_scratch
+from keepbit._cpu.logits import visible_range
+from keepbit._cpu.matrices import Matrix, clear, row_of, rows_of
+from keepbit._cpu.products import panel_width
+from keepbit._cpu.schedule import CACHE_LINE
+from keepbit._cpu.simd.bridge import hot_routine, routine
+from keepbit._cpu.simd.lanes import item_size, lanes, maximum, splat
+from keepbit._cpu.simd.memory import pointer, prefetch, store
+from keepbit._cpu.simd.values import Pointer
+from keepbit._cpu.stages import copy_run, is_float_type
+from keepbit._cpu.walks import first_run, next_run, offset_of
+
+_PREFETCH_ROWS = 8
+
+
+@hot_routine
+def locate(addresses: Pointer, layout: Layout, base: int, span: Span) -> None:
+    """List where the span's rows begin, in an array that begins at `base`."""
+    origin, run = base + offset_of(layout.groups, span.group), first_run(layout.rows, span.first, span.size)
+    while run.length > 0:
+        for number in range(run.length):
+            addresses[run.done + number] = origin + run.offset + number * run.stride
+        run = next_run(layout.rows, run)
+
+
+@routine
+def _prefetch_later_row(addresses: Pointer, row: int, rows: int, row_bytes: int) -> None:
+    """The rows of one head lie too far apart for the processor to foresee."""
+    if row + _PREFETCH_ROWS < rows:
+        for offset in range(0, row_bytes, CACHE_LINE):
+            prefetch(addresses[row + _PREFETCH_ROWS] + offset)
+
+
+@hot_routine
+def load_rows(work: Work, matrix: Matrix, layout: Layout, base: int, span: Span, row_multiple: int) -> None:
+    """Copy the span's rows into the matrix. Zeros pad it to whole panels, and to a multiple of rows."""
+    addresses, stride, columns = address_list(work), layout.column_stride, matrix.columns
+    step, panel = lanes(matrix.start), panel_width(matrix.start)
+    padded_columns = (maximum(columns, 1) + panel - 1) & -panel
+    locate(addresses, layout, base, span)
+    for row in range(span.size):
+        _prefetch_later_row(addresses, row, span.size, columns * item_size(work.element))
+        values = row_of(matrix, row)
+        for column in range(columns & -step, padded_columns, step):
+            store(values + column, splat(0.0, values))
+        copy_run(values, item_size(values), pointer(work.element, addresses[row]), stride, columns)
+    padding = -span.size & (row_multiple - 1)
+    if padding != 0:
+        clear(rows_of(matrix, span.size, padding))
+
+
+@hot_routine
+def store_rows(work: Work, matrix: Matrix, layout: Layout, base: int, span: Span) -> None:
+    """Copy the matrix to the span's rows, in an array of the kernel's type or of the compute type."""
+    addresses, stride, columns = address_list(work), layout.column_stride, matrix.columns
+    locate(addresses, layout, base, span)
+    for row in range(span.size):
+        _prefetch_later_row(addresses, row, span.size, columns * item_size(work.element))
+        values = row_of(matrix, row)
+        if is_float_type(layout.type_code, values):
+            copy_run(pointer(values, addresses[row]), stride, values, item_size(values), columns)
+        else:
+            copy_run(pointer(work.element, addresses[row]), stride, values, item_size(values), columns)
+
+
+@hot_routine
+def load_queries(work: Work, first_row: int, span: Span) -> None:
+    """Make the span the chunk's rows from `first_row` on: load its queries, and find its masks."""
+    plan, call, rows = work.plan, work.call, row_scratch(work, Range(first_row, span.size))
+    load_rows(work, rows.q, plan.q, call.q, span, 2)
+    if call.where != 0:
+        locate(rows.where_address, plan.where, call.where, span)
+    if call.bias != 0:
+        locate(rows.bias_address, plan.bias, call.bias, span)
+    if call.threshold != 0:
+        locate(rows.stream_index, plan.stream_index, call.first_index, span)
+    queries, length_offsets = rows.start, rows.end  # each is read before it is overwritten
+    locate(queries, plan.query, call.query_start, span)
+    if call.lengths != 0:
+        locate(length_offsets, plan.lengths, 0, span)
+    keys = plan.keys if call.keep_scale != 0 else 0  # at p=1 nothing counts, not even NaN
+    for row in range(span.size):
+        start, end = visible_range(call, queries[row], length_offsets[row], plan.lengths.type_code, keys)
+        rows.start[row], rows.end[row] = start, end
