@@ -30,6 +30,8 @@ def assert_compiles_to_the_same_step(model, batch, backend="aot_eager", fullgrap
 @each([families.t5, families.whisper])
 def test_one_graph(family):
     model, batch = build(family)
+    if torch.__version__ < "2.13":  # it cannot trace the deep copy in transformers' cache
+        batch = {**batch, "use_cache": False}
     assert_compiles_to_the_same_step(kb.patch(model), batch, backend="eager")
 
 

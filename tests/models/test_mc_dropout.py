@@ -64,7 +64,7 @@ def test_a_module_that_both_attends_and_drops_layers_keeps_its_flag():
 
 
 def test_batch_norm_and_drop_path_stay_off():
-    model = nn.Sequential(nn.BatchNorm1d(8, eps=0.0), kb.DropPath(0.9), nn.Dropout()).eval()
+    model = nn.Sequential(nn.BatchNorm1d(8, eps=1e-30), kb.DropPath(0.9), nn.Dropout()).eval()
     with kb.mc_dropout(model), torch.inference_mode():
         assert output(model, ONES).unique().tolist() == [0, 2]
     assert model[0].num_batches_tracked == 0

@@ -1,9 +1,8 @@
 """Pointers, loads, stores and records."""
 
 import typing
-from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 
 from keepbit._cpu import records
 from keepbit._cpu.schedule import CACHE_LINE
@@ -137,6 +136,8 @@ def fence() -> None:
 
 def pin(value: Value) -> None:
     """Have `value` computed by here. LLVM would otherwise put that off until its first use."""
+    if binding.llvm_version_info < (20,):  # it has no such hint, which only speed depends on
+        return
     use = builder().module.declare_intrinsic(
         "llvm.fake.use", (), ir.FunctionType(ir.VoidType(), [], var_arg=True)
     )
@@ -207,12 +208,6 @@ def record_on_stack(layout: type) -> Record:
 def field(record: Record, name: str) -> Pointer:
     element = F64 if records.field_types(record.layout)[name] is float else I64
     return Pointer(element, record.raw).shifted(records.field_offset(record.layout, name))
-
-
-def pointers_in(names: Any, offsets: Any, base: Index, usual: Element, others: dict[str, Element]) -> Any:
-    """The named tuple `names`, pointing at the buffers of those names in `offsets`."""
-    places = {name: base + read(field(offsets, name), 0) for name in names._fields}
-    return names(*(pointer(others.get(name, usual), place) for name, place in places.items()))
 
 
 def read_field(record: Record, name: str) -> Value | Pointer | Record:
