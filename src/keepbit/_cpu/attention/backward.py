@@ -72,6 +72,8 @@ def _add_block(work: Work, block: Block, deltas_only: bool) -> None:
     words = draw_mask(work, block)
     compute_logits(work, block)
     matmul(own.dscores, rows.dy, keys.v_transposed, SET)
+    # Half types sum delta from the scores: here if one tile holds every key, or else in the delta pass.
+    # Other types have it from `_start_rows`.
     if takes_deltas_from_scores(work) and (deltas_only or not plan.has_delta_pass):
         add_to_deltas(work, block, words)
     if deltas_only:
@@ -112,7 +114,8 @@ def _start_rows(work: Work, first_row: int, span: Span, dbias: int) -> None:
         stats, delta = pointer(rows.row_max, addresses[row]), delta_from_output(rows.dy, out, row)
         rows.row_max[row], rows.row_sum[row] = stats[0], stats[1]
         rows.delta[row] = select(takes_deltas_from_scores(work), 0.0, delta)
-        # What an empty row holds, or one with a NaN, must not reach the keys hidden from it as 0 times NaN.
+        # Hidden keys have weight 0, but 0 times NaN is NaN. So an empty or non-finite row has its q and dy
+        # cleared. A NaN `row_max` still passes NaN to its visible keys.
         if not (rows.row_sum[row] > 0 and is_finite(delta)):
             clear(rows_of(rows.q, row, 1))
             clear(rows_of(rows.dy, row, 1))

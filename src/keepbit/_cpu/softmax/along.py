@@ -17,8 +17,9 @@ from keepbit._cpu.softmax.tiles import Lines
 def sweep_along(work: Work) -> None:
     """The sweeps take turns, a few rows at a time, so that reading, arithmetic and writing all overlap.
 
-    Each runs a group of rows behind the one before it. That leaves time to prepare a group's origins and
-    normalizers together, in one vector.
+    Rows go in groups of at most one vector's lanes. While group g finds its maxima, g - 1 is exponentiated
+    and g - 2 normalized, `turn_rows` rows at a time; two more rounds drain the pipeline. The lag leaves time
+    to prepare a group's origins and normalizers together, in one vector.
     """
     work, group, turn = _with_caps(work), work.group_rows, work.turn_rows
 
@@ -104,7 +105,7 @@ def _logits(work: Work, row: Index) -> Pointer:
 
 
 def _with_caps(work: Work) -> Work:
-    """Turn a `where` that all rows share into caps."""
+    """Turn a `where` that all rows share into caps: +inf if visible, else -inf. Masking is then a minimum."""
     where, width = work.where.first, _width(work)
     is_shared = (address(where) != 0) & (work.where.stride == 0) & (work.tile.rows >= ROWS_FOR_CAPS)
     with when(is_shared):

@@ -123,7 +123,7 @@ def _choose_direction(
 def _tile_across(rows: int, length: int) -> Tiling:
     tile_rows = round_up(min(max(rows, 1), _ROWS_ACROSS), WIDEST_STEP)
     segment = min(length, _TILE_LIMIT // tile_rows)
-    pitch = tile_rows + _LANES  # an odd number of cache lines spreads a row over the cache
+    pitch = tile_rows + _LANES  # the padding spreads a row over the cache's sets
     return Tiling(tile_rows, segment, pitch, round_up(segment, _LANES), segment, rows_ahead=tile_rows)
 
 

@@ -130,6 +130,7 @@ def set_normalizers(work: Work, first_row: Index, end_row: Index) -> None:
         row_sum = state.row_sum.total(rows.at, rows.like)
         for is_log in either(work.is_log):
             if is_log:
+                # The maximum's weight is not exactly 1, so it is divided out before the logarithm.
                 factor = exp_from(rows.load(state.row_max), state.origin(rows), work.rate).to(F64)
                 rows.store(state.normalizer_high, select(row_sum > 0, log(row_sum / factor), row_sum))
             else:
