@@ -36,10 +36,12 @@ def test_every_kernel_compiles_and_dropout_fuses_nothing(target):
     assert fusing == {"softmax_kernel", "softmax_backward_kernel"}
 
 
-@pytest.mark.skipif(version("triton").startswith("3.6."), reason="Triton 3.6 spills on rows of 32,768")
 def test_the_main_bfloat16_kernels_spill_nothing_and_dropout_is_short():
     costs = in_fresh_process(variants.main_costs)
-    assert [label for label, cost in costs.items() if cost.spilled_bytes] == []
+    spilled = {label: cost.spilled_bytes for label, cost in costs.items() if cost.spilled_bytes}
+    if version("triton").startswith(("3.6.", "3.7.")):  # a limit that docs/gpu.md gives
+        spilled.pop("masked softmax, rows of 32,768, bfloat16", None)
+    assert spilled == {}
     assert (
         costs["dropout backward, bfloat16"].instructions < costs[TARGETED].instructions <= MOST_INSTRUCTIONS
     )

@@ -8,6 +8,7 @@ from functools import partial
 from tqdm import tqdm
 
 from keepbit._cpu import cache
+from keepbit._cpu.dropout import launch as dropout
 from keepbit._cpu.operators import OPERATORS
 from keepbit._cpu.threads.records import Helper
 from keepbit._cpu.threads.teams import runner_address
@@ -21,6 +22,7 @@ def _compile(operators: Sequence[str], dtypes: Sequence[str]) -> None:
     }
     if "dropout" in operators:  # `dropout_linear` is a form of it
         operators = [*operators, "linear"]
+        steps["keep_mask"] = partial(dropout.ROUTINE.address, dropout.MASK_DTYPE)
     for routine in (routine for operator in operators for routine in OPERATORS[operator].ROUTINES):
         for dtype in dtypes:
             if dtype in routine.dtypes:

@@ -26,6 +26,7 @@ class DropoutCall(NamedTuple):
 
 ROUTINE = Routine("dropout.kernel", "dropout", plan_dropout, DropoutCall)
 ROUTINES = (ROUTINE,)
+MASK_DTYPE = "float32"  # whose routine draws a mask that comes without data
 
 
 def drop_rule(p: float) -> tuple[int, float]:
@@ -42,7 +43,7 @@ def dropout(
     bias: Strided | None = None,
     residual: Strided | None = None,
 ) -> Launch:
-    box, dtype = options.box, out.dtype if out else "float32"
+    box, dtype = options.box, out.dtype if out else MASK_DTYPE
     program = make_program(ROUTINE, dtype, x, out, bias, residual, box.shape, box.whole, bits is not None)
     return Launch(program, DropoutCall(*drop_rule(options.p), box.first_index()))
 
