@@ -127,6 +127,17 @@ call()
     assert python(script).split() == [BITS, BITS]
 
 
+def test_plain_calls_start_no_lazy_import_of_numpy(python):
+    """A child that is forked during one would wait for it for ever."""
+    script = """
+import numpy
+keepbit.dropout(numpy.ones(4, "float32"), seed=numpy.int64(1), return_mask=True)
+print([name for name in ("numpy.ma", "numpy.random") if name in sys.modules])
+"""
+    python(script)  # Numba, which imports both, is not needed again
+    assert python(script) == "[]"
+
+
 def test_a_call_where_no_thread_can_start(python):
     script = """
 def refuse(_):

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 Shape = tuple[int, ...]
 Axes = int | Sequence[int]
 
@@ -73,3 +75,9 @@ def check_writable(name: str, *, read_only: bool, overlaps_itself: bool) -> None
         )
     if read_only:
         raise ValueError(f"{name} is read-only; pass a writable array")
+
+
+def is_masked_array(value: Any) -> bool:
+    """Only for a subclass is `numpy.ma` imported: a fork during that import would hang the child."""
+    is_subclass = isinstance(value, np.ndarray) and type(value) is not np.ndarray
+    return is_subclass and isinstance(value, np.ma.MaskedArray)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from keepbit._contract.arrays import Shape, type_name
+from keepbit._contract.arrays import Shape, is_masked_array, type_name
 from keepbit._contract.scalars import check_shape, is_fixed
 
 
@@ -17,7 +17,7 @@ def packed_size(shape: Shape) -> int:
 
 
 def _dtype_name(name: str, array: Any) -> str:
-    if isinstance(array, np.ma.MaskedArray) or not hasattr(array, "dtype"):
+    if is_masked_array(array) or not hasattr(array, "dtype"):
         raise TypeError(f"{name} is a {type(array).__name__}; it must be a plain NumPy, PyTorch or JAX array")
     return type_name(array)
 

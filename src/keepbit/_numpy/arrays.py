@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from keepbit._contract.arrays import ArrayInfo, check_alike, check_writable
+from keepbit._contract.arrays import ArrayInfo, check_alike, check_writable, is_masked_array
 from keepbit._strides.axes import Strided
 from keepbit._strides.overlap import overlaps_itself
 
@@ -14,7 +14,7 @@ Array = NDArray[Any]
 
 
 def _refuse_masked(name: str, value: Any) -> None:
-    if type(value) is not np.ndarray and isinstance(value, np.ma.MaskedArray):
+    if is_masked_array(value):
         raise TypeError(
             f"{name} is a numpy.ma array, whose mask would be ignored; pass a plain array, such as "
             f"{name}.filled(), and for softmax its mask as where=~{name}.mask"

@@ -17,7 +17,7 @@ def resolve_seed(seed: Seed, p: float, shard: Any) -> int:
         check_shard_has_seed(shard, seed)
     if seed is None:
         return int.from_bytes(os.urandom(8)) if p > 0.0 else 0
-    if type(seed) is not int and isinstance(seed, np.random.Generator):
+    if not isinstance(seed, (int, np.integer)) and isinstance(seed, np.random.Generator):
         return int(seed.integers(2**64, dtype=np.uint64)) if p > 0.0 else 0
     return check_seed(seed, "an int, a numpy.random.Generator or None")
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from keepbit._contract.arrays import ArrayInfo
+from keepbit._contract.arrays import ArrayInfo, is_masked_array
 from keepbit._contract.softmax import aligned_lengths_shape
 
 Given = jax.Array | np.ndarray
@@ -26,7 +26,7 @@ def given(name: str, value: Any) -> Given:
     """A host array stays on the host, where its integers still have all their bits."""
     if isinstance(value, jax.Array):
         return value
-    if isinstance(value, np.ma.MaskedArray):
+    if is_masked_array(value):
         raise TypeError(
             f"{name} is a numpy.ma array, whose mask would be lost; pass {name}.filled(...), "
             "or its data with the mask as an argument of its own"
