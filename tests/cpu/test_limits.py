@@ -28,10 +28,10 @@ def test_what_decides_the_count(monkeypatch, variable, quota, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setattr(limits, "cpu_quota", lambda: quota)
     monkeypatch.setattr(limits, "settings", limits.settings.__wrapped__)
-    monkeypatch.setattr(teams, "_chosen", None)
+    monkeypatch.setattr(teams, "chosen", None)
     assert teams.threads_and_origin() == expected
     assert keepbit.get_num_threads() == expected[0]
-    monkeypatch.setattr(teams, "_chosen", 3)
+    monkeypatch.setattr(teams, "chosen", 3)
     assert teams.threads_and_origin() == (3, "set_num_threads")
 
 

@@ -74,7 +74,7 @@ def test_a_lack_of_scratch_memory_is_an_xla_error():
 
 
 def test_compiled_programs_read_the_team_that_set_num_threads_writes(monkeypatch):
-    monkeypatch.setattr("keepbit._cpu.threads.teams._chosen", None)
+    monkeypatch.setattr("keepbit._cpu.threads.teams.chosen", None)
     x = normal(300_000)
     drop = jax.jit(lambda x: kb.dropout(x, 0.1, seed=1))
     expected = drop(x).block_until_ready()

@@ -25,6 +25,13 @@ def test_a_repeated_call_is_not_checked_or_prepared_again(monkeypatch):
     assert not torch.equal(kt.dropout(x, 0.3), kt.dropout(x, 0.3))
 
 
+def test_a_tensor_that_is_passed_twice_is_not_prepared_again(monkeypatch):
+    x = torch.ones(5, 7)
+    first = kt.dropout_add(x, x, 0.3, seed=1)
+    monkeypatch.setattr(DROPOUT, "prepare", None)
+    assert torch.equal(kt.dropout_add(x, x, 0.3, seed=1), first)
+
+
 @pytest.mark.parametrize(
     ("good", "bad"),
     [

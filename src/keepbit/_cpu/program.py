@@ -59,10 +59,12 @@ def run_address() -> int:
 
 @functools.cache
 def native_runner() -> Callable[..., int]:
-    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 4)(run_address())
+    """It takes bytes and `c_void_p`s. Declaring their types would double the cost of a call."""
+    return ctypes.CFUNCTYPE(ctypes.c_int64)(run_address())
 
 
-def run(program: Program, call: bytes, team: int | bytes) -> None:
-    """`call` is packed."""
-    if lacking := native_runner()(program.kernel, program.plan, call, team):
+def run(program: Program, call: bytes, team: Any) -> None:
+    """`call` is packed. `team` is too, or is an address."""
+    routine = ctypes.c_void_p(program.kernel)
+    if lacking := native_runner()(routine, program.plan, call, ctypes.cast(team, ctypes.c_void_p)):
         raise scratch_error(lacking)

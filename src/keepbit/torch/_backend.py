@@ -3,9 +3,8 @@
 import ctypes
 import functools
 import importlib
-import operator
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -18,20 +17,12 @@ from keepbit._cpu.program import native_runner
 from keepbit._cpu.schedule import scratch_error
 from keepbit._cpu.threads.teams import framework_team, framework_threads
 from keepbit._strides.axes import Strided
+from keepbit.torch._generated import Code
 from keepbit.torch._openmp import OPENMP
 from keepbit.torch._tensors import DTYPE_NAMES
 
-# It runs the kernel on tensors of those layouts, and a seed, which are at their `Places` in the sequence.
-Bound = Callable[[Sequence[Any]], None]
-Places = Mapping[str, int]
-Backend = Callable[[Kernel, Any, Places, Sequence[Any]], Bound]
-
-
-def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Any]:
-    """From a tuple to the tuple of its items at `places`, with no Python frame."""
-    if len(places) > 1:
-        return operator.itemgetter(*places)
-    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+# From examples of a kernel's arrays, to code that runs it on variables of their names, and on `seed`.
+Backend = Callable[[Kernel, Any, Mapping[str, Tensor], bool], Code]
 
 
 def _layout(tensor: Tensor) -> Strided:
@@ -39,41 +30,37 @@ def _layout(tensor: Tensor) -> Strided:
     return Strided(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), strides)
 
 
-def _bind_on_cpu(kernel: Kernel, options: Any, places: Places, examples: Sequence[Any]) -> Bound:
+def _bind_on_cpu(kernel: Kernel, options: Any, arrays: Mapping[str, Tensor], has_seed: bool) -> Code:
     """The kernels run on PyTorch's threads."""
-    threads, arrays = torch.get_num_threads(), {name: at for name, at in places.items() if name != "seed"}
-    layouts = {name: _layout(examples[place]) for name, place in arrays.items()}
+    threads, layouts = torch.get_num_threads(), {name: _layout(each) for name, each in arrays.items()}
     program, call = prepare(kernel, options, framework_threads(threads), layouts)
-    # The call's fields, picked from its own values, then the seed, then the addresses.
-    sources = {name: at for at, name in enumerate((*call._fields, "seed", *arrays))}
-    fields, tensors = picker([sources[name] for name in call._fields]), picker(list(arrays.values()))
-    pack, run, data_ptr = records.head(call.__class__).pack, native_runner(), Tensor.data_ptr
-    constants, seed_place = tuple(call), places.get("seed")
-    alone = program.is_one_chunk and framework_team(1, 0)
-    routine, plan = ctypes.c_void_p(program.kernel), program.plan
+    fields = {name: f"call_{name}" for name in call._fields} | {name: f"{name}.data_ptr()" for name in arrays}
+    fields["seed"] = "int(seed or 0) % 2**64" if has_seed else "0"
+    packed = f"pack({', '.join(fields[name] for name in call._fields)})"
+    values = {f"call_{name}": value for name, value in call._asdict().items()} | {
+        "run": native_runner(),
+        "routine": ctypes.c_void_p(program.kernel),
+        "plan": program.plan,
+        "pack": records.head(call.__class__).pack,
+        "alone": framework_team(1, 0),
+        "team": functools.partial(framework_team, threads, OPENMP),  # a fork changes it
+        "scratch_error": scratch_error,
+    }
+    team = "alone" if program.is_one_chunk else "team()"
+    return Code([f"if lacking := run(routine, plan, {packed}, {team}): raise scratch_error(lacking)"], values)
 
-    def bound(values: Sequence[Any]) -> None:
-        seed = 0 if seed_place is None else int(values[seed_place] or 0) % 2**64
-        packed = pack(*fields((*constants, seed, *map(data_ptr, tensors(values)))))
-        if lacking := run(routine, plan, packed, alone or framework_team(threads, OPENMP)):
-            raise scratch_error(lacking)
 
-    return bound
-
-
-def _bind_on_gpu(kernel: Kernel, options: Any, places: Places, examples: Sequence[Any]) -> Bound:
+def _bind_on_gpu(kernel: Kernel, options: Any, arrays: Mapping[str, Tensor], has_seed: bool) -> Code:
     operators = _triton_operators()
     if kernel.operator not in operators:
         raise NotImplementedError(f"{kernel.name} has no GPU kernel")
-    launch = getattr(operators[kernel.operator], kernel.name)
-
-    def bound(values: Sequence[Any]) -> None:
-        named = {name: values[place] for name, place in places.items()}
-        if "seed" in named and not isinstance(named["seed"], Tensor):
-            named["seed"] = (named["seed"] or 0) % 2**64
-        launch(options, **named)
-
-    return bound
+    arguments = [f"{name}={name}" for name in arrays]
+    if has_seed:
+        arguments.append("seed=seed if isinstance(seed, Tensor) else (seed or 0) % 2**64")
+    return Code(
+        [f"run(options, {', '.join(arguments)})"],
+        {"run": getattr(operators[kernel.operator], kernel.name), "options": options, "Tensor": Tensor},
+    )
 
 
 def _triton_operators() -> Mapping[str, Any]:

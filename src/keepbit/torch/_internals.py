@@ -13,6 +13,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.fx import _symbolic_trace
 from torch.fx.traceback import get_current_meta
 from torch.nn import Parameter
@@ -88,7 +89,7 @@ def runs_uncompiled(function: Function) -> Function:
 
 def is_traced() -> bool:
     """By the compiler or by forward mode, neither of which shows in the dispatcher's state."""
-    return torch.compiler.is_dynamo_compiling() or forward_ad._current_level >= 0
+    return is_dynamo_compiling() or forward_ad._current_level >= 0
 
 
 def signature_check(tensor: Tensor) -> Callable[[Any], bool]:
@@ -165,6 +166,13 @@ class OneLevelFunction(torch.autograd.function._SingleLevelFunction):
 
     apply: ClassVar[Callable[..., Any]]  # inherited from C++, whose stub lacks it
     _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
+    @classmethod
+    def named(cls, name: str) -> Any:
+        """A subclass whose graph nodes carry the name, and enter `backward` with no Python frame between."""
+        function: Any = type(name, (cls,), {})
+        function._backward_cls.apply = cls.backward
+        return function
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """Run any kernel on tensors. A launcher is prepared once a signature, and then only binds addresses."""
 
 import functools
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +8,8 @@ import torch
 from torch import Tensor
 
 from keepbit._contract.kernel import Kernel, Result
-from keepbit.torch._backend import backend_for, picker
+from keepbit.torch._backend import backend_for
+from keepbit.torch._generated import Code, define, listed
 from keepbit.torch._guards import GuardedCache, key_for
 from keepbit.torch._internals import empty_on_cpu
 from keepbit.torch._tensors import DTYPES, info, memory_order
@@ -17,7 +17,7 @@ from keepbit.torch._tensors import DTYPES, info, memory_order
 Named = dict[str, Any]  # operands, results or gradients, without those that are absent
 Operands = tuple[Any, ...]  # in a given order, with None for those that are absent
 Results = tuple[Any, ...]  # in the kernel's order, with None for those that are not wanted
-Launcher = Callable[[Operands], Results]
+Launcher = Callable[..., Results]  # takes the operands
 
 
 def _empty(result: Result, operands: Named, first: Tensor) -> Tensor:
@@ -54,54 +54,48 @@ def _freed_storage(name: str, tensor: Tensor) -> ValueError:
     )
 
 
+def _check_storages(read: Mapping[str, Tensor]) -> Code:
+    """FSDP frees a parameter's storage under its views, and no signature shows that."""
+    lines = [
+        f"if {name}.untyped_storage().nbytes() < ({name}.storage_offset() + {name}_span) * {each.itemsize}: "
+        f"raise freed_storage('{name}', {name})"
+        for name, each in read.items()
+        if each.numel()
+    ]
+    spans = {f"{name}_span": _span(each) for name, each in read.items()}
+    return Code(lines, spans | {"freed_storage": _freed_storage})
+
+
+def _allocate_like(made: Mapping[str, Tensor], device: torch.device) -> Code:
+    empty = empty_on_cpu if device.type == "cpu" else functools.partial(_empty_on, device)
+    layouts = {
+        f"{name}_layout": (tuple(each.shape), each.stride(), each.dtype) for name, each in made.items()
+    }
+    return Code([f"{name} = empty(*{name}_layout)" for name in made], layouts | {"empty": empty})
+
+
 def prepare(kernel: Kernel, options: Any, operands: Mapping[str, Any], in_place: bool = False) -> Launcher:
     """For operands like these, in their order. `in_place` writes the result over the first."""
-    values = list(operands.values())
     given = {name: value for name, value in operands.items() if value is not None}
-    packs = [
-        at for at, name in enumerate(operands) if name in kernel.packed and not values[at].is_contiguous()
-    ]
-    if packs:
-        launcher = prepare(
-            kernel, options, dict(zip(operands, _packed(packs, values), strict=True)), in_place
-        )
-        return lambda operands: launcher(_packed(packs, operands))
-    results = allocate(kernel, options, given)
-    made = [each for each in results[in_place:] if each is not None]
-    # The kernel's arrays are the operands, and then the results that a launch allocates.
-    places = {
-        name: at
-        for at, name in enumerate(operands)
-        if name == "seed" or (name in given and name in kernel.operands)
-    }
-    wanted = [name for name, each in zip(kernel.results, results, strict=True) if each is not None]
-    places |= dict(
-        zip(wanted, [0] * in_place + list(range(len(values), len(values) + len(made))), strict=True)
+    unpacked = [name for name in kernel.packed if name in given and not given[name].is_contiguous()]
+    given |= {name: given[name].contiguous() for name in unpacked}
+    first_name, first = next(iter(given.items()))
+    read = {name: each for name, each in given.items() if name in kernel.operands and name != "seed"}
+    allocated = zip(kernel.results, allocate(kernel, options, given), strict=True)
+    made = {name: each for name, each in allocated if each is not None}
+    returned = listed(name if name in made else None for name in kernel.results)
+    reused = {kernel.results[0]: first} if in_place else {}
+    bind = backend_for(first.is_cuda)
+    return define(
+        kernel.name,
+        operands,
+        Code([f"{name} = {name}.contiguous()" for name in unpacked], {}),
+        _check_storages(read),
+        Code([f"{name} = {first_name}" for name in reused], {}),
+        _allocate_like({name: each for name, each in made.items() if name not in reused}, first.device),
+        bind(kernel, options, read | made | reused, "seed" in operands),
+        Code([f"return {returned}"], {}),
     )
-    pick_results = picker(
-        [places[name] if name in wanted else len(values) + len(made) for name in kernel.results]
-    )
-    device = values[0].device
-    bound = backend_for(device.type == "cuda")(kernel, options, places, (*values, *made))
-    empty = empty_on_cpu if device.type == "cpu" else functools.partial(_empty_on, device)
-    layouts = [(tuple(each.shape), each.stride(), each.dtype) for each in made]
-    # FSDP frees a parameter's storage under its views, and no signature shows that.
-    spans = [
-        (name, place, _span(values[place]), values[place].itemsize)
-        for name, place in places.items()
-        if place < len(values) and name != "seed" and values[place].numel()
-    ]
-
-    def launch(operands: Operands) -> Results:
-        for name, place, span, size in spans:
-            tensor = operands[place]
-            if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + span) * size:
-                raise _freed_storage(name, tensor)
-        arrays = (*operands, *itertools.starmap(empty, layouts), None)
-        bound(arrays)
-        return pick_results(arrays)
-
-    return launch
 
 
 _in_place: GuardedCache[Launcher] = GuardedCache()
@@ -116,11 +110,7 @@ def overwrite(kernel: Kernel, options: Any, x: Tensor, **others: Any) -> Results
     launcher = _in_place.find(key, tensors)
     if launcher is None:
         launcher = _in_place.keep(key, tensors, prepare(kernel, options, {"x": x, **others}, in_place=True))
-    return launcher((x, *others.values()))
-
-
-def _packed(places: Sequence[int], operands: Sequence[Any]) -> Operands:
-    return tuple(value.contiguous() if place in places else value for place, value in enumerate(operands))
+    return launcher(x, *others.values())
 
 
 def _empty_on(

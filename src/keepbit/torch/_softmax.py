@@ -32,6 +32,7 @@ def _softmax(x: Tensor, where: Any, lengths: Any, bias: Any, *settings: Any) -> 
     call = MASKED_SOFTMAX.repeat((x, where, lengths, bias), settings)
     if type(call) is tuple:
         return call[0]
+    settings = (_one_axis(*settings[:2]), *settings[2:])
     check_tensor("x", x)
     lengths = lengths_beside(x, lengths)
     check_beside("x", x, where=where, lengths=lengths, bias=bias)
@@ -80,7 +81,7 @@ def masked_softmax(
         scale: Multiplies `x`. It is finite and above 0.
         temperature: Divides the logits. It is finite and above 0.
     """
-    return _softmax(x, where, lengths, bias, _one_axis(axis, dim), causal, window, scale, temperature, False)
+    return _softmax(x, where, lengths, bias, axis, dim, causal, window, scale, temperature, False)
 
 
 def masked_log_softmax(
@@ -97,4 +98,4 @@ def masked_log_softmax(
     temperature: float = 1.0,
 ) -> Tensor:
     """The logarithm of `masked_softmax`, with the same arguments. A hidden element gives -inf."""
-    return _softmax(x, where, lengths, bias, _one_axis(axis, dim), causal, window, scale, temperature, True)
+    return _softmax(x, where, lengths, bias, axis, dim, causal, window, scale, temperature, True)

@@ -24,7 +24,7 @@ _POOL: int = _allocate(MAX_THREADS, HELPER_BYTES)
 _DEFAULT_TEAM: int = _allocate(1, records.size_of(Team))
 
 _lock = threading.Lock()
-_chosen: int | None = None
+chosen: int | None = None  # by `set_num_threads`
 _started = 0
 _forked = False
 
@@ -43,8 +43,8 @@ if hasattr(os, "register_at_fork"):
 
 def set_num_threads(n: int) -> None:
     """Use `n` threads for CPU work from now on, in every front end."""
-    global _chosen
-    _chosen = check_thread_count(n, MAX_THREADS)
+    global chosen
+    chosen = check_thread_count(n, MAX_THREADS)
     in_use = default_team.cache_info().currsize
     default_team.cache_clear()
     if in_use:  # compiled JAX programs read the team without passing through Python
@@ -61,8 +61,8 @@ def get_num_threads() -> int:
 
 
 def threads_and_origin() -> tuple[int, str]:
-    if _chosen is not None:
-        return _chosen, "set_num_threads"
+    if chosen is not None:
+        return chosen, "set_num_threads"
     threads, origin = limits.default_threads()
     return min(threads, MAX_THREADS), origin
 
@@ -118,7 +118,7 @@ def default_team() -> int:
 
 def framework_threads(threads: int) -> int:
     """The framework's own `threads`, unless `set_num_threads` was called."""
-    return _chosen or min(threads, MAX_THREADS)
+    return chosen or min(threads, MAX_THREADS)
 
 
 def framework_team(threads: int, openmp: int) -> bytes:

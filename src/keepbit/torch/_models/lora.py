@@ -19,7 +19,7 @@ from keepbit.torch._dropout import dropout, dropout_linear, namesake_probability
 from keepbit.torch._internals import passes_to_compiler
 from keepbit.torch._models.blocks.watches import choices_of
 from keepbit.torch._models.frames import callers_in_scope
-from keepbit.torch._models.module_state import children_of, is_hooked
+from keepbit.torch._models.module_state import any_is_hooked, children_of
 from keepbit.torch._models.roles import has_own_forward, is_patched, stock_class
 from keepbit.torch._tensors import uncovered
 
@@ -87,7 +87,7 @@ def obstacle(layer: Any) -> str:
                 return f"{name} is a {type(part).__name__}, not torch.nn's own {kinds[0].__name__}"
             if not _runs_plainly(part):
                 return f"the forward of {name} is wrapped"
-            if is_hooked(part):
+            if any_is_hooked([part]):
                 return f"a hook on {name} may need the dropped copy"
         if isinstance(drop, nn.Dropout) and drop.inplace:
             return "lora_dropout works in place"

@@ -1,5 +1,6 @@
 """What `nn.Module` keeps under private names. A test fails when one moves."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -13,13 +14,20 @@ def children_of(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def is_hooked(module: nn.Module) -> bool:
+def any_is_hooked(modules: Iterable[nn.Module]) -> bool:
+    """Whether a call to one of them runs more than its class's `forward`."""
+    for module in modules:
+        own = module.__dict__
+        if (
+            "forward" in own
+            or own["_forward_pre_hooks"]
+            or own["_forward_hooks"]
+            or own["_backward_pre_hooks"]
+            or own["_backward_hooks"]
+        ):
+            return True
     return bool(
-        module._forward_pre_hooks
-        or module._forward_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-        or every_module._global_forward_pre_hooks
+        every_module._global_forward_pre_hooks
         or every_module._global_forward_hooks
         or every_module._global_backward_pre_hooks
         or every_module._global_backward_hooks

@@ -1,11 +1,12 @@
 """Choose how one call of a module is served."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from keepbit.torch._dropout import dropout
 from keepbit.torch._internals import (
@@ -18,14 +19,14 @@ from keepbit.torch._models import checkpoints, lora, nested
 from keepbit.torch._models.blocks import watches
 from keepbit.torch._models.calls import Args, Kwargs
 from keepbit.torch._models.frames import run_under
-from keepbit.torch._models.module_state import children_of, is_hooked
-from keepbit.torch._models.roles import has_own_forward, may_drop
+from keepbit.torch._models.module_state import any_is_hooked, children_of
+from keepbit.torch._models.roles import may_drop
 from keepbit.torch._models.routing import Router
 from keepbit.torch._models.sampling_router import SamplingRouter
 
 _DROPOUT_FORWARD, _DROPOUT, _SEQUENTIAL_FORWARD = nn.Dropout.forward, F.dropout, nn.Sequential.forward
-_NEVER_DROP = frozenset(
-    kind
+_NEVER_DROP = frozenset(  # by id, since a patched class hashes in Python
+    id(kind)
     for kind in vars(nn).values()
     if isinstance(kind, type) and issubclass(kind, nn.Module) and not may_drop(kind)
 )
@@ -50,7 +51,7 @@ def _route(
         return SamplingRouter(module, from_graph, choices), nested.padding_first(method, args)
     if not role.patched or is_exporting():
         return None, method
-    traced = torch.compiler.is_dynamo_compiling()
+    traced = is_dynamo_compiling()
     if not module.training:
         if torch.is_grad_enabled() and not traced:
             lora.warn_of_unpatched_children(module)
@@ -59,9 +60,9 @@ def _route(
     if method is _DROPOUT_FORWARD and F.dropout is _DROPOUT:
         method, needs_mode = _plain_dropout, False
     elif method is _SEQUENTIAL_FORWARD and not traced:
-        needs_mode = any(map(_needs_mode, children_of(module).values()))
+        needs_mode = _any_needs_mode(children_of(module).values())
     elif lora.is_layer(module) and len(args) == 2 and not kwargs and lora.is_fusable(module, method):
-        method, needs_mode = lora.fused_forward, any(map(_needs_mode, lora.other_parts(module)))
+        method, needs_mode = lora.fused_forward, _any_needs_mode(lora.other_parts(module))
     else:
         return Router(module, from_graph), method
     if not traced and is_in_autograd_function():
@@ -74,8 +75,12 @@ def _plain_dropout(self: nn.Dropout, input: Tensor) -> Tensor:
     return dropout(input, self.p, True, bool(self.inplace))
 
 
-def _needs_mode(child: nn.Module) -> bool:
-    """Whether a call to it may drop, and leave that to its caller's mode."""
-    role = getattr(type(child), "_keepbit_role", None)
-    sees_to_itself = type(child) in _NEVER_DROP if role is None else role.patched
-    return not (sees_to_itself and has_own_forward(child)) or is_hooked(child)
+def _any_needs_mode(children: Collection[nn.Module]) -> bool:
+    """Whether a call to one of them may drop, and leave that to its caller's mode."""
+    for child in children:
+        kind: Any = type(child)
+        if id(kind) not in _NEVER_DROP and not (
+            hasattr(kind, "_keepbit_role") and kind._keepbit_role.patched
+        ):
+            return True
+    return any_is_hooked(children)

@@ -1,17 +1,24 @@
 """An operator's node in the autograd graph, on either route."""
 
-from collections.abc import Callable, Iterable
-from operator import call
+from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from keepbit.torch import _internals
-from keepbit.torch._backend import picker
-from keepbit.torch._guards import Guards, guards_for
+from keepbit.torch._generated import Code, define, listed
+from keepbit.torch._guards import guard_for
 from keepbit.torch._internals import is_traced
 from keepbit.torch._launch import Launcher, Named, Operands, Results
+
+
+def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Any]:
+    """From a tuple to the tuple of its items at `places`, with no Python frame."""
+    if len(places) > 1:
+        return itemgetter(*places)
+    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
 class Gradient(NamedTuple):
@@ -59,34 +66,26 @@ class Step:
         self.may_have_tangents = may_have_tangents
         self.is_plain = not (may_have_tangents or operator.remakes_results or "seed" in self.saved)
         self.expected: list[Any] = []  # the types and shapes of what is saved, and then of the results
-        self.repeated: _Repeated | None = None
+        self.repeated: Callable[..., Any] | None = None  # backward, once it has been checked and prepared
 
 
-class _Repeated(NamedTuple):
-    """A backward that has been checked and prepared. Its values are the gradient, and then what was saved."""
-
-    guards: Guards
-    launcher: Launcher
-    pick_operands: Callable[[Operands], Operands]
-    pick_gradients: Callable[[Operands], Operands]  # from the values, and then the launcher's results
-
-
-def _prepare_backward(step: Step, values: Operands) -> _Repeated | None:
+def _prepare_backward(step: Step, values: Operands) -> Callable[..., Any] | None:
+    """Backward for a gradient and saved tensors like `values`. For any others it returns None."""
     gradient = step.operator.gradient(step.options, step.needs)
     if gradient is None or not step.is_plain:
         return None
-    names = [*gradient.operand_names(step.saved), None]
-    pick_operands = picker(
-        [names.index(name if name in names else None) for name in gradient.operator.operands]
-    )
-    launcher = gradient.operator.launcher(gradient.options, pick_operands(values))
-    sources = {name: at for at, name in enumerate((*names, *gradient.operator.kernel.results))}
-    found = [
-        gradient.found.get(name) if name in step.needs else None for name in (None, *step.operator.operands)
+    operator, names = gradient.operator, gradient.operand_names(step.saved)
+    given = dict(zip(names, values, strict=True))
+    if (launcher := operator.launcher(gradient.options, tuple(map(given.get, operator.operands)))) is None:
+        return None
+    operands = [name if name in given else None for name in operator.operands]
+    found = [gradient.found.get(name) if name in step.needs else None for name in step.operator.operands]
+    lines = [
+        f"if guard({listed(names)}):",
+        f"    {listed(operator.kernel.results)} = launcher({listed(operands)})",
+        f"    return None, {listed(found)}",
     ]
-    return launcher and _Repeated(
-        guards_for(values), launcher, pick_operands, picker([sources[name] for name in found])
-    )
+    return define("backward", names, Code(lines, {"guard": guard_for(values), "launcher": launcher}))
 
 
 class WriteWatch:
@@ -123,19 +122,19 @@ def _named(names: Iterable[str], values: Iterable[Any]) -> Named:
     return {name: value for name, value in zip(names, values, strict=False) if value is not None}
 
 
-def _save_the_rest(ctx: Any, step: Step, operands: Operands, results: Results, saved: list[Any]) -> list[Any]:
-    """For a step with a seed, a watched result or tangents. Returns what `save_for_backward` is to get."""
+def _save_the_rest(ctx: Any, step: Step, operands: Operands, results: Results, saved: Operands) -> Operands:
+    """For a step with a seed, a watched result or tangents. Returns the tensors to save."""
     ctx.number = None if isinstance(operands[-1], Tensor) else operands[-1]
-    saved, ctx.watch = [each if isinstance(each, Tensor) else None for each in saved], None
+    tensors, ctx.watch = [each if isinstance(each, Tensor) else None for each in saved], None
     if step.operator.remakes_results and saved:
         # Autograd would refuse a write to the result, or miss it under a checkpoint. `.data` it ignores.
-        ctx.watch, saved[len(operands)] = WriteWatch(results[0]), results[0].data
+        ctx.watch, tensors[len(operands)] = WriteWatch(results[0]), results[0].data
     for place in step.constant_places:
         ctx.mark_non_differentiable(results[place])
     if step.may_have_tangents:
         ctx.save_for_forward(*(each if isinstance(each, Tensor) else None for each in operands + results))
-    ctx.expected = types_and_shapes((*saved, *results))
-    return saved
+    ctx.expected = types_and_shapes((*tensors, *results))
+    return tuple(tensors)
 
 
 def _restore_the_rest(ctx: Any, step: Step, saved: Named) -> Named:
@@ -149,13 +148,12 @@ def _restore_the_rest(ctx: Any, step: Step, saved: Named) -> Named:
 class Recorded(_internals.OneLevelFunction):
     @staticmethod
     def forward(ctx: Any, step: Step, *operands: Any) -> Any:
-        values = operands + step.launcher(operands)
+        values = operands + step.launcher(*operands)
         saved, results = step.pick_saved(values), step.pick_results(values)
         ctx.step = step
         if not step.is_plain:
-            saved = _save_the_rest(ctx, step, operands, results, list(saved))
-        ctx.save_for_backward(*saved)
-        ctx.set_materialize_grads(False)
+            saved = _save_the_rest(ctx, step, operands, results, saved)
+        ctx.to_save, ctx.materialize_grads = saved, False  # as its two methods would, in less time
         if not step.expected:
             step.expected = types_and_shapes((*saved, *results))
         return results
@@ -165,14 +163,13 @@ class Recorded(_internals.OneLevelFunction):
         step: Step = ctx.step
         if grads[0] is None and all(grad is None for grad in grads):
             return (None,) * (1 + len(step.operator.operands))
-        tensors = ctx.saved_tensors
-        values, is_eager = (grads[0], *tensors, None), not (torch.is_grad_enabled() or is_traced())
-        if is_eager and (repeated := step.repeated) and all(map(call, repeated.guards, values)):
-            return repeated.pick_gradients(values + repeated.launcher(repeated.pick_operands(values)))
+        tensors, is_eager = ctx.saved_tensors, not (is_grad_enabled() or is_traced())
+        if is_eager and step.repeated and (gradients := step.repeated(grads[0], *tensors)):
+            return gradients
         operator, saved = step.operator, _named(step.saved, tensors)
         check_unchanged(tensors, grads, step.expected if step.is_plain else ctx.expected)
         if is_eager:
-            step.repeated = _prepare_backward(step, values)
+            step.repeated = _prepare_backward(step, (grads[0], *tensors))
         if not step.is_plain:
             saved |= _restore_the_rest(ctx, step, saved)
         found = operator.backward(step.options, step.needs, saved, _named(operator.kernel.results, grads))

@@ -7,6 +7,7 @@ mode, dispatch modes and subclasses need to see the call, and so get the route t
 import marshal
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -58,8 +59,7 @@ class Operator(ABC):
     def __init__(self) -> None:
         self.tensors = tuple(name for name in self.schemas[0].tensors if name != "seed")
         self.operands = (*self.tensors, "seed") if "seed" in self.kernel.operands else self.tensors
-        function: Any = type(type(self).__name__, (Recorded,), {})  # so that graph nodes carry the name
-        self.apply = function.apply
+        self.apply = Recorded.named(type(self).__name__).apply
         self._launchers: GuardedCache[Launcher] = GuardedCache()
         self._checked: GuardedCache[_Checked] = GuardedCache()
         self.dispatcher = DispatcherRoute(self)
@@ -125,17 +125,17 @@ class Operator(ABC):
         if autocast and autocast != autocast_state():
             return Unchecked(key, tensors)
         if p is None:
-            return launcher(tensors)
+            return launcher(*tensors)
         if seed is None and p > 0.0 and tensors[0].is_cpu and not self.saves_seed:
-            return launcher((*tensors, draw_on_host()))  # all that `self.seed` would do
-        return launcher((*tensors, self.seed(seed, tensors[0], p, None)))
+            return launcher(*tensors, draw_on_host())  # all that `self.seed` would do
+        return launcher(*tensors, self.seed(seed, tensors[0], p, None))
 
     def __call__(self, options: Any, call: Unchecked | None = None, /, **named: Any) -> Results:
         operands = tuple(map(named.get, self.operands))
         if (launcher := self.launcher(options, operands)) is not None:
             if call is not None and all(a is b for a, b in zip(call.tensors, operands, strict=False)):
                 self._checked.keep(call.key, call.tensors, self._remembered(launcher, options))
-            return self.all_results(launcher(operands))
+            return self.all_results(launcher(*operands))
         named = {name: value for name, value in named.items() if value is not None}
         return self.by_formula(options, named) if exports_plainly() else self.dispatcher.call(options, named)
 
@@ -170,8 +170,7 @@ class Operator(ABC):
         named = dict(zip(self.operands, operands, strict=True))
         if not (needs := self.needs(operands)):
             return self.prepare(options, named)
-        step, apply = Step(self, options, needs, lambda options: self.prepare(options, named)), self.apply
-        return lambda operands: apply(step, *operands)
+        return partial(self.apply, Step(self, options, needs, lambda options: self.prepare(options, named)))
 
 
 def _tangent(dual: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 
 from keepbit.torch import _internals, _launch
 from keepbit.torch._guards import GuardedCache, key_for
-from keepbit.torch._launch import Launcher, Named, Operands, Results
+from keepbit.torch._launch import Launcher, Named, Results
 from keepbit.torch._operators.autograd import Step
 from keepbit.torch._operators.batching import batched_call
 from keepbit.torch._operators.flops import teach_counters
@@ -74,7 +74,7 @@ class DispatcherRoute:
                 tensors,
                 self.operator.prepare(options, dict(zip(self.operator.operands, operands, strict=True))),
             )
-        return launcher(operands)
+        return launcher(*operands)
 
     def _autograd_step(self, options: Any, named: Named) -> Results:
         # `register_autograd` would silently give a zero tangent, and refuse `torch.func.grad`.
@@ -82,7 +82,7 @@ class DispatcherRoute:
             return self.operator.by_formula(options, named)
         modes = torch.is_grad_enabled(), _internals.forward_mode_is_enabled()
 
-        def run(options: Any, operands: Operands) -> Results:
+        def run(options: Any, *operands: Any) -> Results:
             with _internals.below_autograd(*modes):
                 pairs = zip(self.operator.operands, operands, strict=True)
                 return self.call(options, {name: value for name, value in pairs if value is not None})

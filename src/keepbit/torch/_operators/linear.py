@@ -18,7 +18,7 @@ from keepbit._contract.dropout import MaskOptions
 from keepbit._contract.linear import LinearOptions
 from keepbit.torch import _launch
 from keepbit.torch._internals import is_transformed
-from keepbit.torch._launch import Launcher, Named, Operands, Results
+from keepbit.torch._launch import Launcher, Named, Results
 from keepbit.torch._operators.autograd import Gradient
 from keepbit.torch._operators.base import Operator
 from keepbit.torch._operators.masks import BOX, apply_bits, batched_draw, bool_mask, packed
@@ -71,7 +71,7 @@ class _Linear(Operator):
             return self.compose(options, cast, casts)
         if not casts:
             return launcher
-        return lambda given: launcher((*given[:place], given[place].to(dtype), *given[place + 1 :]))
+        return lambda *given: launcher(*given[:place], given[place].to(dtype), *given[place + 1 :])
 
     def compose(self, options: LinearOptions, cast: Named, casts: bool) -> Launcher:
         raise NotImplementedError
@@ -96,10 +96,9 @@ class DropoutLinear(_Linear):
     def compose(self, options: LinearOptions, cast: Named, casts: bool) -> Launcher:
         drop = _launch.prepare(dropout.DROPOUT, options.dropout, {"x": cast["x"], "seed": 0}, in_place=casts)
 
-        def launcher(operands: Operands) -> Results:
-            x, weight, bias, seed = operands
+        def launcher(x: Tensor, weight: Tensor, bias: Tensor | None, seed: Any) -> Results:
             x = x.to(DTYPES[options.weight_type])
-            dropped, bits = drop((x, seed)) if options.p > 0.0 else (x, None)
+            dropped, bits = drop(x, seed) if options.p > 0.0 else (x, None)
             # `F.linear` may give a view, and autograd forbids later writes to one made in here.
             return _product(options, dropped, weight, bias).contiguous().detach(), bits
 
@@ -152,7 +151,7 @@ class DropoutLinearBackward(_Linear):
     def compose(self, options: LinearOptions, cast: Named, casts: bool) -> Launcher:
         given = MaskOptions(options.dropout.box.shape, options.p)
 
-        def launcher(operands: Operands) -> Results:
+        def launcher(*operands: Any) -> Results:
             named = dict(zip(self.operands, operands, strict=True))
 
             def mask(values: Tensor, is_own: bool) -> Tensor:
