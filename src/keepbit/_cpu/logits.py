@@ -4,7 +4,16 @@ import math
 from typing import NamedTuple, Protocol
 
 from keepbit._cpu.simd.bridge import routine, traced
-from keepbit._cpu.simd.lanes import clamp, max_registers, maximum, minimum, select, splat
+from keepbit._cpu.simd.lanes import (
+    align_down,
+    align_up,
+    clamp,
+    max_registers,
+    maximum,
+    minimum,
+    select,
+    splat,
+)
 from keepbit._cpu.simd.loops import Step, Variable, either, vector_steps, when
 from keepbit._cpu.simd.memory import address, pointer
 from keepbit._cpu.simd.values import I8, I16, I32, I64, U8, U16, U32, Index, Pointer, Scalar, Vector
@@ -72,7 +81,7 @@ def visible_range(
 def logits_at(scores: Scores, step: Step, nan_as_inf: bool = False) -> Vector:
     """`x * scale + bias`, and -inf where a mask hides it. With `nan_as_inf`, the maximum shows a NaN."""
 
-    def capped(logits: Vector) -> Vector:
+    def nan_to_inf(logits: Vector) -> Vector:
         return minimum(logits, math.inf) if nan_as_inf else logits
 
     x = step.load(scores.x)
@@ -82,11 +91,11 @@ def logits_at(scores: Scores, step: Step, nan_as_inf: bool = False) -> Vector:
         logits.value = select((x == HIDDEN) | (bias == HIDDEN), HIDDEN, logits.value + bias)
     for has_where in either(address(scores.where) != 0):
         if has_where:
-            logits.value = select(step.load(scores.where) != 0, capped(logits.value), HIDDEN)
+            logits.value = select(step.load(scores.where) != 0, nan_to_inf(logits.value), HIDDEN)
         else:
             for has_caps in either(address(scores.caps) != 0):
                 logits.value = (
-                    minimum(logits.value, step.load(scores.caps)) if has_caps else capped(logits.value)
+                    minimum(logits.value, step.load(scores.caps)) if has_caps else nan_to_inf(logits.value)
                 )
     return logits.value
 
@@ -95,13 +104,13 @@ def logits_at(scores: Scores, step: Step, nan_as_inf: bool = False) -> Vector:
 def form_logits(
     logits: Pointer,
     scores: Scores,
-    first: Index,
+    aligned_start: Index,
     start: Index,
     end: Index,
     readable: Index,
     nan_as_inf: bool = False,
 ) -> Vector:
-    """Fill `logits` from `first`, a multiple of the lanes, through the vector that holds `end`.
+    """Fill `logits` from `aligned_start`, a multiple of the lanes, through the vector that holds `end`.
 
     Only `start` up to `end` can be visible. The scores have `readable` elements, at least one vector.
     Return the maximum of each lane, NaN aside.
@@ -123,9 +132,9 @@ def form_logits(
                 step.store(logits, hidden)
             keep(inside, select(inside.within(start, end), logits_at(scores, inside, nan_as_inf), HIDDEN))
 
-    whole_start = maximum(first, start + hidden.lanes - 1 & -hidden.lanes)
-    whole_end = maximum(whole_start, end & -hidden.lanes)
-    form_edge(first, whole_start)
+    whole_start = maximum(aligned_start, align_up(start, hidden.lanes))
+    whole_end = maximum(whole_start, align_down(end, hidden.lanes))
+    form_edge(aligned_start, whole_start)
     for step in vector_steps(logits, whole_start, whole_end):
         keep(step, logits_at(scores, step, nan_as_inf))
     form_edge(whole_end, end)

@@ -42,7 +42,7 @@ def _bind_on_cpu(kernel: Kernel, options: Any, arrays: Mapping[str, Tensor], has
         "routine": ctypes.c_void_p(program.kernel),
         "plan": program.plan,
         "pack": records.head(call.__class__).pack,
-        "alone": framework_team(1, 0),
+        "alone": program.is_one_chunk and framework_team(1, 0),
         "team": functools.partial(framework_team, threads, OPENMP),  # a fork changes it
         "scratch_error": scratch_error,
     }

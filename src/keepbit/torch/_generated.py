@@ -30,4 +30,7 @@ def define(name: str, parameters: Iterable[str], *body: Code) -> Callable[..., A
     lines = [f"def {name}({listed(parameters)}):", *(line for code in body for line in code.lines)]
     namespace = {name: value for code in body for name, value in code.values.items()}
     exec(_compiled(name, "\n    ".join(lines)), namespace)
-    return namespace.pop(name)
+    function = namespace.pop(name)
+    if hidden := namespace.keys() & function.__code__.co_varnames:
+        raise NameError(f"{name}'s variables {sorted(hidden)} hide globals that it needs")
+    return function

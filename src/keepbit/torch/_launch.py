@@ -89,8 +89,8 @@ def prepare(kernel: Kernel, options: Any, operands: Mapping[str, Any], in_place:
     return define(
         kernel.name,
         operands,
+        _check_storages({name: operands[name] for name in read}),
         Code([f"{name} = {name}.contiguous()" for name in unpacked], {}),
-        _check_storages(read),
         Code([f"{name} = {first_name}" for name in reused], {}),
         _allocate_like({name: each for name, each in made.items() if name not in reused}, first.device),
         bind(kernel, options, read | made | reused, "seed" in operands),

@@ -31,11 +31,12 @@ class Origin(NamedTuple):
     """A row's maximum, in the form that the exponentials take it off.
 
     `logit - row_max` is rounded, and in a long row that error alone passes 8 units. So a moderate maximum
-    comes off the exponent instead, through `bias`. A large one is the `shift`, exact for logits near it.
+    comes off the exponent instead, through `exponent_bias`. A large one is the `shift`, exact for logits
+    near it.
     """
 
     shift: Value
-    bias: Value
+    exponent_bias: Value
     floor: Value  # the logit whose power of 2 is 0
 
 
@@ -125,13 +126,13 @@ def exp_from(logits: Vector, origin: Origin, rate: Rate) -> Vector:
 
     It gives exactly 0 for -inf and for what underflows, and NaN for NaN.
     """
-    result, rounded = _exponential(logits - origin.shift, origin.bias, rate.high, rate.low)
+    result, rounded = _exponential(logits - origin.shift, origin.exponent_bias, rate.high, rate.low)
     return select(rounded <= _rounder(logits.element), 0.0, result)
 
 
 def quick_exp_from(logits: Vector, origin: Origin, rate: Rate) -> Vector:
     """`exp_from` for a shift of 0, in three fewer operations."""
-    return _floored_exponential(logits, origin.floor, origin.bias, rate.high)
+    return _floored_exponential(logits, origin.floor, origin.exponent_bias, rate.high)
 
 
 @traced

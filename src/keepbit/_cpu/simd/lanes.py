@@ -85,6 +85,7 @@ def maximum(first: Scalar, second: Scalar) -> Value:
 
 @traced
 def minimum(first: Scalar, second: Scalar) -> Value:
+    """A NaN in `first` gives `second`."""
     first, second = unify(first, second)
     return select(first < second, first, second)
 
@@ -92,6 +93,17 @@ def minimum(first: Scalar, second: Scalar) -> Value:
 @traced
 def clamp(value: Scalar, low: Scalar, high: Scalar) -> Value:
     return minimum(maximum(value, low), high)
+
+
+@traced
+def align_down(index: Index, step: int) -> Value:
+    """`step` is a power of 2."""
+    return as_value(index) & -step
+
+
+@traced
+def align_up(index: Index, step: int) -> Value:
+    return align_down(index + step - 1, step)
 
 
 @traced

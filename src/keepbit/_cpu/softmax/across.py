@@ -14,7 +14,7 @@ def sweep_across(work: Work) -> None:
     with when(work.needs_weights):
         for is_quick in either(set_origins(work, 0, work.tile.rows)):
             _exponentiate(work, is_quick)
-    with when(work.writes):
+    with when(work.writes_out):
         set_normalizers(work, 0, work.tile.rows)
         for is_log in either(work.is_log):
             _normalize(work, is_log)
@@ -47,7 +47,7 @@ def _exponentiate(work: Work, is_quick: bool) -> None:
             weights = weights_of(rows.load(logits), work.state.origin(rows), work.rate, is_quick)
             with when(~work.is_log):
                 rows.store(logits, weights)
-            with when(work.sums):
+            with when(work.adds_to_sum):
                 work.state.row_sum.add(rows.at, weights)
 
 

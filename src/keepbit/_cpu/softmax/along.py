@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from keepbit._cpu.logits import HIDDEN, Scores, form_logits
-from keepbit._cpu.simd.lanes import clamp, max_lanes, maximum, minimum, select
+from keepbit._cpu.simd.lanes import align_down, align_up, clamp, max_lanes, maximum, minimum, select
 from keepbit._cpu.simd.loops import Step, Variable, count_up, either, traced_apart, vector_steps, when
 from keepbit._cpu.simd.memory import address, pointer
 from keepbit._cpu.simd.sums import RunningSum
@@ -30,7 +30,7 @@ def sweep_along(work: Work) -> None:
         set_normalizers(work, *in_tile(newest_group - 2 * group, group))
         all_quick = set_origins(work, *in_tile(newest_group - group, group))
         for newest in count_up(newest_group, newest_group + group, turn):
-            with when(work.writes):
+            with when(work.writes_out):
                 for is_log in either(work.is_log):
                     for row in count_up(*in_tile(newest - 2 * group, turn)):
                         _normalize(work, row, is_log)
@@ -51,13 +51,13 @@ def _find_maximum(work: Work, row: Index) -> None:
 def _exponentiate(work: Work, row: Index, is_quick: bool) -> None:
     span, logits = _span(work, row), _logits(work, row)
     origin, row_sum = work.state.origin(Step.single(row)), RunningSum(work.compute)
-    for step in vector_steps(logits, span.first, span.end):
+    for step in vector_steps(logits, span.aligned_start, span.end):
         work.prefetch(row, step)
         weights = weights_of(step.load(logits), origin, work.rate, is_quick)
         with when(~work.is_log):
             step.store(logits, weights)
         row_sum.add(weights)
-    with when(work.sums):
+    with when(work.adds_to_sum):
         work.state.row_sum.add(row, row_sum.total())
 
 
@@ -66,32 +66,32 @@ def _normalize(work: Work, row: Index, is_log: bool) -> None:
     lanes, width, normalizer = work.compute.lanes, _width(work), work.state.normalizer_of(Step.single(row))
     end = Variable(width)
     with when(work.is_limited):
-        # What was skipped goes first, because a last step moves back over the results.
-        end.value = minimum(span.end + lanes - 1 & -lanes, width)
-        for skipped_start, skipped_end in (0, span.first), (end.value, width):
+        # Fill the skipped columns first: the results' last vector may step back into them.
+        end.value = minimum(align_up(span.end, lanes), width)
+        for skipped_start, skipped_end in (0, span.aligned_start), (end.value, width):
             for step in vector_steps(out, skipped_start, skipped_end, registers=1, limit=skipped_end):
-                step.store(out, step.splat(HIDDEN if is_log else 0.0), work.streams)
-    for step in vector_steps(out, span.first, end.value, limit=width):
-        step.store(out, results_of(work, step.load(values), normalizer, is_log), work.streams)
+                step.store(out, step.splat(HIDDEN if is_log else 0.0), work.streams_out)
+    for step in vector_steps(out, span.aligned_start, end.value, limit=width):
+        step.store(out, results_of(work, step.load(values), normalizer, is_log), work.streams_out)
 
 
 class Span(NamedTuple):
     """The columns of a segment that one row can see. The sweeps skip the vectors outside."""
 
-    first: Value  # where the first vector starts
+    aligned_start: Value  # where the first vector starts
     start: Value
     end: Value
 
 
 def _span(work: Work, row: Index) -> Span:
     tile, lanes, zero = work.tile, work.compute.lanes, as_value(0)
-    first, start, end = Variable(zero), Variable(zero), Variable(as_value(tile.columns))
+    aligned_start, start, end = Variable(zero), Variable(zero), Variable(as_value(tile.columns))
     with when(work.is_limited):
         low = clamp(work.state.start[row] - tile.first_column, 0, tile.columns)
         high = clamp(work.state.end[row] - tile.first_column, 0, tile.columns)
         start.value, end.value = select(low < high, low, 0), select(low < high, high, 0)
-        first.value = maximum(minimum(start.value, tile.columns - lanes), 0) & -lanes
-    return Span(first.value, start.value, end.value)
+        aligned_start.value = align_down(maximum(minimum(start.value, tile.columns - lanes), 0), lanes)
+    return Span(aligned_start.value, start.value, end.value)
 
 
 def _width(work: Work) -> Value:
@@ -101,7 +101,7 @@ def _width(work: Work) -> Value:
 
 def _logits(work: Work, row: Index) -> Pointer:
     """Two groups of rows are under way at once, so a new row takes the line that the oldest has just left."""
-    return work.logits.line(row & 2 * work.group_rows - 1)
+    return work.logits.line(row & (2 * work.group_rows - 1))
 
 
 def _with_caps(work: Work) -> Work:

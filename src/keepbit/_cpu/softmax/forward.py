@@ -33,7 +33,8 @@ from keepbit._cpu.softmax.tiles import (
 from keepbit._cpu.stages import gather_alike, gather_flags, gather_floats
 from keepbit._cpu.threads.records import Scratch
 
-# A row too long for the scratch comes in segments, and takes three passes, each a sweep longer than the last.
+# Nothing is rescaled online. A row that fits the scratch takes one pass, of all three sweeps. A longer one comes
+# in segments and takes three passes, each of which forms its logits again: sweep 1, sweeps 1 to 2, sweeps 1 to 3.
 _MAXIMA, _SUMS, _RESULTS = range(3)
 
 
@@ -42,7 +43,8 @@ def softmax(plan: SoftmaxPlan, call: SoftmaxCall, chunk: int, scratch: Scratch, 
     (first, end), state = tiles_of(plan, chunk), row_state(plan, scratch.own, element)
     for number in range(first, end):
         _start_rows(plan, call, tile_at(plan, number, 0), state)
-        for goal in range(_RESULTS if plan.tiling.segment == plan.length else _MAXIMA, _RESULTS + 1):
+        first_goal = _RESULTS if plan.tiling.segment == plan.length else _MAXIMA
+        for goal in range(first_goal, _RESULTS + 1):
             for first_column in range(0, plan.length, plan.tiling.segment):
                 _run_pass(plan, call, scratch.own, element, tile_at(plan, number, first_column), goal)
     fence()
@@ -87,13 +89,13 @@ def _run_pass(
         turn_rows=plan.tiling.turn_rows,
         is_log=call.log,
         is_limited=plan.limited,
-        sums=(goal == _SUMS) | (plan.tiling.segment == plan.length),
-        writes=goal == _RESULTS,
-        streams=can_stream(plan, out, tile) & (call.out != call.x) & (call.out != call.bias),
+        adds_to_sum=(goal == _SUMS) | (plan.tiling.segment == plan.length),
+        writes_out=goal == _RESULTS,
+        streams_out=can_stream(plan, out, tile) & (call.out != call.x) & (call.out != call.bias),
     )
     if plan.across:
         sweep_across(work)
     else:
         sweep_along(work)
-    if work.writes:
+    if work.writes_out:
         flush(plan, call.out, tile, out_stage, element)

@@ -30,6 +30,7 @@ class RowState(NamedTuple):
     end: Pointer
     row_max: Pointer  # +inf if the row has a NaN
     row_sum: StoredSums
+    # The row's `Origin`: `row_max` as exp subtracts it, from the exponent if it is moderate, else as `shift`.
     shift: Pointer
     exponent_bias: Pointer
     floor: Pointer
@@ -67,9 +68,9 @@ class Work(NamedTuple):
     turn_rows: int
     is_log: bool
     is_limited: bool  # by the state's `start` and `end`
-    sums: bool  # this pass adds to `row_sum`
-    writes: bool  # this pass writes `out`
-    streams: bool
+    adds_to_sum: bool  # in this pass
+    writes_out: bool
+    streams_out: bool  # with non-temporal stores
 
     @property
     def compute(self) -> Element:
@@ -77,12 +78,12 @@ class Work(NamedTuple):
 
     @property
     def needs_weights(self) -> Index:
-        return self.sums | self.writes & ~self.is_log
+        return self.adds_to_sum | (self.writes_out & ~self.is_log)
 
     def prefetch(self, line: Index, step: Step) -> None:
         """For the loop of exponentials, which leaves memory idle."""
         step.prefetch(self.next_x.line(line), self.next_where.line(line))
-        with when(~self.streams):
+        with when(~self.streams_out):
             step.prefetch(self.next_out.line(line))
 
 
@@ -104,14 +105,17 @@ def reset(state: RowState, count: Index) -> None:
 
 
 def set_origins(work: Work, first_row: Index, end_row: Index) -> Value:
-    """Prepare each row's exponential from its maximum. Return whether the quick one serves them all."""
+    """Prepare each row's exponential from its maximum. Return whether all may take the quick form.
+
+    That needs a `shift` of 0, and gives the same bits.
+    """
     state, all_quick = work.state, Variable(work.rate.is_quick)
     for rows in vector_steps(work.compute, first_row, end_row, registers=1):
         row_max = rows.load(state.row_max)
         origin = exp_origin(row_max, work.rate)
         has_nan = row_max == math.inf  # then every visible weight is to be NaN
         rows.store(state.shift, select(has_nan, math.nan, origin.shift))
-        rows.store(state.exponent_bias, origin.bias)
+        rows.store(state.exponent_bias, origin.exponent_bias)
         rows.store(state.floor, origin.floor)
         all_quick.value &= ~any_lane((origin.shift != 0) & rows.within(first_row, end_row))
     return all_quick.value

@@ -76,7 +76,7 @@ def _extent(plan: SoftmaxPlan, tile: Tile) -> tuple[int, int]:
 def _is_direct(plan: SoftmaxPlan, access: TileAccess, tile: Tile, element: Element) -> bool:
     """Whether whole vectors stay inside a line. Along a row, the last vector can step back."""
     step = element.lanes
-    return access.direct & select(plan.across, tile.rows & step - 1 == 0, tile.columns >= step)
+    return access.direct & select(plan.across, (tile.rows & (step - 1)) == 0, tile.columns >= step)
 
 
 @traced

@@ -164,7 +164,7 @@ class Recorded(_internals.OneLevelFunction):
         if grads[0] is None and all(grad is None for grad in grads):
             return (None,) * (1 + len(step.operator.operands))
         tensors, is_eager = ctx.saved_tensors, not (is_grad_enabled() or is_traced())
-        if is_eager and step.repeated and (gradients := step.repeated(grads[0], *tensors)):
+        if is_eager and (repeated := step.repeated) and (gradients := repeated(grads[0], *tensors)):
             return gradients
         operator, saved = step.operator, _named(step.saved, tensors)
         check_unchanged(tensors, grads, step.expected if step.is_plain else ctx.expected)
