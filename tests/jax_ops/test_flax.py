@@ -110,7 +110,9 @@ def test_patch_swaps_only_the_defaults_and_unpatch_restores_them():
     assert keepbit.flax.unpatch(model) is model and nnx.graphdef(model) == structure
 
 
-@pytest.mark.parametrize("swapped_in", [keepbit.flax.Dropout, kb.dot_product_attention])
+@pytest.mark.parametrize(
+    "swapped_in", [keepbit.flax.Dropout, keepbit.flax.linen.Dropout, kb.dot_product_attention]
+)
 def test_pickles_name_public_paths(swapped_in):
     stored = pickle.dumps(swapped_in)
     assert b"._" not in stored and pickle.loads(stored) is swapped_in

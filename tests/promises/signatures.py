@@ -5,7 +5,7 @@ import inspect
 import json
 from pathlib import Path
 
-MODULES = ["keepbit", "keepbit.torch", "keepbit.jax", "keepbit.flax"]
+MODULES = ["keepbit", "keepbit.torch", "keepbit.jax", "keepbit.flax", "keepbit.flax.linen"]
 STORED = Path(__file__).with_name("signatures.json")
 
 
@@ -28,10 +28,15 @@ def signature(value):
     return inspect.signature(value)
 
 
+def _bare(parameter):
+    # A sentinel, such as the default of Linen's `parent`, prints its address.
+    is_sentinel = type(parameter.default).__repr__ is object.__repr__
+    return parameter.replace(annotation=parameter.empty, default=... if is_sentinel else parameter.default)
+
+
 def describe(value):
     """The signature without its types."""
-    parameters = signature(value).parameters.values()
-    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
+    return str(inspect.Signature([_bare(each) for each in signature(value).parameters.values()]))
 
 
 def _parameters(description):

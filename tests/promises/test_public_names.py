@@ -12,7 +12,7 @@ from tests.promises.signatures import MODULES, STORED, describe, is_compatible, 
 
 # The newest JAX may have no Flax yet.
 NEEDS_FLAX = pytest.mark.skipif(not find_spec("flax"), reason="needs Flax, which is not installed")
-INSTALLED = [pytest.param(name, marks=[NEEDS_FLAX] * (name == "keepbit.flax")) for name in MODULES]
+INSTALLED = [pytest.param(name, marks=[NEEDS_FLAX] * name.startswith("keepbit.flax")) for name in MODULES]
 
 
 @pytest.mark.parametrize("module", INSTALLED)

@@ -17,8 +17,8 @@ _KEEPBIT = (Dropout, dot_product_attention)
 def _swap(model: Model, old: tuple[type, Callable], new: tuple[type, Callable]) -> Model:
     if not isinstance(model, nnx.Module):
         raise TypeError(
-            f"model is a {type(model).__name__}; it must be a flax.nnx.Module. For a Linen layer, pass "
-            "attention_fn=keepbit.jax.dot_product_attention"
+            f"model is a {type(model).__name__}; it must be a flax.nnx.Module. In a Linen model, use "
+            "keepbit.flax.linen.Dropout and attention_fn=keepbit.jax.dot_product_attention"
         )
     (old_layer, old_attention), (new_layer, new_attention) = old, new
     module: Any
