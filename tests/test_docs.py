@@ -1,7 +1,10 @@
 """The documentation is true: its code runs, its links lead somewhere, and its tables match the product."""
 
 import inspect
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -30,12 +33,27 @@ def _mark_if_compiling(page):
     return pytest.param(page, id=page.name, marks=[pytest.mark.needs_compiler] * compiles)
 
 
+def run_apart(text, folder):
+    """Importing Keras sets environment variables and JAX's options, and writes a file in its home."""
+    lines = [""] * text.count("\n")
+    for block in PYTHON_BLOCK.finditer(text):
+        first, code = text.count("\n", 0, block.start(1)), block[1].splitlines()
+        lines[first : first + len(code)] = code  # so that a traceback shows the page's own line numbers
+    (folder / "page.py").write_text("\n".join(lines), encoding="utf-8")
+    settings = {name: value for name, value in os.environ.items() if not name.startswith("KERAS_")}
+    settings |= {"KERAS_HOME": str(folder), "PYTHONPATH": str(Path(keepbit.__file__).parents[1])}
+    subprocess.run([sys.executable, "page.py"], cwd=folder, env=settings, check=True, timeout=600)
+
+
 @pytest.mark.parametrize(
     "page", [_mark_if_compiling(page) for page in PAGES if PYTHON_BLOCK.search(read(page))]
 )
 def test_python_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, namespace = read(page), {"__name__": "__main__"}
+    if re.search(r"^import keras$", text, re.MULTILINE):
+        run_apart(text, tmp_path)
+        return
     for block in PYTHON_BLOCK.finditer(text):
         if re.search(r"^(from|import) flax\b", block[1], re.MULTILINE):
             pytest.importorskip("flax")  # the newest JAX may have no Flax yet
