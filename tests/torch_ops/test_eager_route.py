@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import keepbit.torch as kt
@@ -81,6 +83,25 @@ def test_each_mode_is_seen_after_a_plain_call():
     for dtype in (torch.bfloat16, torch.float16):
         with torch.autocast("cpu", dtype):
             assert kt.attention(q, q, q).dtype == kt.attention(half, half, half).dtype == dtype
+
+
+@each()
+def test_a_tracer_sees_a_call_that_has_run_plainly(call):
+    def step(*inputs):
+        return with_gradients(call.bound(), inputs)
+
+    inputs = call.inputs(7)
+    for _ in range(2):
+        step(*inputs)
+    graph, others = make_fx(step)(*inputs), [(x.detach() * 2).requires_grad_() for x in inputs]
+    assert_same(graph(*others), step(*others))
+
+
+def test_a_fake_mode_sees_a_call_that_has_run_plainly():
+    x = torch.ones(3, 5)
+    kt.masked_softmax(x)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert isinstance(kt.masked_softmax(x), FakeTensor)
 
 
 def test_storage_that_is_freed_after_a_first_call_is_refused():

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet, _dispatch_tls_local_include_set
+from torch._C import DispatchKey, DispatchKeySet, _dispatch_tls_local_include_set, _len_torch_dispatch_stack
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.fake_tensor import FakeTensor
@@ -33,6 +33,8 @@ forward_mode_is_enabled = torch._C._is_fwd_grad_enabled
 checkpoints_are_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 is_fx_symbolic_tracing = _symbolic_trace.is_fx_symbolic_tracing
 is_transformed = torch._C._are_functorch_transforms_active
+without_function_modes = torch._C.DisableTorchFunction
+tree_leaves = _pytree.tree_leaves
 one_transform_level = enable_single_level_autograd_function
 
 
@@ -67,9 +69,13 @@ def is_in_autograd_function() -> bool:
     return not (forward_mode_is_enabled() or torch.is_inference_mode_enabled())
 
 
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def may_run_again() -> bool:
     """Whether a checkpoint may be running. Each is an autograd function, or has saved-tensor hooks."""
-    return is_in_autograd_function() or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return is_in_autograd_function() or has_saved_tensor_hooks()
 
 
 def passes_to_compiler(function: Function) -> Function:
@@ -88,8 +94,8 @@ def runs_uncompiled(function: Function) -> Function:
 
 
 def is_traced() -> bool:
-    """By the compiler or by forward mode, neither of which shows in the dispatcher's state."""
-    return is_dynamo_compiling() or forward_ad._current_level >= 0
+    """By the compiler, forward mode or a dispatch mode. `signature_check` sees only some of the last."""
+    return is_dynamo_compiling() or forward_ad._current_level >= 0 or _len_torch_dispatch_stack() > 0
 
 
 def signature_check(tensor: Tensor) -> Callable[[Any], bool]:
