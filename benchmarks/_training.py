@@ -10,11 +10,11 @@ from torch import nn
 
 import keepbit.torch as kb
 
-from .harness import Figure, Target, at_most, check_agreement, duration, megabytes, race, saved_bytes, times
+from .harness import Figure, Target, at_most, check_agreement, duration, held_bytes, megabytes, race, times
 
 Batch = Mapping[str, Any]
 
-COLUMNS = ["yardstick", "time: keepbit", "time: stock", "yardstick saves", "saved: keepbit", "saved: stock"]
+COLUMNS = ["yardstick", "time: keepbit", "time: stock", "yardstick holds", "held: keepbit", "held: stock"]
 TIME_TARGET = at_most(1.08)
 
 
@@ -43,6 +43,8 @@ def twin(model: nn.Module) -> nn.Module:
 
 def loss_of(model: nn.Module, batch: Batch) -> torch.Tensor:
     output = model(**batch)
+    if torch.is_tensor(output):
+        return output[:, 0].square().mean()
     return output.loss if "loss" in output else output.last_hidden_state[:, 0].float().square().mean()
 
 
@@ -57,7 +59,7 @@ def sides_of(yardstick: nn.Module, stock: nn.Module, batch: Batch) -> dict[str, 
     patched = kb.patch(twin(stock))
     sample = {name: _first_tokens(value) for name, value in batch.items()}
     sites = kb.coverage(patched, **sample)
-    if not sites or any(site.served_by != "keepbit" or site.reason for site in sites):
+    if not sites or any(site.served_by != "keepbit" or "not fused" in site.reason for site in sites):
         raise AssertionError(f"keepbit does not serve every site in full:\n{sites}")
     with torch.no_grad():
         check_agreement(
@@ -87,9 +89,6 @@ def time_cells(
 
 
 def memory_cells(sides: Mapping[str, nn.Module], batch: Batch, target: Target | None) -> list[Figure]:
-    saved = {
-        name: saved_bytes(partial(loss_of, model, batch), excluding=model.parameters())
-        for name, model in sides.items()
-    }
-    base = saved["yardstick"]
-    return [megabytes(base), times(saved["keepbit"] / base, target), times(saved["stock"] / base)]
+    held = {name: held_bytes(partial(loss_of, model, batch)) for name, model in sides.items()}
+    base = held["yardstick"]
+    return [megabytes(base), times(held["keepbit"] / base, target), times(held["stock"] / base)]

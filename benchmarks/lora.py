@@ -51,8 +51,8 @@ def run(report: Report) -> None:
         "A LoRA training step",
         ["model, batch and base type", *COLUMNS],
         "Rank 16 on all linear layers, at `lora_dropout=0.05`: forward, backward and AdamW. The yardstick is "
-        "the stock model at `lora_dropout=0`, and each ratio is to it. Saved means kept for backward, "
-        "without the parameters. A bfloat16 base is not timed, since most CPUs only emulate its products.",
+        "the stock model at `lora_dropout=0`, and each ratio is to it. "
+        "A bfloat16 base is not timed, since most CPUs only emulate its products.",
     )
     for name, (load, make_batch) in WORK.items():
         for dtype in (torch.float32, torch.bfloat16):

@@ -1,5 +1,6 @@
 """The benchmark harness: a wrong count or a miss left unmarked would go straight into the docs."""
 
+import platform
 import time
 
 import pytest
@@ -12,6 +13,7 @@ from benchmarks.harness import (
     at_least,
     at_most,
     check_agreement,
+    held_bytes,
     race,
     saved_bytes,
     times,
@@ -44,6 +46,13 @@ def test_saved_bytes_counts_each_storage_once_and_whole():
 
     assert saved_bytes(forward) == 440
     assert saved_bytes(forward, excluding=[weight]) == 400
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it asks glibc")
+def test_held_bytes_counts_what_a_hook_hides():
+    x = torch.ones(250_000, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.double(), lambda wide: wide.float()):
+        assert held_bytes(lambda: x.sin().sum()) == pytest.approx(2e6, rel=0.02)
 
 
 def test_saved_bytes_counts_tensors_that_are_freed_meanwhile():

@@ -5,7 +5,7 @@ It needs only the standard library and PyTorch.
 
 from .agreement import check_agreement
 from .figures import Figure, Target, at_least, at_most, duration, megabytes, times, under
-from .memory import in_fresh_process, peak_growth, peak_resident_bytes, saved_bytes
+from .memory import held_bytes, in_fresh_process, peak_growth, peak_resident_bytes, saved_bytes
 from .report import Report, Skip, Table
 from .timing import Race, race
 
@@ -20,6 +20,7 @@ __all__ = [
     "at_most",
     "check_agreement",
     "duration",
+    "held_bytes",
     "in_fresh_process",
     "megabytes",
     "peak_growth",

@@ -1,5 +1,7 @@
 """Counts the bytes that autograd saves, and a process's peak memory."""
 
+import ctypes
+import gc
 import multiprocessing
 import os
 import re
@@ -12,6 +14,8 @@ from unittest import mock
 import torch
 
 Result = TypeVar("Result")
+
+_MALLINFO_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: SIM905
 
 
 def saved_bytes(forward: Callable[[], object], *, excluding: Iterable[torch.Tensor] = ()) -> int:
@@ -28,6 +32,24 @@ def saved_bytes(forward: Callable[[], object], *, excluding: Iterable[torch.Tens
     for tensor in excluding:
         storages.pop(tensor.untyped_storage().data_ptr(), None)
     return sum(storage.nbytes() for storage in storages.values())
+
+
+class _HeapState(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_size_t) for name in _MALLINFO_FIELDS]
+
+
+def _heap_bytes() -> int:
+    gc.collect()
+    state = ctypes.CFUNCTYPE(_HeapState)(("mallinfo2", ctypes.CDLL(None)))()
+    return state.uordblks + state.hblkhd
+
+
+def held_bytes(forward: Callable[[], object]) -> int:
+    """The memory that `forward()`'s result keeps alive, by glibc's count. It needs no saved-tensor hook."""
+    result = forward()
+    with_result = _heap_bytes()
+    del result
+    return with_result - _heap_bytes()
 
 
 def peak_resident_bytes() -> int:

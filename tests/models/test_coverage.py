@@ -52,7 +52,7 @@ def test_it_prints_as_a_table():
         "module  op         p     served by  reason",
         "0       dropout    0.25  keepbit",
         "1       dropout1d  0.5   torch      the model is not patched",
-        "keepbit serves 1 of 2 sites",
+        "keepbit serves 1 of 2 sites; backward keeps 0 bytes",
     ]
 
 

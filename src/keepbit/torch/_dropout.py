@@ -120,7 +120,7 @@ def dropout(
         return_mask: Return `(output, keep)`, where `keep` is a `BitMask`, or None in eval.
     """
     if count_modes():
-        p, training, seed = adjusted(input, p, training, seed)
+        p, training, seed = adjusted(input, p, training, seed, copies=True)
     call = DROPOUT.repeat((input, None, None), (p, training, inplace, shared_axes, shard, return_mask), seed)
     if type(call) is tuple:
         return call[0]

@@ -25,6 +25,9 @@ class DropoutMode(TorchFunctionMode):
         """The `p`, `training` and `seed` with which an operator is to run."""
         return p, training, seed
 
+    def note_original(self, data: Any) -> None:
+        """A dropped copy of `data` is about to be made."""
+
 
 @runs_uncompiled
 def from_innermost() -> list[Any]:
@@ -47,6 +50,8 @@ def exchange(old: Sequence[TorchFunctionMode], new: Sequence[TorchFunctionMode])
 
 
 @runs_uncompiled
-def adjusted(data: Any, p: Any, training: Any, seed: Any) -> tuple[Any, Any, Any]:
+def adjusted(data: Any, p: Any, training: Any, seed: Any, copies: bool = False) -> tuple[Any, Any, Any]:
     modes = from_innermost()
+    if modes and copies:
+        modes[0].note_original(data)
     return modes[0].adjust(data, p, training, seed) if modes else (p, training, seed)

@@ -33,8 +33,9 @@ from keepbit._cpu.softmax.tiles import (
 from keepbit._cpu.stages import gather_alike, gather_flags, gather_floats
 from keepbit._cpu.threads.records import Scratch
 
-# Nothing is rescaled online. A row that fits the scratch takes one pass, of all three sweeps. A longer one comes
-# in segments and takes three passes, each of which forms its logits again: sweep 1, sweeps 1 to 2, sweeps 1 to 3.
+# Nothing is rescaled online. A row that fits the scratch takes one pass, of all three sweeps. A longer one
+# comes in segments and takes three passes, each of which forms its logits again: sweep 1, sweeps 1 to 2,
+# sweeps 1 to 3.
 _MAXIMA, _SUMS, _RESULTS = range(3)
 
 

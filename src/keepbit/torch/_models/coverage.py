@@ -17,15 +17,18 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from keepbit.torch._models import calls, checkpoints, lora
+from keepbit.torch import _graph
+from keepbit.torch._models import calls, checkpoints, dropped_copies, lora
 from keepbit.torch._models.blocks.watches import choices_of, watches_of
 from keepbit.torch._models.calls import Args, Kwargs
 from keepbit.torch._models.frames import callers
+from keepbit.torch._models.held import Allocations
 from keepbit.torch._models.module_state import buffers_of, set_buffers
 from keepbit.torch._models.roles import check_model, is_patched
 from keepbit.torch._modes import DROPPING_CODES
 
 _HANDED_OVER = "no kernel of keepbit covers these arguments"
+_HOLDS_SCORES = "attention holds its scores here; keepbit.torch.attention would not"
 
 
 class Site(NamedTuple):
@@ -39,7 +42,7 @@ class Site(NamedTuple):
     """The chance to drop; NaN for a mask made by hand that does not show it."""
     served_by: Literal["keepbit", "torch"]
     reason: str
-    """Why PyTorch serves it, or why a LoRA layer is not fused; otherwise empty."""
+    """Why PyTorch serves it, why a LoRA layer is not fused, or that attention holds its scores; or empty."""
 
 
 Site.__module__ = "keepbit.torch"  # pickles name the public path
@@ -48,13 +51,24 @@ Site.__module__ = "keepbit.torch"  # pickles name the public path
 class Sites(list[Site]):
     """A list that prints as a table."""
 
+    saved_bytes = 0
+    """The memory that the forward pass allocated and kept for backward."""
+
     def __repr__(self) -> str:
         rows = [("module", "op", "p", "served by", "reason")]
         rows += [(site.module or "(model)", site.op, f"{site.p:g}", *site[3:]) for site in self]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         served = sum(site.served_by == "keepbit" for site in self)
-        return "\n".join([*lines, f"keepbit serves {served} of {len(self)} sites"])
+        total = f"keepbit serves {served} of {len(self)} sites; backward keeps {self.saved_bytes:,} bytes"
+        return "\n".join([*lines, total])
+
+
+def _note_on_scores(dropped: Any) -> str:
+    """Attention that is written out drops the result of a softmax over each query's keys."""
+    if not isinstance(dropped, torch.Tensor) or dropped.ndim < 3:
+        return ""
+    return _HOLDS_SCORES if "Softmax" in _graph.kind_of(_graph.source_of(dropped.grad_fn)[0]) else ""
 
 
 class _Watcher(TorchFunctionMode):
@@ -107,7 +121,8 @@ class _Watcher(TorchFunctionMode):
         p = arguments.get("dropout_p", arguments.get("p", 0.0))
         if arguments.get("training", True) and p > 0:
             op = frame.f_code.co_name
-            self.add(op, p, "keepbit", "" if op == "dropout_linear" else self._fusion_obstacle())
+            reason = "" if op == "dropout_linear" else self._fusion_obstacle()
+            self.add(op, p, "keepbit", reason or _note_on_scores(arguments.get("input")))
 
     def _routing_obstacle(self) -> str:
         served = [module for module in self.modules() if is_patched(module) or choices_of(module)]
@@ -134,7 +149,7 @@ class _MaskWatcher(TorchDispatchMode):
 
     def __init__(self, watcher: _Watcher) -> None:
         super().__init__()
-        self.watcher = watcher
+        self.watcher, self.allocations = watcher, Allocations()
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
@@ -143,7 +158,9 @@ class _MaskWatcher(TorchDispatchMode):
         p = self._chance_to_drop(operator.name().removeprefix("aten::").partition(".")[0], args, kwargs)
         if p and self.watcher.unlisted is not None:
             self.watcher.add(self.watcher.unlisted, p, "torch", "its mask is drawn out of keepbit's reach")
-        return operator(*args, **kwargs)
+        results = operator(*args, **kwargs)
+        self.allocations.note((args, kwargs), results)
+        return results
 
     def _chance_to_drop(self, name: str, args: Args, kwargs: Kwargs) -> float | None:
         if name in ("bernoulli", "bernoulli_"):
@@ -192,20 +209,21 @@ def _training_on_trial(model: nn.Module) -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def coverage(model: nn.Module, /, *args: Any, **kwargs: Any) -> list[Site]:
+def coverage(model: nn.Module, /, *args: Any, **kwargs: Any) -> Sites:
     """Run `model(*args, **kwargs)` once in training, and list every dropout that ran, in order.
 
     Inside `mc_dropout` the model runs as it is, so the list shows the dropout that is on. The list prints as
-    a table. The model's mode, its buffers and the random state are left as they were.
+    a table, and its `saved_bytes` is the memory that the pass kept for backward. The model's mode, its
+    buffers and the random state are left as they were.
     """
     check_model(model)
     watcher = _Watcher(model)
-    with (
-        _training_on_trial(model),
-        torch.compiler.set_stance("force_eager"),
-        torch.enable_grad(),
-        _MaskWatcher(watcher),
-        watcher,
-    ):
-        model(*args, **kwargs)
+    masks = _MaskWatcher(watcher)
+    with _training_on_trial(model), torch.compiler.set_stance("force_eager"), torch.enable_grad():
+        with dropped_copies.despite_dispatch_mode(), masks, watcher:
+            outputs = model(*args, **kwargs)
+        graph, watcher.own_call = masks.allocations.graph(outputs), None
+        del outputs
+        watcher.sites.saved_bytes = masks.allocations.held_bytes(model)
+        del graph
     return watcher.sites

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from keepbit.torch import _modes
 from keepbit.torch._internals import passes_to_compiler, runs_uncompiled
-from keepbit.torch._models import calls, checkpoints, lora
+from keepbit.torch._models import calls, checkpoints, dropped_copies, lora
 from keepbit.torch._models.blocks import watches
 from keepbit.torch._models.calls import Args, Kwargs
 from keepbit.torch._models.frames import run_under
@@ -76,7 +77,12 @@ class Router(_modes.DropoutMode):
         if dropper.stand_in is calls.open_multi_head_attention:
             with self:
                 return dropper.stand_in(*args, **kwargs)
+        if dropper.function is not F.scaled_dot_product_attention:
+            self.note_original(dropper.data.read(args, kwargs))
         return dropper.stand_in(*args, **kwargs)
+
+    def note_original(self, data: Any) -> None:
+        dropped_copies.note(data)
 
     def follows_into_backward(self) -> bool:
         """See to it that a checkpoint would route the call in hand again, or return False."""

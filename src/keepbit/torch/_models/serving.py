@@ -15,7 +15,7 @@ from keepbit.torch._internals import (
     passes_to_compiler,
     runs_uncompiled,
 )
-from keepbit.torch._models import checkpoints, lora, nested
+from keepbit.torch._models import checkpoints, dropped_copies, lora, nested
 from keepbit.torch._models.blocks import watches
 from keepbit.torch._models.calls import Args, Kwargs
 from keepbit.torch._models.frames import run_under
@@ -36,7 +36,10 @@ _NEVER_DROP = frozenset(  # by id, since a patched class hashes in Python
 def serve(module: nn.Module, method: Callable[..., Any], args: Args, kwargs: Kwargs, from_graph: bool) -> Any:
     """Call `method` for `module`. `from_graph` says that the compiler traced the caller."""
     router, method = _route(module, method, args, kwargs, from_graph)
-    return run_under(router, method, args, kwargs)
+    results = run_under(router, method, args, kwargs)
+    if not from_graph and dropped_copies.LEDGER.originals:
+        dropped_copies.release(results)
+    return results
 
 
 @runs_uncompiled
@@ -72,6 +75,7 @@ def _route(
 
 @runs_uncompiled
 def _plain_dropout(self: nn.Dropout, input: Tensor) -> Tensor:
+    dropped_copies.note(input)
     return dropout(input, self.p, True, bool(self.inplace))
 
 

@@ -170,6 +170,7 @@ class Recorded(_internals.OneLevelFunction):
         check_unchanged(tensors, grads, step.expected if step.is_plain else ctx.expected)
         if is_eager:
             step.repeated = _prepare_backward(step, (grads[0], *tensors))
+        operator.note_backward(ctx, saved)
         if not step.is_plain:
             saved |= _restore_the_rest(ctx, step, saved)
         found = operator.backward(step.options, step.needs, saved, _named(operator.kernel.results, grads))

@@ -59,7 +59,8 @@ class Operator(ABC):
     def __init__(self) -> None:
         self.tensors = tuple(name for name in self.schemas[0].tensors if name != "seed")
         self.operands = (*self.tensors, "seed") if "seed" in self.kernel.operands else self.tensors
-        self.apply = Recorded.named(type(self).__name__).apply
+        function = Recorded.named(type(self).__name__)
+        self.apply, self.node_type = function.apply, function._backward_cls
         self._launchers: GuardedCache[Launcher] = GuardedCache()
         self._checked: GuardedCache[_Checked] = GuardedCache()
         self.dispatcher = DispatcherRoute(self)
@@ -87,6 +88,9 @@ class Operator(ABC):
         if (gradient := self.gradient(options, needs)) is not None:
             return gradient.run(saved, grads)
         return pull_back(self.formula, options, needs, saved, grads)
+
+    def note_backward(self, node: Any, saved: Named) -> None:  # noqa: B027
+        """Sees each node whose backward is traced."""
 
     def jvp(self, options: Any, operands: Named, results: Named, tangents: Named) -> Named:
         """The results' tangents. `operands` are still dual."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from keepbit import _formulas
 from keepbit._contract import dropout as contract
 from keepbit._contract.dropout import DropoutOptions, MaskOptions
-from keepbit.torch._internals import are_bare, is_bare_call
+from keepbit.torch._internals import FunctionalTensor, are_bare, is_bare_call
 from keepbit.torch._launch import Named, overwrite
 from keepbit.torch._operators.autograd import Gradient, check_unchanged, types_and_shapes
 from keepbit.torch._operators.base import Operator
@@ -52,6 +52,12 @@ class Dropout(Operator):
 
     def backward(self, options: DropoutOptions, needs: Collection[str], saved: Named, grads: Named) -> Named:
         return super().backward(options, needs, saved, grads) if saved else dict.fromkeys(needs, grads["out"])
+
+    def note_backward(self, node: Any, saved: Named) -> None:
+        if isinstance(saved.get("bits"), FunctionalTensor):
+            from keepbit.torch._operators.recompute import mark_dropped_copy
+
+            mark_dropped_copy(node, saved["bits"])
 
     def jvp(self, options: DropoutOptions, operands: Named, results: Named, tangents: Named) -> Named:
         out = results["out"]

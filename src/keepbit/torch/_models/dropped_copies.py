@@ -1,0 +1,173 @@
+"""Free each dropped copy that backward would keep beside its original.
+
+ReLU and softmax save their result, and the product after a dropout saves the dropped copy of it. So each
+large input of a dropout is noted. At the next dropout, and as each patched module returns, the graph's new
+nodes are searched. Where one has saved a dropped copy whose original is saved too, that one slot gets hooks
+that make the copy again in backward. No other saved tensor is touched, and nor is one that has hooks already.
+"""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.compiler import is_dynamo_compiling
+
+from keepbit._contract.dropout import DropoutOptions
+from keepbit.torch import _graph, _internals
+from keepbit.torch._graph import Node, Rearrange, Slot
+from keepbit.torch._operators.autograd import WriteWatch
+from keepbit.torch._operators.dropout import DROPOUT
+from keepbit.torch._operators.masks import apply_bits
+
+FEWEST_ELEMENTS = 2**15  # for less, the search takes more time than the memory is worth
+
+_SEARCHED = "keepbit.searched"
+
+
+class _Layout(NamedTuple):
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    storage_offset: int
+
+
+def _layout(tensor: Tensor) -> _Layout:
+    return _Layout(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+
+class _Original:
+    """A dropout's input. This does not keep its memory alive."""
+
+    def __init__(self, input: Tensor) -> None:
+        self.storage = weakref.ref(input.untyped_storage())
+        self.dtype, self.layout, self.watch = input.dtype, _layout(input), WriteWatch(input)
+        self.order = _graph.order_of(_graph.base_of(input).grad_fn or input.grad_fn)
+        self.copies: list[weakref.ref[UntypedStorage]] = []  # those that slots have given up
+
+    def is_settled(self) -> bool:
+        """Whether it has been freed, or else its copies have."""
+        return self.storage() is None or (bool(self.copies) and all(copy() is None for copy in self.copies))
+
+    def tensor(self) -> Tensor:
+        size, stride, offset = self.layout
+        storage: Any = self.storage()
+        return torch.empty(0, dtype=self.dtype, device="cpu").set_(storage, offset, size, stride)
+
+
+class _Recipe(NamedTuple):
+    """What a slot holds in the place of a dropped copy."""
+
+    original: Tensor
+    watch: WriteWatch
+    bits: Tensor
+    options: DropoutOptions
+    steps: list[Rearrange]
+    base: _Layout  # of the steps' result
+    view: _Layout  # of the saved tensor, in that memory
+
+    def remake(self) -> Tensor:
+        if self.watch.has_seen_a_write() or not self.original.untyped_storage().nbytes():
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace "
+                f"operation: a dropout's input of shape {tuple(self.original.shape)}; write to a clone of it"
+            )
+        copy = apply_bits(self.options, self.original, self.bits)
+        for step in self.steps:
+            copy = step(copy)
+        if _layout(copy) != self.base:
+            copy = copy.new_empty_strided(self.base.size, self.base.stride).copy_(copy)
+        return copy.as_strided(*self.view)
+
+
+class _Ledger(threading.local):
+    def __init__(self) -> None:
+        self.originals: dict[
+            tuple[int, int], _Original
+        ] = {}  # by their node's order, and place in its results
+        self.saved: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        self.is_only_watched = False
+
+
+LEDGER = _Ledger()
+
+
+@contextmanager
+def despite_dispatch_mode() -> Iterator[None]:
+    """For a mode that only watches. Any other may be a tracer, which would take a recipe for a constant."""
+    LEDGER.is_only_watched = True
+    try:
+        yield
+    finally:
+        LEDGER.is_only_watched = False
+
+
+def _is_plain_call() -> bool:
+    return (_internals.is_bare_call() or LEDGER.is_only_watched) and not _internals.is_transformed()
+
+
+def note(input: Any) -> None:
+    """Call this before a dropout of `input`."""
+    if is_dynamo_compiling() or type(input) is not Tensor or input.numel() < FEWEST_ELEMENTS:
+        return
+    with _internals.without_function_modes():
+        # A copy is compared before it is freed, and on a GPU that would wait for the device.
+        if not (input.is_cpu and _internals.are_bare((input,)) and input.grad_fn and torch.is_grad_enabled()):
+            return
+        if _is_plain_call() and not (_internals.has_saved_tensor_hooks() or _internals.is_in_backward()):
+            release(input)
+            LEDGER.originals[_graph.order_of(input.grad_fn), input.output_nr] = _Original(input)
+
+
+@_internals.runs_uncompiled
+def release(results: Any) -> None:
+    """Free the dropped copies that were saved on the way to the tensors in `results`."""
+    originals = LEDGER.originals = {
+        key: each for key, each in LEDGER.originals.items() if not each.is_settled()
+    }
+    if not (originals and _is_plain_call()):
+        return
+    with _internals.without_function_modes():
+        roots = [each.grad_fn for each in _internals.tree_leaves(results) if isinstance(each, Tensor)]
+        slots = [
+            (slot, saved)
+            for node in _new_nodes(roots, min(each.order for each in originals.values()))
+            for slot, saved in _graph.plain_slots(node)
+            if _internals.are_bare((saved,)) and saved.untyped_storage().nbytes() >= FEWEST_ELEMENTS
+        ]
+        LEDGER.saved.update(saved.untyped_storage() for _, saved in slots)
+        for slot, saved in slots:
+            _replace_if_dropped(slot, saved)
+
+
+def _new_nodes(roots: list[Node], oldest: int) -> Iterator[Node]:
+    while roots:
+        node = roots.pop()
+        if node is not None and _graph.order_of(node) >= oldest and _SEARCHED not in node.metadata:
+            node.metadata[_SEARCHED] = True
+            roots.extend(earlier for earlier, _ in node.next_functions)
+            yield node
+
+
+def _replace_if_dropped(slot: Slot, saved: Tensor) -> None:
+    base = _graph.base_of(saved)
+    dropout, steps = _graph.source_of(base.grad_fn)
+    if not isinstance(dropout, DROPOUT.node_type) or not saved.is_cpu:
+        return
+    producer, place = dropout.next_functions[0]
+    original = producer and LEDGER.originals.get((_graph.order_of(producer), place))
+    bits = [each for _, each in _graph.plain_slots(dropout)]
+    if not (original and bits and original.storage() in LEDGER.saved) or original.watch.has_seen_a_write():
+        return
+    if original.layout.size != _graph.result_shape(dropout) or base.dtype != saved.dtype:
+        return
+    options = dropout.step.options
+    recipe = _Recipe(
+        original.tensor(), original.watch, bits[0], options, steps, _layout(base), _layout(saved)
+    )
+    # A write through `.data` or NumPy leaves no trace but the values.
+    if torch.equal(recipe.remake(), saved):
+        original.copies.append(weakref.ref(saved.untyped_storage()))
+        slot.register_hooks(lambda _: recipe, _Recipe.remake)

@@ -1,0 +1,44 @@
+"""Counting the memory that a forward pass leaves for backward."""
+
+import weakref
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from keepbit.torch._internals import tree_leaves, without_function_modes
+
+
+def _storages(values: Any) -> Iterator[UntypedStorage]:
+    for value in tree_leaves(values):
+        if is_traceable_wrapper_subclass(value):  # such as a DTensor
+            yield from _storages([getattr(value, name) for name in value.__tensor_flatten__()[0]])
+        elif isinstance(value, Tensor) and value.layout is torch.strided and not nn.parameter.is_lazy(value):
+            yield value.untyped_storage()
+
+
+class Allocations:
+    """Follows the memory that operators allocate. A saved-tensor hook would change what is kept."""
+
+    def __init__(self) -> None:
+        self.is_new: weakref.WeakKeyDictionary[UntypedStorage, bool] = weakref.WeakKeyDictionary()
+        self.tensors: list[weakref.ref[Tensor]] = []
+
+    def note(self, operands: Any, results: Any) -> None:
+        with without_function_modes():
+            for values, is_new in ((operands, False), (results, True)):
+                for storage in _storages(values):
+                    self.is_new.setdefault(storage, is_new)
+        self.tensors += [weakref.ref(each) for each in tree_leaves(results) if isinstance(each, Tensor)]
+
+    def graph(self, outputs: Any) -> list[Any]:
+        """Nodes that keep the whole graph alive, whatever kind of object the outputs come in."""
+        tensors = chain(tree_leaves(outputs), (reference() for reference in self.tensors))
+        return [each.grad_fn for each in tensors if isinstance(each, Tensor)]
+
+    def held_bytes(self, model: nn.Module) -> int:
+        own = set(_storages([*model.parameters(), *model.buffers()]))
+        return sum(each.nbytes() for each, is_new in self.is_new.items() if is_new and each not in own)
