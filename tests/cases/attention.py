@@ -27,7 +27,7 @@ class AttentionCase(Case):
         return arguments
 
 
-VISIBILITY = {"where", "lengths", "causal", "window", "shard"}
+VISIBILITY = {"where", "lengths", "starts", "causal", "window", "shard"}
 DROP = {"dropout_p": 0.3, "seed": 42}
 
 
@@ -55,6 +55,16 @@ def attention_case(
 def _with_and_without_dropout(queries, keys, quick=False, **options):
     yield attention_case(queries, keys, **options)
     yield attention_case(queries, keys, quick=quick, **options, **DROP)
+
+
+def _packed(tokens, **options):
+    starts, ends = (Array((1, tokens), "int32", fill=f"document_{side}") for side in ("starts", "ends"))
+    return attention_case(tokens, tokens, heads=(4,), groups=(2,), starts=starts, lengths=ends, **options)
+
+
+def _every_extra(dtype, **options):
+    starts, sinks = lengths((2, 1, 21), 20), Array((4,), dtype)
+    return _every_option(dtype, starts=starts, softcap=2.5, sinks=sinks, return_lse=True, **options)
 
 
 def _every_option(dtype="float32", layout="contiguous", **options):
@@ -182,6 +192,59 @@ ATTENTION = [
     attention_case(19, 37, shard=Shard(*BOXES[0]), shared_axes=1, causal="lower_right", quick=True, **DROP),
     attention_case(19, 37, shard=Shard(*BOXES[2]), causal=True, window=(9, 0), **DROP),
     attention_case(19, 37, shard=Shard(*BOXES[2]), window=(3, 4), lengths=lengths((2, 1, 19), 37)),
+    *(attention_case(19, 37, starts=lengths(s, 37), quick=True, **DROP) for s in [(2,), (2, 1, 19)]),
+    *(
+        _packed(tokens, quick=tokens == 47, causal=causal, **DROP)
+        for tokens in (47, 601)
+        for causal in (False, True)
+    ),
+    *(
+        attention_case(19, 37, where=Array(s, "bit", fill="most"), quick=True)
+        for s in [(2, 2, 19, 37), (37,)]
+    ),
+    attention_case(101, 270, where=Array((1, 1, 101, 270), "bit", fill="blocks"), **DROP),
+    *(
+        attention_case(19, 37, softcap=cap, scale=2.0, quick=cap == 3, **DROP)
+        for cap in (1e-3, 3, 50.0, 1e30)
+    ),
+    attention_case(101, 270, softcap=1.5, bias=Array((101, 270), fill="minus_inf"), **DROP),
+    *(attention_case(19, keys, sinks=Array((2,)), quick=True, **DROP) for keys in (0, 37)),
+    attention_case(
+        101, 600, dtype="float16", heads=(1, 8), sinks=Array((8,), fill="minus_inf"), return_lse=True
+    ),
+    attention_case(19, 37, heads=(), sinks=Array((1,), "float64", fill="wide"), lengths=lengths((19,), 9)),
+    *(attention_case(19, 37, return_lse=True, dropout_p=p, seed=3, quick=True) for p in (0.0, 0.3, 1.0)),
+    attention_case(19, 0, return_lse=True, quick=True),
+    *(
+        attention_case(
+            19,
+            37,
+            shard=Shard((2, 2, 90, 90), (0, 0, 40, at)),
+            return_lse=True,
+            quick=at == 29,
+            **band,
+            **DROP,
+        )
+        for at in (0, 29, 53)
+        for band in ({}, {"causal": True}, {"window": (12, 3)})
+    ),
+    # A few rows read the keys and values in place.
+    *(
+        attention_case(
+            queries,
+            700,
+            heads=(2, heads),
+            groups=(2, 1),
+            sizes=(80, 64),
+            dtype=dtype,
+            layout="heads_inside",
+            where=mask((2, 1, 1, 700)),
+            **DROP,
+        )
+        for (queries, heads), dtype in zip([(1, 1), (1, 4), (3, 1), (2, 2)], FLOATS, strict=True)
+    ),
+    attention_case(1, 600, heads=(1, 1), causal="lower_right", window=(300, 0), softcap=2.0, return_lse=True),
+    *(_every_extra(dtype, quick=dtype == "float32") for dtype in FLOATS),
     *(_every_option(dtype, quick=dtype == "float32") for dtype in FLOATS),
     *(_every_option(layout=name, quick=name == "heads_inside") for name in LAYOUTS if name != "contiguous"),
 ]

@@ -1,11 +1,11 @@
 """A case: a recipe for one call's arguments, which are made only when its test runs."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from keepbit import Shard
+from keepbit import BitMask, Shard
 from tests.reference import finfo
 
 
@@ -35,6 +35,8 @@ LAYOUTS = {
 
 
 def lay_out(array, layout):
+    if isinstance(array, tuple):
+        return tuple(lay_out(each, layout) for each in array)
     return LAYOUTS[layout](array) if array.ndim else array
 
 
@@ -59,6 +61,12 @@ def _blocks(rng, shape, dtype):
     return np.broadcast_to(queries[:, None] == keys, shape)
 
 
+def _documents(shape):
+    """For each token along the last axis, the start and the end of its document. They grow as squares do."""
+    number = np.sqrt(np.arange(shape[-1]) // 5).astype(int)
+    return [np.broadcast_to(5 * each**2, shape) for each in (number, number + 1)]
+
+
 FILLS = {
     "normal": lambda rng, shape, dtype: rng.standard_normal(shape),
     "wide": lambda rng, shape, dtype: 30 * rng.standard_normal(shape),
@@ -70,12 +78,17 @@ FILLS = {
     "none": lambda rng, shape, dtype: np.zeros(shape),
     "flags": _integer_flags,
     "blocks": _blocks,
+    "document_starts": lambda rng, shape, dtype: _documents(shape)[0],
+    "document_ends": lambda rng, shape, dtype: _documents(shape)[1],
 }
 
 
 @dataclass(frozen=True)
 class Array:
-    """A recipe for an array. `fill` is a key of `FILLS`, or a range to draw integers from."""
+    """A recipe for an array. `fill` is a key of `FILLS`, or a range to draw integers from.
+
+    The type "bit" gives a `BitMask`.
+    """
 
     shape: tuple
     dtype: str = "float32"
@@ -83,6 +96,8 @@ class Array:
     fill: str | range = "normal"
 
     def make(self, rng):
+        if self.dtype == "bit":
+            return BitMask.from_bool(replace(self, dtype="bool").make(rng))
         dtype = np.dtype(self.dtype)
         if isinstance(self.fill, range):
             values = rng.integers(self.fill.start, self.fill.stop, self.shape)
@@ -134,7 +149,9 @@ def quick(cases):
 
 
 def output_gradient(y, ignored=None):
-    """A seeded `dy` for the output `y`, with NaN and infinities where `ignored` is true."""
+    """A seeded `dy` for `y`, with NaN or infinity where `ignored` is true. Or a pair of them."""
+    if isinstance(y, tuple):
+        return tuple(map(output_gradient, y))
     rng = np.random.default_rng(y.size)
     dy = Array(y.shape, y.dtype.name).make(rng)
     return dy if ignored is None else poisoned(dy, ignored, rng, "contiguous")

@@ -4,6 +4,8 @@ import numpy as np
 
 from tests import reference
 
+DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")  # attention's inputs, in the order of their gradients
+
 
 def _refuse(wrong, actual, expected, rule):
     if wrong.any():
@@ -109,6 +111,7 @@ def check_softmax_backward(dx, dy, y, arguments, log=False, dbias=None):
         assert_within(dbias, expected, bound + unit(np.abs(expected), bias.dtype))
 
 
+@np.errstate(invalid="ignore")
 def _check_like_plain(name, actual, exact, plain, conditioning, inputs_dtype, slack):
     """At most twice the error of plain float32 arithmetic, plus the roundings it misses by luck.
 
@@ -128,11 +131,16 @@ def _check_like_plain(name, actual, exact, plain, conditioning, inputs_dtype, sl
 
 
 def check_attention(out, arguments, slack=1):
-    """Judge the output. What dropout and the masks make 0 is exactly 0.
+    """Judge the output, or `(out, lse)`. What dropout and the masks make 0 is exactly 0.
 
     `slack` widens the room for the arithmetic, but not for the last rounding.
     """
     exact, dtype = reference.attention(**arguments), arguments["q"].dtype
+    if arguments.get("return_lse"):
+        out, lse = out
+        exact_lse, plain = (reference.attention_lse(**arguments, compute=t) for t in (np.float64, np.float32))
+        _assert_form(lse, exact_lse.shape, np.dtype(reference.compute_type(dtype)))
+        _check_like_plain("lse", lse, exact_lse, plain, 0, dtype, slack)
     _assert_form(out, exact.shape, dtype)
     plain = reference.attention(**arguments, compute=np.float32)
     (conditioning,) = reference.attention_conditioning(None, **arguments)
@@ -141,13 +149,17 @@ def check_attention(out, arguments, slack=1):
 
 
 def check_attention_backward(gradients, dy, arguments, slack=1):
-    """Judge `(dq, dk, dv)` or `(dq, dk, dv, dbias)`. Unseen keys get exactly 0."""
-    exact = reference.attention_backward(dy, **arguments)
-    plain = reference.attention_backward(dy, **arguments, compute=np.float32)
-    _, *conditioning = reference.attention_conditioning(dy, **arguments)
+    """Judge `(dq, dk, dv)`, and then `dbias` and `dsinks`, if they follow. Unseen keys get exactly 0.
+
+    With `return_lse`, `dy` is `(dy, dlse)`.
+    """
+    dy, dlse = dy if isinstance(dy, tuple) else (dy, None)
+    exact = reference.attention_backward(dy, **arguments, dlse=dlse)
+    plain = reference.attention_backward(dy, **arguments, dlse=dlse, compute=np.float32)
+    _, *conditioning = reference.attention_conditioning(dy, **arguments, dlse=dlse)
     assert len(gradients) >= 3
-    for i, gradient in enumerate(gradients):
-        name = ("q", "k", "v", "bias")[i]
+    given = [(i, name) for i, name in enumerate(DIFFERENTIABLE) if arguments.get(name) is not None]
+    for (i, name), gradient in zip(given[: len(gradients)], gradients, strict=True):
         _assert_form(gradient, arguments[name].shape, arguments[name].dtype)
         _check_like_plain(
             f"d{name}", gradient, exact[i], plain[i], conditioning[i], arguments["q"].dtype, slack

@@ -73,6 +73,16 @@ SOFTMAX = [
     *(_softmax(SCORES, where=mask(SCORES, layout=layout)) for layout in LAYOUTS),
     *(_softmax(SCORES, lengths=lengths(shape, 37), quick=True) for shape in [(), (2,), (2, 1, 5)]),
     *(_softmax(SCORES, lengths=lengths((2, 3, 5), 37, t, "transposed")) for t in INTEGERS),
+    *(_softmax(SCORES, starts=lengths(shape, 37), quick=True) for shape in [(), (2, 1, 5)]),
+    *(_softmax(SCORES, starts=lengths((2, 3), 9, t), lengths=lengths((2, 3, 5), 37)) for t in INTEGERS),
+    _softmax((37, 40), starts=lengths((40,), 37), axis=0, quick=True),
+    _softmax((70, 70), starts=lengths((70,), 70), causal=True, window=(20, 0), quick=True),
+    *(
+        _softmax(SCORES, where=Array(s, "bit", fill="most"), quick=True)
+        for s in [SCORES, (37,), (2, 3, 5, 1)]
+    ),
+    *(_softmax((11, keys), where=Array((11, keys), "bit", fill="most")) for keys in ROW_LENGTHS),
+    _softmax((37, 40), where=Array((37, 40), "bit", fill="most"), axis=0, quick=True),
     _softmax((50, 6), lengths=lengths((50,), 6)),
     *(
         _softmax((2, queries, keys), causal=causal, window=window, quick=i < 6)

@@ -3,11 +3,14 @@
 import numpy as np
 import torch
 
+from keepbit import BitMask
 from tests.reference import BFLOAT16
 
 
 def to_tensor(value, device="cpu"):
     """Copy an array to a tensor with the same strides, bar their signs. Anything else passes through."""
+    if isinstance(value, BitMask) and isinstance(value.bits, np.ndarray):
+        return BitMask(to_tensor(value.bits, device), value.shape)
     if not isinstance(value, np.ndarray):
         return value
     dense = torch.from_numpy(value.flatten().view(np.uint8)) if value.size else torch.empty(0)

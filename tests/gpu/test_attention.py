@@ -8,7 +8,7 @@ import keepbit.torch as kb
 from keepbit import Shard
 from keepbit._contract.attention import AttentionOptions
 from keepbit._contract.dropout import check_mask_box
-from keepbit._contract.softmax import Band
+from keepbit._contract.masks import Band
 from keepbit._gpu.attention import launch, plan
 from tests.cases import Array
 from tests.cases.attention import DROP, attention_case

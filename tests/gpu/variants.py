@@ -10,7 +10,8 @@ from benchmarks._gpu_compile import compile_launches
 from benchmarks.gpu_kernels import meta
 from keepbit import Shard
 from keepbit._contract.dropout import DropoutOptions, MaskOptions, check_mask_box
-from keepbit._contract.softmax import Band, SoftmaxOptions
+from keepbit._contract.masks import Band
+from keepbit._contract.softmax import SoftmaxOptions
 from keepbit._gpu.dropout.launch import apply_mask, dropout
 from keepbit._gpu.softmax.launch import softmax, softmax_backward
 

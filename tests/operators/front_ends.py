@@ -6,9 +6,11 @@ backward functions, and PyTorch from autograd.
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map
 
 import keepbit
 import keepbit.torch
+from tests.cases.judges import DIFFERENTIABLE
 from tests.cases.tensors import to_array, to_tensor, to_tensors
 
 
@@ -39,10 +41,18 @@ class NumpyFrontEnd:
         return y, lambda dy: (self.call(f"{_softmax_name(log)}_backward", dy=dy, y=y, **options), None)
 
     def attention(self, **arguments):
-        """Backward gives `(dq, dk, dv)`, and `dbias` if there is a bias."""
-        return keepbit.attention(**arguments), lambda dy: keepbit.attention_backward(
-            dy, **arguments, return_dbias="bias" in arguments
-        )
+        """Backward gives `(dq, dk, dv)`, and then `dbias` and `dsinks` if there are such inputs.
+
+        With `return_lse`, the output and its gradient are pairs.
+        """
+
+        def backward(dy):
+            given = {name: value for name, value in arguments.items() if name != "return_lse"}
+            dy, dlse = dy if isinstance(dy, tuple) else (dy, None)
+            wanted = {f"return_d{name}": name in arguments for name in ("bias", "sinks")}
+            return keepbit.attention_backward(dy, **given, dlse=dlse, **wanted)
+
+        return keepbit.attention(**arguments), backward
 
 
 class TorchFrontEnd:
@@ -59,12 +69,13 @@ class TorchFrontEnd:
         arguments = to_tensors(arguments)
         inputs = [arguments[name].requires_grad_() for name in wanted if name in arguments]
         result = self.call(name, **arguments)
-        y, *rest = result if isinstance(result, tuple) else [result]
+        y, *rest = result if arguments.get("return_mask") else [result]
 
         def backward(dy):
-            return tuple(map(to_array, torch.autograd.grad(y, inputs, to_tensor(dy), retain_graph=True)))
+            dy = tree_map(to_tensor, dy)
+            return tuple(map(to_array, torch.autograd.grad(y, inputs, dy, retain_graph=True)))
 
-        return to_array(y), *rest, backward
+        return tree_map(to_array, y), *rest, backward
 
     def dropout(self, **arguments):
         y, keep, backward = self._differentiate("dropout", ["x"], {**arguments, "return_mask": True})
@@ -79,7 +90,7 @@ class TorchFrontEnd:
         return y, lambda dy: (*backward(dy), None)[:2]
 
     def attention(self, **arguments):
-        return self._differentiate("attention", ["q", "k", "v", "bias"], arguments)
+        return self._differentiate("attention", DIFFERENTIABLE, arguments)
 
 
 def saved_bytes(call):

@@ -41,12 +41,14 @@ def masks(draw, shape, axis):
     """Any mix of the options that hide elements of an array of `shape`."""
     options = {}
     if draw(st.booleans()):
-        dtype, fill = draw(st.sampled_from([("bool", "most"), ("bool", "few"), ("int16", "flags")]))
+        dtype, fill = draw(
+            st.sampled_from([("bool", "most"), ("bool", "few"), ("int16", "flags"), ("bit", "most")])
+        )
         options["where"] = Array(draw(broadcasting_to(shape)), dtype, draw(layouts), fill)
-    if draw(st.booleans()):
+    for name in draw(st.sampled_from([(), (), ("lengths",), ("starts",), ("lengths", "starts")])):
         others = (*shape[:axis], *shape[axis + 1 :])[: draw(st.integers(0, len(shape)))]
         dtype = draw(st.sampled_from(["int32", "int64"]))
-        options["lengths"] = lengths(draw(broadcasting_to(others)), shape[axis], dtype, draw(layouts))
+        options[name] = lengths(draw(broadcasting_to(others)), shape[axis], dtype, draw(layouts))
     if draw(st.booleans()):
         trailing = draw(broadcasting_to(shape[draw(st.integers(0, len(shape))) :]))
         fill = draw(st.sampled_from(["normal", "minus_inf"]))
@@ -89,5 +91,8 @@ def attention_cases(draw):
         dropout_p=draw(st.sampled_from([0.1, 0.0, 0.5])),
         seed=draw(seeds),
         shared_axes=draw(axis_sets(2)),
+        softcap=draw(st.sampled_from([None, None, 0.7, 20.0])),
+        return_lse=draw(st.booleans()),
+        **draw(st.sampled_from([{}, {"sinks": Array((heads,), fill="minus_inf")}])),
         **draw(masks((batch, heads, queries, keys), 3)),
     )

@@ -29,7 +29,7 @@ def check(front, arguments, dy_layout="contiguous"):
     cases.check_attention(out, arguments)
     dy = cases.lay_out(cases.output_gradient(out), dy_layout)
     gradients = backward(dy)
-    assert len(gradients) == 3 + ("bias" in arguments)
+    assert len(gradients) == 3 + ("bias" in arguments) + ("sinks" in arguments)
     cases.check_attention_backward(gradients, dy, arguments)
     return out, *gradients
 

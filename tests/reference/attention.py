@@ -36,6 +36,9 @@ def _forward(
     *,
     bias=None,
     scale=None,
+    softcap=None,
+    sinks=None,
+    return_lse=False,
     dropout_p=0.0,
     seed=None,
     shared_axes=(),
@@ -49,15 +52,26 @@ def _forward(
     scale = compute(max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
     bias = compute(0) if bias is None else bias.astype(compute)
     p = dropout_p if training else 0.0
-    shown = visible(shape, where, shard=shard, **masks) & (bias != -np.inf) & (p < 1)
+    shown = visible(shape, where, shard=shard, **masks) & (bias != -np.inf) & (p < 1 or return_lse)
     # What takes no part may hold NaN, which a weight of 0 would not cancel.
     sees, seen = shown.any(-1)[..., None], shown.any(-2)[..., None]
     q, k, v = np.where(sees, q, 0), np.where(seen, k, 0), np.where(seen, v, 0)
-    weights = normalize(q @ k.mT * scale + bias, shown, -1)
+    v = v if p < 1 else np.zeros_like(v)
+    scores = q @ k.mT * scale
+    tanh = 0 if softcap is None else np.tanh(scores / compute(softcap))
+    logits = np.where(shown, (scores if softcap is None else tanh * compute(softcap)) + bias, -np.inf)
+    sinks = compute(-np.inf) if sinks is None else sinks.astype(compute).reshape((-1, 1, 1)[-len(shape) :])
+    logits = np.concatenate([logits, np.broadcast_to(sinks, (*shape[:-1], 1))], -1)
+    weights, sink_weights = np.split(normalize(logits, True, -1), [shape[-1]], -1)
+    row_max = np.nan_to_num(logits.max(-1), neginf=0)
+    lse = row_max + np.log(np.exp(logits - row_max[..., None]).sum(-1))
     keep = keep_mask(shape, p, seed=seed, shared_axes=shared_axes, shard=shard)
     dropped = apply_mask(weights, keep, p)
     return SimpleNamespace(
-        q=q, k=k, v=v, scale=scale, p=p, keep=keep, weights=weights, dropped=dropped, out=dropped @ v
+        **{"q": q, "k": k, "v": v, "scale": scale, "p": p, "keep": keep, "slope": 1 - tanh * tanh},
+        **{"weights": weights, "sink_weights": sink_weights, "dropped": dropped},
+        out=dropped @ v,
+        lse=lse,
     )
 
 
@@ -67,18 +81,29 @@ def attention(q, k, v, where=None, **options):
 
 
 @np.errstate(all="ignore")
-def attention_backward(dy, q, k, v, where=None, *, compute=np.float64, **options):
-    """`(dq, dk, dv, dbias)`; the last is None without a bias."""
-    saved = _forward(q, k, v, where, compute=compute, **options)
+def attention_lse(q, k, v, where=None, **options):
+    return _forward(q, k, v, where, **options | {"return_lse": True}).lse
+
+
+def _dsinks(shares):
+    return np.moveaxis(shares[None], -3, 0).sum(tuple(range(1, shares.ndim + 1)))
+
+
+@np.errstate(all="ignore")
+def attention_backward(dy, q, k, v, where=None, *, dlse=None, compute=np.float64, **options):
+    """`(dq, dk, dv, dbias, dsinks)`; the last two are None without their inputs."""
+    saved = _forward(q, k, v, where, compute=compute, **options | {"return_lse": dlse is not None})
     dy = dy.astype(compute)
     dweights = apply_mask(dy @ saved.v.mT, saved.keep, saved.p)
-    dscores = saved.weights * (dweights - (dy * saved.out).sum(-1, keepdims=True))
-    bias = options.get("bias")
+    delta = (dy * saved.out).sum(-1, keepdims=True) - (0 if dlse is None else dlse.astype(compute)[..., None])
+    dlogits = saved.weights * (dweights - delta)
+    dscores, bias = dlogits * saved.slope, options.get("bias")
     return (
         sum_to_shape(dscores @ saved.k * saved.scale, q.shape),
         _sum_heads(dscores.mT @ saved.q * saved.scale, k),
         _sum_heads(saved.dropped.mT @ dy, v),
-        None if bias is None else sum_to_shape(dscores, bias.shape),
+        None if bias is None else sum_to_shape(dlogits, bias.shape),
+        None if options.get("sinks") is None else _dsinks(-saved.sink_weights * delta),
     )
 
 
@@ -88,8 +113,8 @@ def _dot_error(left, right):
 
 
 @np.errstate(all="ignore")
-def attention_conditioning(dy, q, k, v, where=None, **options):
-    """How far rounding can be expected to move `(out, dq, dk, dv, dbias)`, in units of the type's epsilon.
+def attention_conditioning(dy, q, k, v, where=None, dlse=None, **options):
+    """How far rounding can be expected to move `(out, dq, dk, dv, dbias, dsinks)`, in epsilons.
 
     The dot products along the last axis err independently, so their errors' squares are carried through the
     formulas above. Without `dy`, only `out` is given.
@@ -109,7 +134,7 @@ def attention_conditioning(dy, q, k, v, where=None, **options):
         dy = dy.astype(float)
         dweights = apply_mask(dy @ saved.v.mT, saved.keep, saved.p)
         dweights_error = apply_mask(_dot_error(dy, saved.v), saved.keep, saved.p)
-        delta = (dy * saved.out).sum(-1, keepdims=True)
+        delta = (dy * saved.out).sum(-1, keepdims=True) - (0 if dlse is None else dlse[..., None])
         delta_variance = (weights * dweights_error).sum(-1, keepdims=True) ** 2
         delta_variance += ((weights * dweights) ** 2 * relative_variance).sum(-1, keepdims=True)
         dscores_variance = weights**2 * (
@@ -120,6 +145,6 @@ def attention_conditioning(dy, q, k, v, where=None, **options):
             _sum_heads(dscores_variance.mT @ (saved.q * saved.scale) ** 2, k),
             _sum_heads(dropped_variance.mT @ dy**2, v),
         ]
-        if bias is not None:
-            variances.append(sum_to_shape(dscores_variance, bias.shape))
+        variances.append(0.0 if bias is None else sum_to_shape(dscores_variance, bias.shape))
+        variances.append(_dsinks(saved.sink_weights**2 * (delta_variance + delta**2 * (1 + mean_variance))))
     return [np.sqrt(np.nan_to_num(variance, posinf=0)) for variance in variances]

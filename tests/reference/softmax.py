@@ -5,22 +5,30 @@ import numpy as np
 from tests.reference.dtypes import HAS_LONG_DOUBLE, compute_type
 
 
-def visible(shape, where=None, *, axis=-1, lengths=None, causal=False, window=None, shard=None):
+def unpacked(where):
+    """An array, or the bools of a `BitMask`."""
+    if not hasattr(where, "bits"):
+        return np.asarray(where)
+    return np.unpackbits(where.bits, count=int(np.prod(where.shape)), bitorder="little").reshape(where.shape)
+
+
+def visible(shape, where=None, *, axis=-1, lengths=None, starts=None, causal=False, window=None, shard=None):
     """What the options leave visible. Under `shard`, `causal` and `window` count in the whole."""
     axis %= len(shape)
     shown = np.ones(shape, bool)
     if where is not None:
-        shown &= np.asarray(where) != 0
+        shown &= unpacked(where) != 0
     j = np.arange(shape[axis])
-    if lengths is not None:
-        lengths = np.asarray(lengths)
-        rows = np.moveaxis(shown, axis, -1)
-        rows &= j < lengths.reshape(lengths.shape + (1,) * (len(shape) - lengths.ndim))
+    for bounds, shows in ((lengths, np.less), (starts, np.greater_equal)):
+        if bounds is not None:
+            bounds, rows = np.asarray(bounds), np.moveaxis(shown, axis, -1)
+            rows &= shows(j, bounds.reshape(bounds.shape + (1,) * (len(shape) - bounds.ndim)))
     if causal or window is not None:
-        queries, first_query = (shape[-2], 0) if shard is None else (shard.shape[-2], int(shard.start[-2]))
-        diagonal = first_query + np.arange(shape[-2])[:, None]
+        (*_, queries, keys), start = (shape, (0, 0)) if shard is None else (shard.shape, shard.start)
+        j = j + int(start[-1])
+        diagonal = int(start[-2]) + np.arange(shape[-2])[:, None]
         if causal == "lower_right":
-            diagonal = diagonal + shape[-1] - queries
+            diagonal = diagonal + keys - queries
         left, right = window or (None, None)
         if causal:
             shown &= j <= diagonal

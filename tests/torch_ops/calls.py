@@ -95,6 +95,19 @@ def _headless(q, k, v, *, seed, training):
     return kt.attention(q, k, v, lengths=lengths, dropout_p=0.3, training=training, seed=seed)
 
 
+def _capped(q, k, v, sinks, *, seed, training):
+    where = kt.BitMask.from_bool(_every_other(k.shape[-2]))
+    options = {"starts": torch.arange(q.shape[-2])[None], "softcap": 1.5, "sinks": sinks, "return_lse": True}
+    out, lse = kt.attention(q, k, v, where, dropout_p=0.3, training=training, seed=seed, **options)
+    return out + lse[..., None]
+
+
+def _packed_softmax(x, *, seed, training):
+    return kt.masked_softmax(
+        x, kt.BitMask.from_bool(_every_other(x.shape[-1])), starts=torch.arange(x.shape[0])
+    )
+
+
 def _sdpa(q, k, v, *, seed, training):
     p = 0.3 if training else 0.0
     return kt.scaled_dot_product_attention(q.transpose(1, 2), k, v, dropout_p=p, is_causal=True, seed=seed)
@@ -116,6 +129,8 @@ CALLS = [
     Call("masked_log_softmax", _log_softmax, lambda n: [(n, n + 2), (n, 1)], drops=False),
     Call("attention", _attention, lambda n: [(1, 4, n, 2), (2, 2, n + 1, 2), (1, 2, n + 1, 3), (n, n + 1)]),
     Call("headless", _headless, lambda n: [(n + 2, 2), (n + 2, 2), (n + 2, 2)]),
+    Call("capped", _capped, lambda n: [(2, n, 2), (1, n + 1, 2), (1, n + 1, 2), (2,)]),
+    Call("packed_softmax", _packed_softmax, lambda n: [(n, n + 3)], drops=False),
     Call("sdpa", _sdpa, lambda n: [(2, n, 2, 2), (2, 1, n, 2), (n, 2)]),
 ]
 

@@ -16,10 +16,6 @@ class LinearOptions(NamedTuple):
     def p(self) -> float:
         return self.dropout.p
 
-    @property
-    def with_bits(self) -> bool:
-        return self.dropout.with_bits
-
 
 def check_linear(x: ArrayInfo, weight: ArrayInfo, bias: ArrayInfo | None) -> None:
     check_float("input", x.dtype)

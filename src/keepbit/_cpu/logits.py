@@ -43,12 +43,14 @@ class Limits(Protocol):
     def band_low(self) -> int: ...
     @property
     def band_high(self) -> int: ...
-    @property
-    def lengths(self) -> int: ...
 
 
 @routine
-def _read_length(place: int, type_code: int) -> int:
+def read_bound(array: int, offset: int, type_code: int, default: int) -> int:
+    """A row's entry in `lengths` or `starts`, or the default if there is no such array."""
+    place = array + offset
+    if array == 0:
+        return default
     if type_code == _INT32:
         return pointer(I32, place)[0]
     if type_code == _UINT32:
@@ -61,20 +63,19 @@ def _read_length(place: int, type_code: int) -> int:
         return pointer(I8, place)[0]
     if type_code == _UINT8:
         return pointer(U8, place)[0]
-    length = pointer(I64, place)[0]
-    return 2**63 - 1 if type_code == _UINT64 and length < 0 else length
+    bound = pointer(I64, place)[0]
+    return 2**63 - 1 if type_code == _UINT64 and bound < 0 else bound
 
 
 @routine
-def visible_range(
-    call: Limits, query: int, length_offset: int, length_type: int, keys: int
-) -> tuple[int, int]:
-    """The start and end that `causal`, `window` and `lengths` leave of a row."""
-    end = keys if call.band_high >= keys - query else query + call.band_high + 1  # so that no sum overflows
-    if call.lengths != 0:
-        end = minimum(end, _read_length(call.lengths + length_offset, length_type))
-    end = maximum(end, 0)
-    return clamp(query + call.band_low, 0, end), end
+def visible_range(call: Limits, query: int, start: int, length: int, keys: int) -> tuple[int, int]:
+    """The start and end that `causal`, `window`, `starts` and `lengths` leave of a row."""
+    # The band's sides may be as large as an integer is, so they are compared before they are added to.
+    end = keys if call.band_high >= keys - query else query + call.band_high + 1
+    end = maximum(minimum(end, length), 0)
+    if call.band_low > -query:
+        start = maximum(start, query + call.band_low)
+    return clamp(start, 0, end), end
 
 
 @traced

@@ -1,14 +1,31 @@
 """Copying between an array of any strides and type, and contiguous scratch."""
 
+from keepbit._contract.masks import BIT
 from keepbit._cpu.simd.bridge import routine, traced
-from keepbit._cpu.simd.lanes import item_size, lanes, minimum
-from keepbit._cpu.simd.loops import count_up, vector_steps
-from keepbit._cpu.simd.memory import load_stored, pointer, shifted, store
+from keepbit._cpu.simd.lanes import from_bits, item_size, lanes, minimum, select, splat
+from keepbit._cpu.simd.loops import count_up, either, vector_steps
+from keepbit._cpu.simd.memory import load, load_stored, pointer, shifted, store
 from keepbit._cpu.simd.shuffles import transpose
-from keepbit._cpu.simd.values import BF16, F16, F32, F64, FLAG, U16, U32, U64, Index, Pointer, Value, spread
+from keepbit._cpu.simd.values import (
+    BF16,
+    F16,
+    F32,
+    F64,
+    FLAG,
+    I64,
+    U8,
+    U16,
+    U32,
+    U64,
+    Index,
+    Pointer,
+    Value,
+    spread,
+)
 from keepbit._strides.axes import TYPE_CODES
 
 _FLOAT16, _BFLOAT16, _FLOAT32 = (TYPE_CODES[dtype] for dtype in ("float16", "bfloat16", "float32"))
+_BIT = TYPE_CODES[BIT]
 
 
 @traced
@@ -53,6 +70,18 @@ def copy_run(
 
 
 @routine
+def add_run(sums: Pointer, terms: Pointer, start: int, end: int) -> None:
+    """The last terms go one by one, since what follows them may be another chunk's."""
+    at = start
+    while at + lanes(terms) <= end:
+        store(sums + at, load(sums + at) + load(terms + at))
+        at += lanes(terms)
+    while at < end:
+        sums[at] += terms[at]
+        at += 1
+
+
+@routine
 def gather_floats(destination: Pointer, source: int, type_code: int, stride: int, count: int) -> None:
     """Fill contiguous `destination` from floats whose type is known only now."""
     size = item_size(destination)
@@ -66,11 +95,36 @@ def gather_floats(destination: Pointer, source: int, type_code: int, stride: int
         copy_run(destination, size, pointer(F64, source), stride, count)
 
 
+@traced
+def flags_origin(array: int, type_code: int) -> int:
+    """What `gather_flags` counts from: the array's address, which for a `BitMask` is in bits."""
+    return select(type_code == _BIT, array * 8, array)
+
+
+@traced
+def _unpack_bits(destination: Pointer, source: Index, stride: Index, count: Index) -> None:
+    for fills_vectors in either((stride == 1) & (count >= 16)):
+        if fills_vectors:
+            for first in count_up(0, count, 16):
+                at = minimum(first, count - 16)
+                start = source + at
+                # Only the two or three bytes that hold these bits may be read.
+                low, high = pointer(U16, start >> 3)[0].to(I64), pointer(U8, (start + 15) >> 3)[0].to(I64)
+                bits = (low | high << 16) >> (start & 7)
+                store(destination + at, from_bits(bits, splat(0.0, F32, 16 // lanes(F32))))
+        else:
+            for at in count_up(0, count):
+                place = source + at * stride
+                store(destination + at, ((pointer(U8, place >> 3)[0].to(I64) >> (place & 7)) & 1) != 0)
+
+
 @routine
 def gather_flags(destination: Pointer, source: int, type_code: int, stride: int, count: int) -> None:
-    """Fill contiguous `destination` with bytes that are 0 where the bools or integers are."""
+    """Fill contiguous `destination` with bytes that are 0 where the bits, bools or integers are."""
     size = type_code >> 4
-    if size == 1:
+    if type_code == _BIT:
+        _unpack_bits(destination, source, stride, count)
+    elif size == 1:
         copy_run(destination, 1, pointer(FLAG, source), stride, count)
     elif size == 2:
         copy_run(destination, 1, pointer(U16, source), stride, count)

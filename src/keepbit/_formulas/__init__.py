@@ -1,7 +1,7 @@
 """Each operator once in plain, differentiable operators, for what no kernel serves.
 
 That is second derivatives, forward mode, ONNX export, and JAX off the CPU. Arguments are already
-checked, and `lengths` is in its aligned shape. A hidden or dropped value is selected away before any
+checked, and masks are in their aligned shape. A hidden or dropped value is selected away before any
 nonlinear step and never multiplied by 0, so a NaN in it reaches neither a result nor a derivative.
 """
 

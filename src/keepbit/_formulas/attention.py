@@ -1,10 +1,12 @@
 """Attention with a bool keep mask. It holds all the scores."""
 
+from typing import NamedTuple
+
 from keepbit._contract.attention import AttentionOptions
 from keepbit._contract.softmax import SoftmaxOptions
 from keepbit._formulas.dropout import apply_mask
 from keepbit._formulas.namespace import Array, Namespace
-from keepbit._formulas.softmax import normalize, softmax_backward, times
+from keepbit._formulas.softmax import form_logits, log_sum_exp, normalize, softmax_backward, times
 from keepbit._formulas.visibility import restrict
 
 
@@ -17,19 +19,12 @@ def _for_each_head(xp: Namespace, grouped: Array, scores: Array) -> Array:
     return repeated.reshape((*batch, heads, keys, width))
 
 
-def visible_scores(
-    xp: Namespace,
-    q: Array,
-    where: Array | None,
-    lengths: Array | None,
-    bias: Array | None,
-    options: AttentionOptions,
-) -> Array:
+def visible_scores(xp: Namespace, options: AttentionOptions, q: Array, **masks: Array | None) -> Array:
     """A bool array of the scores' shape. `bias` is in the compute type."""
-    # At p=1 everything is hidden, so that even NaN inputs give zero gradients.
-    unrestricted = xp.full_like(xp.positions(options.scores[-1], q), int(options.p < 1.0), dtype=xp.bool)
-    visible = xp.broadcast_to(unrestricted, options.scores)
-    return restrict(xp, visible, where, lengths, bias, q.ndim - 1, options.band, options.query_start)
+    # At p=1 everything is hidden, so that even NaN inputs give zero gradients. But `lse` precedes dropout.
+    counts = options.p < 1.0 or options.with_lse
+    unrestricted = xp.full_like(xp.positions(options.scores[-1], q), int(counts), dtype=xp.bool)
+    return restrict(xp, xp.broadcast_to(unrestricted, options.scores), q.ndim - 1, options, **masks)
 
 
 def seeing(xp: Namespace, rows: Array, visible: Array) -> Array:
@@ -43,29 +38,57 @@ def seen(xp: Namespace, grouped: Array, visible: Array) -> Array:
     return xp.where(xp.any(visible, axis=-2)[..., None], wide, 0.0)
 
 
-def _weights_and_visible(
+class _Softmax(NamedTuple):
+    """With `sinks`, the logits and the weights have one more column than the scores."""
+
+    visible: Array
+    for_values: Array  # `visible`, but at p=1 nothing
+    tanh: Array | None  # under `softcap`
+    logits: Array
+    weights: Array
+
+
+def _softmax(
     xp: Namespace,
     options: AttentionOptions,
     q: Array,
     k: Array,
-    where: Array | None = None,
-    lengths: Array | None = None,
     bias: Array | None = None,
-) -> tuple[Array, Array]:
-    bias = None if bias is None else xp.cast(bias, xp.compute_type(q))
-    visible = visible_scores(xp, q, where, lengths, bias, options)
+    sinks: Array | None = None,
+    **masks: Array,
+) -> _Softmax:
+    compute = xp.compute_type(q)
+    bias = None if bias is None else xp.cast(bias, compute)
+    visible = visible_scores(xp, options, q, bias=bias, **masks)
     scores = xp.matmul(seeing(xp, q, visible), xp.swapaxes(seen(xp, k, visible), -1, -2))
-    softmax = SoftmaxOptions(q.ndim - 1, options.scale, 1.0)
-    return normalize(xp, scores, visible, bias, softmax), visible
+    if options.softcap is None:
+        tanh, logits = None, form_logits(xp, scores, visible, bias, options.scale)
+    else:
+        tanh = xp.tanh(times(xp, xp.where(visible, scores, 0.0), options.scale / options.softcap))
+        logits = form_logits(xp, tanh, visible, bias, options.softcap)
+    if sinks is not None:
+        column = xp.broadcast_to(xp.cast(sinks, compute), (*options.scores[:-1], 1))
+        logits = xp.concatenate([logits, column], axis=-1)
+    weights = normalize(xp, logits, SoftmaxOptions(q.ndim - 1, 1.0, 1.0))
+    return _Softmax(visible, visible if options.p < 1.0 else visible & False, tanh, logits, weights)
+
+
+def _of_keys(array: Array, masks: dict[str, Array]) -> Array:
+    return array[..., :-1] if "sinks" in masks else array
 
 
 def attention(
     xp: Namespace, options: AttentionOptions, keep: Array | None, q: Array, k: Array, v: Array, **masks: Array
-) -> Array:
-    """`keep` broadcasts to the scores. It is None if nothing is dropped, and may be None at `p=1`."""
-    weights, visible = _weights_and_visible(xp, options, q, k, **masks)
-    out = xp.matmul(apply_mask(xp, weights, keep, options.p), seen(xp, v, visible))
-    return xp.cast(seeing(xp, out, visible), q.dtype)
+) -> dict[str, Array]:
+    """`out`, and `lse` if it is wanted.
+
+    `keep` broadcasts to the scores. It is None if nothing is dropped, and may be None at `p=1`.
+    """
+    softmax = _softmax(xp, options, q, k, **masks)
+    dropped = apply_mask(xp, _of_keys(softmax.weights, masks), keep, options.p)
+    out = xp.matmul(dropped, seen(xp, v, softmax.for_values))
+    results = {"out": xp.cast(seeing(xp, out, softmax.for_values), q.dtype)}
+    return results | {"lse": log_sum_exp(xp, softmax.logits)} if options.with_lse else results
 
 
 def _summed_to(xp: Namespace, gradient: Array, like: Array) -> Array:
@@ -94,19 +117,29 @@ def attention_backward(
     q: Array,
     k: Array,
     v: Array,
+    dlse: Array | None = None,
     **masks: Array,
 ) -> dict[str, Array]:
     """The gradients by name, for where autograd cannot be started. `bias` has the rank of the scores."""
-    weights, visible = _weights_and_visible(xp, options, q, k, **masks)
-    queries, dy = seeing(xp, q, visible), seeing(xp, dy, visible)
-    dweights = apply_mask(xp, xp.matmul(dy, xp.swapaxes(seen(xp, v, visible), -1, -2)), keep, options.p)
-    dlogits = softmax_backward(xp, SoftmaxOptions(q.ndim - 1, 1.0, 1.0), dweights, weights)
-    dq = times(xp, seeing(xp, xp.matmul(dlogits, seen(xp, k, visible)), visible), options.scale)
-    dk = times(xp, xp.matmul(xp.swapaxes(dlogits, -1, -2), queries), options.scale)
-    dv = xp.matmul(xp.swapaxes(apply_mask(xp, weights, keep, options.p), -1, -2), dy)
+    options = options._replace(with_lse=dlse is not None)
+    visible, for_values, tanh, _, weights = _softmax(xp, options, q, k, **masks)
+    queries, dy = seeing(xp, q, visible), seeing(xp, dy, for_values)
+    dweights = apply_mask(xp, xp.matmul(dy, xp.swapaxes(seen(xp, v, for_values), -1, -2)), keep, options.p)
+    if "sinks" in masks:
+        dweights = xp.concatenate([dweights, xp.zeros_like(weights[..., -1:])], axis=-1)
+    dall = softmax_backward(xp, SoftmaxOptions(q.ndim - 1, 1.0, 1.0), dweights, weights)
+    if dlse is not None:
+        dall = dall + weights * xp.where(weights != 0.0, dlse[..., None], 0.0)
+    dlogits = _of_keys(dall, masks)
+    dscores = dlogits if tanh is None else dlogits * (1.0 - tanh * tanh)
+    dq = times(xp, seeing(xp, xp.matmul(dscores, seen(xp, k, visible)), visible), options.scale)
+    dk = times(xp, xp.matmul(xp.swapaxes(dscores, -1, -2), queries), options.scale)
+    dv = xp.matmul(xp.swapaxes(apply_mask(xp, _of_keys(weights, masks), keep, options.p), -1, -2), dy)
     gradients = {
         "dq": _summed_to(xp, dq, q),
         "dk": _for_each_group(xp, dk, k, visible),
         "dv": _for_each_group(xp, dv, v, visible),
     }
-    return gradients | {"dbias": _summed_to(xp, dlogits, masks["bias"])} if options.with_dbias else gradients
+    if options.with_dbias:
+        gradients["dbias"] = _summed_to(xp, dlogits, masks["bias"])
+    return gradients | {"dsinks": dall[..., -1:]} if options.with_dsinks else gradients

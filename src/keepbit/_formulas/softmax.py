@@ -31,33 +31,41 @@ def form_logits(xp: Namespace, x: Array, visible: Array, bias: Array | None, sca
     return logits if bias is None else xp.where(visible, logits + bias, -math.inf)
 
 
-def normalize(xp: Namespace, x: Array, visible: Array, bias: Array | None, options: SoftmaxOptions) -> Array:
-    """Softmax of the visible logits. All is in the compute type, and `visible` has every option in it."""
-    axis, log = options.axis, options.log
-    if x.shape[axis] == 0:
-        return x if bias is None else x + bias
-    logits = form_logits(xp, x, visible, bias, options.scale)
+def _exponentiate(xp: Namespace, logits: Array, options: SoftmaxOptions) -> tuple[Array, Array, Array, Array]:
+    """Each row's maximum, the logits less that, their exponentials, and each row's sum (1 if empty)."""
     visible = logits != -math.inf
-    peak = xp.amax(xp.detach(logits), axis=axis, keepdims=True)
-    shifted = times(xp, xp.where(visible, logits - peak, 0.0), 1.0 / options.temperature)
+    row_max = xp.amax(xp.detach(logits), axis=options.axis, keepdims=True)
+    shifted = times(xp, xp.where(visible, logits - row_max, 0.0), 1.0 / options.temperature)
     weights = xp.where(visible, xp.exp(shifted), 0.0)
-    total = xp.sum(weights, axis=axis, keepdims=True)
-    total = xp.where(total == 0.0, 1.0, total)
-    return xp.where(visible, shifted - xp.log(total) if log else weights / total, _hidden_result(log))
+    row_sum = xp.sum(weights, axis=options.axis, keepdims=True)
+    return row_max, shifted, weights, xp.where(row_sum == 0.0, 1.0, row_sum)
+
+
+def normalize(xp: Namespace, logits: Array, options: SoftmaxOptions) -> Array:
+    """Softmax of logits in the compute type, of which the hidden ones are -inf."""
+    if logits.shape[options.axis] == 0:
+        return logits
+    _, shifted, weights, row_sum = _exponentiate(xp, logits, options)
+    results = shifted - xp.log(row_sum) if options.log else weights / row_sum
+    return xp.where(logits != -math.inf, results, _hidden_result(options.log))
+
+
+def log_sum_exp(xp: Namespace, logits: Array) -> Array:
+    """Along the last axis. An empty row gives -inf, and no gradient."""
+    if logits.shape[-1] == 0:
+        return xp.sum(logits, axis=-1) - math.inf
+    row_max, _, _, row_sum = _exponentiate(xp, logits, SoftmaxOptions(logits.ndim - 1, 1.0, 1.0))
+    return (row_max + xp.log(row_sum))[..., 0]
 
 
 def softmax(
-    xp: Namespace,
-    options: SoftmaxOptions,
-    x: Array,
-    where: Array | None = None,
-    lengths: Array | None = None,
-    bias: Array | None = None,
+    xp: Namespace, options: SoftmaxOptions, x: Array, bias: Array | None = None, **masks: Array
 ) -> Array:
     compute, log = xp.compute_type(x), options.log
     bias = None if bias is None else xp.cast(bias, compute)
-    visible = restrict(xp, xp.ones_like(x, dtype=xp.bool), where, lengths, bias, options.axis, options.band)
-    y = xp.cast(normalize(xp, xp.cast(x, compute), visible, bias, options), x.dtype)
+    visible = restrict(xp, xp.ones_like(x, dtype=xp.bool), options.axis, options, bias=bias, **masks)
+    logits = form_logits(xp, xp.cast(x, compute), visible, bias, options.scale)
+    y = xp.cast(normalize(xp, logits, options), x.dtype)
     # No value changes here. It makes backward ignore `dy` where a visible result has underflowed.
     return xp.where(y == _hidden_result(log), _hidden_result(log), y)
 

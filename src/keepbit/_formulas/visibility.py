@@ -1,18 +1,19 @@
-"""`where`, `lengths`, `causal`, `window` and a -inf in `bias`, as one bool array."""
+"""`where`, `lengths`, `starts`, `causal`, `window` and a -inf in `bias`, as one bool array."""
 
 import math
 from typing import Any
 
 from keepbit._contract.arrays import type_name
-from keepbit._contract.softmax import Band
+from keepbit._contract.bitmask import rebuild_bitmask
+from keepbit._contract.masks import Band
 from keepbit._formulas.namespace import Array, Namespace
 
 
-def _within_lengths(xp: Namespace, x: Array, lengths: Array, axis: int) -> Array:
+def _before(xp: Namespace, x: Array, bounds: Array, axis: int) -> Array:
     j = xp.positions(x.shape[axis], x).reshape((x.shape[axis], *(1,) * (x.ndim - 1 - axis)))
-    signed = xp.cast(lengths, j.dtype)
-    if type_name(lengths).startswith("uint"):
-        return (j < signed) | (signed < 0)  # the largest lengths wrap round
+    signed = xp.cast(bounds, j.dtype)
+    if type_name(bounds).startswith("uint"):
+        return (j < signed) | (signed < 0)  # the largest bounds wrap round
     return j < signed
 
 
@@ -37,18 +38,26 @@ def _within_band(xp: Namespace, x: Array, band: Band, query_start: Any) -> Array
 def restrict(
     xp: Namespace,
     visible: Array,
-    where: Array | None,
-    lengths: Array | None,
-    bias: Array | None,
     axis: int,
-    band: Band,
-    query_start: Any = 0,
+    options: Any,
+    where: Array | None = None,
+    lengths: Array | None = None,
+    starts: Array | None = None,
+    bias: Array | None = None,
 ) -> Array:
-    """Hide more of `visible`, which has the data's whole shape. `bias` is in the compute type."""
+    """Hide more of `visible`, which has the data's whole shape. `bias` is in the compute type.
+
+    `options` are softmax's or attention's.
+    """
+    band, query_start = options.band, getattr(options, "query_start", 0)
+    if options.where_shape is not None:
+        where = rebuild_bitmask(where, options.where_shape).to_bool()
     if where is not None:
         visible = visible & xp.cast(where, xp.bool)
     if lengths is not None:
-        visible = visible & _within_lengths(xp, visible, lengths, axis)
+        visible = visible & _before(xp, visible, lengths, axis)
+    if starts is not None:
+        visible = visible & ~_before(xp, visible, starts, axis)
     if band.low is not None or band.high is not None:
         visible = visible & _within_band(xp, visible, band, query_start)
     if bias is not None:

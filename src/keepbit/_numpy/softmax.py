@@ -5,42 +5,29 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from keepbit._contract.arrays import check_accumulate
+from keepbit._contract.bitmask import BitMask
+from keepbit._contract.masks import Causal, Window, mask_infos, mask_operands
 from keepbit._contract.scalars import check_flag
-from keepbit._contract.softmax import (
-    SOFTMAX,
-    SOFTMAX_BACKWARD,
-    Causal,
-    Window,
-    aligned_lengths,
-    check_softmax,
-    check_softmax_backward,
-    fitted_lengths,
-)
-from keepbit._numpy.arrays import Array, as_input, as_optional_input, check_out, info, optional_info
+from keepbit._contract.softmax import SOFTMAX, SOFTMAX_BACKWARD, check_softmax, check_softmax_backward
+from keepbit._numpy.arrays import Array, as_input, check_out, info
 from keepbit._numpy.launch import launch
+from keepbit._numpy.masks import given_masks
 
 
-def as_lengths(lengths: Any) -> Array | None:
-    return as_optional_input("lengths", fitted_lengths(lengths))
-
-
-def _forward(x: Any, where: Any, lengths: Any, bias: Any, out: Any, *settings: Any) -> Array:
-    x, where, bias = as_input("x", x), as_optional_input("where", where), as_optional_input("bias", bias)
-    lengths = as_lengths(lengths)
-    options = check_softmax(
-        info(x), optional_info(where), optional_info(lengths), optional_info(bias), *settings
-    )
+def _forward(x: Any, masks: dict[str, Any], out: Any, *settings: Any) -> Array:
+    x = as_input("x", x)
+    options = check_softmax(info(x), mask_infos(masks, info), *settings)
     check_out(out, info(x))
-    lengths = aligned_lengths(lengths, x.ndim, options.axis)
-    return launch(SOFTMAX, options, out, x=x, where=where, lengths=lengths, bias=bias)["out"]
+    return launch(SOFTMAX, options, out, x=x, **mask_operands(masks, x.ndim, options.axis))["out"]
 
 
 def masked_softmax(
     x: ArrayLike,
-    where: ArrayLike | None = None,
+    where: ArrayLike | BitMask | None = None,
     *,
     axis: int = -1,
     lengths: ArrayLike | None = None,
+    starts: ArrayLike | None = None,
     causal: Causal = False,
     window: Window | None = None,
     bias: ArrayLike | None = None,
@@ -58,6 +45,7 @@ def masked_softmax(
         axis: The axis that sums to 1.
         lengths: Integers; position `j` is hidden if `j >= length`. Its axes are `x`'s other axes, from
             the left.
+        starts: Hides position `j` if `j < start`. It is shaped like `lengths`.
         causal: Hide the keys after each query, for the last two axes. Where they differ in size, say
             where the diagonal lies: "upper_left" or "lower_right".
         window: `(left, right)`, how far from the diagonal a query sees. None sets no limit on a side.
@@ -66,15 +54,17 @@ def masked_softmax(
         temperature: Finite and above 0.
         out: Where to write the result. It may be `x`.
     """
-    return _forward(x, where, lengths, bias, out, axis, causal, window, scale, temperature, False)
+    masks = given_masks(where=where, lengths=lengths, starts=starts, bias=bias)
+    return _forward(x, masks, out, axis, causal, window, scale, temperature, False)
 
 
 def masked_log_softmax(
     x: ArrayLike,
-    where: ArrayLike | None = None,
+    where: ArrayLike | BitMask | None = None,
     *,
     axis: int = -1,
     lengths: ArrayLike | None = None,
+    starts: ArrayLike | None = None,
     causal: Causal = False,
     window: Window | None = None,
     bias: ArrayLike | None = None,
@@ -83,7 +73,8 @@ def masked_log_softmax(
     out: Array | None = None,
 ) -> Array:
     """The logarithm of `masked_softmax`, with the same arguments. A hidden element gives -inf."""
-    return _forward(x, where, lengths, bias, out, axis, causal, window, scale, temperature, True)
+    masks = given_masks(where=where, lengths=lengths, starts=starts, bias=bias)
+    return _forward(x, masks, out, axis, causal, window, scale, temperature, True)
 
 
 def _backward(dy: Any, y: Any, out: Any, accumulate: Any, *settings: Any) -> Array:

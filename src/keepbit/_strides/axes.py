@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from keepbit._contract.arrays import Shape
+from keepbit._contract.masks import BIT
 
 ITEM_SIZES = {
     "bool": 1,
@@ -20,6 +21,7 @@ ITEM_SIZES = {
     "bfloat16": 2,
     "float32": 4,
     "float64": 8,
+    BIT: 0,
 }
 # A kernel learns the type of a secondary operand at run time, as one of these numbers. Shifted right by
 # 4, each is the size of an item.
@@ -27,7 +29,7 @@ TYPE_CODES = {dtype: size << 4 | number for number, (dtype, size) in enumerate(I
 
 
 class Strided(NamedTuple):
-    """An array without its address. Strides are in bytes."""
+    """An array without its address. Strides are in bytes, or for a `BitMask` in bits."""
 
     dtype: str
     shape: Shape
@@ -56,6 +58,11 @@ def row_major_strides(shape: Sequence[int], item_size: int = 1) -> tuple[int, ..
 
 def contiguous(dtype: str, shape: Shape) -> Strided:
     return Strided(dtype, shape, row_major_strides(shape, ITEM_SIZES[dtype]))
+
+
+def where_layout(where: Strided | None, where_shape: Shape | None) -> Strided | None:
+    """`where` as it is, or the `BitMask` of `where_shape` whose bytes it holds."""
+    return where if where_shape is None else Strided(BIT, where_shape, row_major_strides(where_shape))
 
 
 def is_contiguous(array: Strided) -> bool:

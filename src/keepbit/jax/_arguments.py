@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from keepbit._contract.arrays import ArrayInfo, is_masked_array
-from keepbit._contract.softmax import aligned_lengths_shape
+from keepbit._contract.masks import aligned_bounds_shape
 
 Given = jax.Array | np.ndarray
 
@@ -84,7 +84,7 @@ def visibility_operands(
     if where is not None:
         operands["where"] = with_rank(unexpanded(where).astype(bool), rank)
     if lengths is not None:
-        aligned = aligned_lengths_shape(lengths.shape, rank, axis)
+        aligned = aligned_bounds_shape(lengths.shape, rank, axis)
         operands["lengths"] = clamped_lengths(unexpanded(lengths.reshape(aligned)), shape[axis])
     if bias is not None:
         operands["bias"] = broadcastable(bias, rank)

@@ -7,14 +7,13 @@ from jax.typing import ArrayLike
 
 from keepbit._contract.arrays import Axes
 from keepbit._contract.attention import AttentionOptions, check_attention
+from keepbit._contract.masks import Band, Causal, Window, fitted_bounds
 from keepbit._contract.shard import Shard
-from keepbit._contract.softmax import Band, Causal, Window, fitted_lengths
 from keepbit.jax._arguments import (
     Given,
     given,
     info,
     optional,
-    optional_info,
     static,
     visibility_operands,
     with_rank,
@@ -76,14 +75,16 @@ def attention(
     speak of the scores, `(..., H, Q, K)`. A query that sees nothing gives zeros.
     """
     q, k, v = given("q", q), given("k", k), given("v", v)
-    masks = optional("where", where), optional("lengths", fitted_lengths(lengths)), optional("bias", bias)
+    masks = optional("where", where), optional("lengths", fitted_bounds(lengths)), optional("bias", bias)
     options = check_attention(
         info(q),
         info(k),
         info(v),
-        optional_info(masks[0]),
-        optional_info(masks[1]),
-        optional_info(masks[2]),
+        {
+            name: info(mask)
+            for name, mask in zip(("where", "lengths", "bias"), masks, strict=True)
+            if mask is not None
+        },
         static("causal", causal),
         static("window", window),
         static("scale", scale),

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from keepbit import _formulas
 from keepbit._contract.attention import ATTENTION, ATTENTION_BACKWARD, AttentionOptions
 from keepbit._contract.kernel import Kernel
-from keepbit._contract.softmax import Band
+from keepbit._contract.masks import Band
 from keepbit.jax._alignment import common_shape, common_splits
 from keepbit.jax._launch import launch
 from keepbit.jax._mask import Mask, from_words
@@ -44,7 +44,7 @@ class _Attention(Task):
         inputs = {
             name: operands[name] for name in ATTENTION.operands if name in operands.keys() - PER_EXAMPLE
         }
-        return _formulas.attention(XP, options, self.mask.keep(options.scores, operands), **inputs)
+        return _formulas.attention(XP, options, self.mask.keep(options.scores, operands), **inputs)["out"]
 
     def launch(self, kernel: Kernel, operands: Operands, with_dbias: bool = False) -> Operands:
         options = self.options(operands)._replace(with_dbias=with_dbias)

@@ -13,8 +13,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from keepbit._contract.arrays import INTEGERS, Shape, broadcasts_to, check_float
 from keepbit._contract.attention import AttentionOptions, check_attention
+from keepbit._contract.masks import Band
 from keepbit._contract.scalars import as_tuple, check_flag, check_integer, check_positive, check_probability
-from keepbit._contract.softmax import Band
 from keepbit.jax._arguments import (
     Given,
     clamped_lengths,
@@ -76,9 +76,7 @@ def _check_inputs(
             info(q),
             info(k),
             info(v),
-            where=None,
-            lengths=None,
-            bias=None,
+            masks={},
             causal=False,
             window=None,
             scale=scale,

@@ -73,9 +73,7 @@ class HeldScores:
         plain = functools.partial(jnp.einsum, precision="highest", preferred_element_type=compute)
         self._masks, self._options, self._einsums = masks, options, einsums or Einsums(plain, plain)
         self._bias = masks["bias"].astype(compute) if "bias" in masks else None
-        self._visible = visible_scores(
-            XP, q, masks.get("where"), masks.get("lengths"), self._bias, options._replace(p=0.0)
-        )
+        self._visible = visible_scores(XP, options._replace(p=0.0), q, **masks | {"bias": self._bias})
         queries = _heads_last(seeing(XP, q, self._visible), q.dtype)
         keys = _heads_last(seen(XP, k, self._visible), k.dtype)
         self._scores = self._einsums.for_scores("...qhd,...khd->...hqk", queries, keys).astype(compute)

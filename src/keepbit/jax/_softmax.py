@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from keepbit._contract.softmax import Causal, Window, check_softmax, fitted_lengths
-from keepbit.jax._arguments import given, info, optional, optional_info, static, visibility_operands
+from keepbit._contract.masks import Causal, Window, fitted_bounds
+from keepbit._contract.softmax import check_softmax
+from keepbit.jax._arguments import given, info, optional, static, visibility_operands
 from keepbit.jax._primitive import run
 from keepbit.jax._softmax_tasks import Softmax
 
@@ -16,14 +17,16 @@ def _softmax(log: bool, x: Any, where: Any, lengths: Any, bias: Any, **given_opt
     x = given("x", x)
     where, lengths, bias = (
         optional("where", where),
-        optional("lengths", fitted_lengths(lengths)),
+        optional("lengths", fitted_bounds(lengths)),
         optional("bias", bias),
     )
     options = check_softmax(
         info(x),
-        optional_info(where),
-        optional_info(lengths),
-        optional_info(bias),
+        {
+            name: info(mask)
+            for name, mask in {"where": where, "lengths": lengths, "bias": bias}.items()
+            if mask is not None
+        },
         **{name: static(name, value) for name, value in given_options.items()},
         log=log,
     )

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import jax
 
 from keepbit import _formulas
-from keepbit._contract.softmax import SOFTMAX, SOFTMAX_BACKWARD, Band, SoftmaxOptions
+from keepbit._contract.masks import Band
+from keepbit._contract.softmax import SOFTMAX, SOFTMAX_BACKWARD, SoftmaxOptions
 from keepbit._formulas.softmax import times
 from keepbit.jax._launch import launch
 from keepbit.jax._namespace import XP

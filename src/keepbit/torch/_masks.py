@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from keepbit._contract.arrays import ArrayInfo, Axes, check_float
-from keepbit._contract.bitmask import BitMask, check_bits, rebuild_bitmask
+from keepbit._contract.bitmask import BitMask, rebuild_bitmask
 from keepbit._contract.dropout import DropoutOptions, MaskOptions, check_keep, check_mask_box
 from keepbit._contract.scalars import check_probability, check_shape
 from keepbit._contract.shard import Shard
@@ -23,6 +22,7 @@ from keepbit.torch._tensors import (
     type_name,
     without_broadcast,
 )
+from keepbit.torch._visibility import bits_beside
 
 register_tree(BitMask, "bits", "shape", rebuild_bitmask)
 
@@ -69,9 +69,6 @@ def apply_mask(input: Tensor, keep: BitMask | Tensor | None, p: float) -> Tensor
     if isinstance(keep, Tensor):
         keep = BitMask.from_bool(without_broadcast(keep))
     check_keep(ArrayInfo(keep.shape, "bool"), tuple(input.shape))
-    bits = keep.bits
-    check_bits(bits, keep.shape)  # a mask that went through a pytree, or was resized, is unchecked
-    if isinstance(bits, np.ndarray):
-        bits = torch.tensor(np.ascontiguousarray(bits), device=input.device)
+    bits = bits_beside(input, keep)
     check_beside("input", input, keep=bits)
     return APPLY_MASK(MaskOptions(keep.shape, p), x=input, bits=bits)[0]

@@ -1,25 +1,16 @@
 """Masked softmax and its log form."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from keepbit._contract.softmax import Causal, Window, aligned_lengths, check_softmax, fitted_lengths
+from keepbit._contract.bitmask import BitMask
+from keepbit._contract.masks import Causal, Window, mask_infos, mask_operands
+from keepbit._contract.softmax import check_softmax
 from keepbit.torch._distributed import on_dtensors
 from keepbit.torch._operators.softmax import MASKED_SOFTMAX
-from keepbit.torch._tensors import check_beside, check_tensor, info, is_dtensor, optional_info
-
-Lengths = Tensor | int | Sequence[int]
-
-
-def lengths_beside(x: Tensor, lengths: Any) -> Any:
-    """Make a tensor of Python integers. Anything else is left for the checks."""
-    if not isinstance(lengths, (int, np.integer, list, tuple)):
-        return lengths
-    return torch.tensor(fitted_lengths(lengths), device="cpu").to(x.device, non_blocking=True)
+from keepbit.torch._tensors import check_tensor, info, is_dtensor
+from keepbit.torch._visibility import Bounds, given_masks
 
 
 def _one_axis(axis: Any, dim: Any) -> Any:
@@ -28,35 +19,28 @@ def _one_axis(axis: Any, dim: Any) -> Any:
     return axis if dim is None else dim
 
 
-def _softmax(x: Tensor, where: Any, lengths: Any, bias: Any, *settings: Any) -> Tensor:
-    call = MASKED_SOFTMAX.repeat((x, where, lengths, bias), settings)
+def _softmax(x: Tensor, where: Any, lengths: Any, bias: Any, starts: Any, *settings: Any) -> Tensor:
+    call = MASKED_SOFTMAX.repeat((x, where, lengths, bias, starts), settings)
     if type(call) is tuple:
         return call[0]
     settings = (_one_axis(*settings[:2]), *settings[2:])
     check_tensor("x", x)
-    lengths = lengths_beside(x, lengths)
-    check_beside("x", x, where=where, lengths=lengths, bias=bias)
-    options = check_softmax(
-        info(x), optional_info(where), optional_info(lengths), optional_info(bias), *settings
-    )
-    operands = {
-        "x": x,
-        "where": where,
-        "lengths": aligned_lengths(lengths, x.ndim, options.axis),
-        "bias": bias,
-    }
+    masks = given_masks("x", x, where=where, lengths=lengths, starts=starts, bias=bias)
+    options = check_softmax(info(x), mask_infos(masks, info), *settings)
+    operands = mask_operands(masks, x.ndim, options.axis)
     if is_dtensor(x):
-        return on_dtensors().masked_softmax(options, **operands)
-    return MASKED_SOFTMAX(options, call, **operands)[0]
+        return on_dtensors().masked_softmax(options, x, **operands)
+    return MASKED_SOFTMAX(options, call, x=x, **operands)[0]
 
 
 def masked_softmax(
     x: Tensor,
-    where: Tensor | None = None,
+    where: Tensor | BitMask | None = None,
     *,
     axis: int = -1,
     dim: int | None = None,
-    lengths: Lengths | None = None,
+    lengths: Bounds | None = None,
+    starts: Bounds | None = None,
     causal: Causal = False,
     window: Window | None = None,
     bias: Tensor | None = None,
@@ -70,10 +54,12 @@ def masked_softmax(
 
     Args:
         x: A float tensor. The result has its type.
-        where: A bool or integer tensor in which false hides. It has `x`'s rank, or at most 1 axis.
+        where: A bool or integer tensor, or a `BitMask`, in which false hides. It has `x`'s rank, or at
+            most 1 axis.
         axis: The axis to normalise along.
         dim: PyTorch's name for `axis`.
         lengths: Hides position `j` if `j >= length`. Its axes are `x`'s other axes, from the left.
+        starts: Hides position `j` if `j < start`. It is shaped like `lengths`.
         causal: Hides later positions along the last axis. With unequal last two axes, say where the
             diagonal lies: `"upper_left"` or `"lower_right"`.
         window: `(left, right)`, how far from the diagonal is visible. None sets no limit on that side.
@@ -81,16 +67,17 @@ def masked_softmax(
         scale: Multiplies `x`. It is finite and above 0.
         temperature: Divides the logits. It is finite and above 0.
     """
-    return _softmax(x, where, lengths, bias, axis, dim, causal, window, scale, temperature, False)
+    return _softmax(x, where, lengths, bias, starts, axis, dim, causal, window, scale, temperature, False)
 
 
 def masked_log_softmax(
     x: Tensor,
-    where: Tensor | None = None,
+    where: Tensor | BitMask | None = None,
     *,
     axis: int = -1,
     dim: int | None = None,
-    lengths: Lengths | None = None,
+    lengths: Bounds | None = None,
+    starts: Bounds | None = None,
     causal: Causal = False,
     window: Window | None = None,
     bias: Tensor | None = None,
@@ -98,4 +85,4 @@ def masked_log_softmax(
     temperature: float = 1.0,
 ) -> Tensor:
     """The logarithm of `masked_softmax`, with the same arguments. A hidden element gives -inf."""
-    return _softmax(x, where, lengths, bias, axis, dim, causal, window, scale, temperature, True)
+    return _softmax(x, where, lengths, bias, starts, axis, dim, causal, window, scale, temperature, True)

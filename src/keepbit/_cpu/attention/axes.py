@@ -20,7 +20,7 @@ class Axes:
 
         of_groups = [axis for axis in range(len(batch)) if k.shape[axis] != 1 or v.shape[axis] != 1]
         of_groups.append(len(batch))
-        self._row_axes = [axis for axis in every if axis not in of_groups]
+        of_rows = [axis for axis in every if axis not in of_groups]
 
         broadcast = []  # the axes along which dbias is summed
         if dbias:
@@ -29,9 +29,15 @@ class Axes:
         # Groups that add to the same rows of dbias get neighbouring numbers.
         self._group_axes = sorted(of_groups, key=lambda axis: axis in broadcast)
 
+        # So do rows, if dbias is large: it has a row for each query. Then no two splits need share one.
+        self.has_dbias_by_query = dbias is not None and every[-1] not in broadcast
+        sharers = [axis for axis in of_rows if axis in broadcast]
+        self._row_axes = sorted(of_rows, key=lambda axis: self.has_dbias_by_query and axis in sharers)
+        self.rows_per_dbias = max(self._count(sharers), 1) if self.has_dbias_by_query else 1
+        self.splits_share_dbias = not self.has_dbias_by_query and self._count(sharers) > 1
+
         self.groups, self.rows = self._count(of_groups), self._count(self._row_axes)
         self.groups_per_dbias = self._count([axis for axis in of_groups if axis in broadcast])
-        self.rows_share_dbias = any(self._sizes[axis] > 1 for axis in self._row_axes if axis in broadcast)
 
     def _count(self, axes: list[int]) -> int:
         return math.prod(pick(self._sizes, axes))

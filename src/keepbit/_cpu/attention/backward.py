@@ -1,6 +1,6 @@
 """Attention's backward pass. It makes each block's weights and dropout mask again, and sums in a fixed order.
 
-delta    = (dy * out).sum()
+delta    = (dy * out).sum() - dlse
 weights  = exp(logits - row_max) / row_sum
 dropped  = weights * keep * keep_scale
 ddropped = dy @ v.T
@@ -9,21 +9,33 @@ dv      += dropped.T @ dy
 dk      += dscores.T @ q * scale
 dq      += dscores @ k * scale
 dbias   += dscores
+dsinks  -= delta * exp(sink - row_max) / row_sum
+
+Under a soft cap, dq and dk take `dscores * (1 - tanh**2)`.
 """
 
 import math
 
-from keepbit._cpu.attention.blocks import Keep, clear_skipped, compute_logits, draw_mask, drop
+from keepbit._cpu.attention.blocks import (
+    Keep,
+    clear_odd_row,
+    clear_skipped,
+    compute_logits,
+    draw_mask,
+    drop,
+    multiply_over_heads,
+)
 from keepbit._cpu.attention.deltas import (
     add_to_deltas,
     delta_from_output,
     delta_shares,
     takes_deltas_from_scores,
 )
-from keepbit._cpu.attention.gradients import add_to_dbias, clear_dbias, sum_copies, target_of
-from keepbit._cpu.attention.masks import Visible, visible_block, visible_keys
+from keepbit._cpu.attention.gradients import clear_dbias, store_dsinks, sum_copies, target_of
+from keepbit._cpu.attention.masks import Visible, visible_keys
+from keepbit._cpu.attention.reach import next_block, note_reach
 from keepbit._cpu.attention.records import AttentionCall, AttentionPlan, Splits
-from keepbit._cpu.attention.rows import load_queries, load_rows, locate, store_rows
+from keepbit._cpu.attention.rows import add_to_rows, load_queries, load_rows, locate, store_rows
 from keepbit._cpu.attention.scratch import (
     Block,
     BlockScratch,
@@ -39,13 +51,14 @@ from keepbit._cpu.attention.scratch import (
 from keepbit._cpu.attention.tiles import pack_tile
 from keepbit._cpu.logits import HIDDEN
 from keepbit._cpu.matrices import Matrix, clear, row_of, rows_of, scale_row
-from keepbit._cpu.products import ADD, SET, Transposed, matmul
+from keepbit._cpu.products import ADD, Transposed, matmul
 from keepbit._cpu.simd.bridge import hot_routine, routine, traced
 from keepbit._cpu.simd.exp import exp_below, positive_in
-from keepbit._cpu.simd.lanes import convert, divide, is_finite, item_size, minimum, select
+from keepbit._cpu.simd.lanes import convert, divide, is_finite, item_size, minimum, multiply_add, select
 from keepbit._cpu.simd.loops import vector_steps
 from keepbit._cpu.simd.memory import copy_bytes, pointer
-from keepbit._cpu.simd.values import Element, Scalar
+from keepbit._cpu.simd.values import Element, Pointer, Scalar
+from keepbit._cpu.stages import add_run
 from keepbit._cpu.threads.records import Scratch
 
 
@@ -65,13 +78,21 @@ def _differentiate(
         step.store(dscores, select(logits == HIDDEN, 0.0, weights * (ddropped * scaled_keep - delta)))
 
 
+@traced
+def _through_tanh(dscores: Pointer, tanh: Pointer, visible: Visible) -> None:
+    for step in vector_steps(dscores, visible.first_vector, visible.end, registers=2):
+        gradients, values = step.load(dscores), step.load(tanh)  # a hidden key's may be NaN
+        step.store(dscores, select(gradients == 0, 0.0, gradients * multiply_add(-values, values, 1.0)))
+
+
 @hot_routine
 def _add_block(work: Work, block: Block, deltas_only: bool) -> None:
     plan, call = work.plan, work.call
     rows, keys, own = row_scratch(work, block.rows), key_scratch(work, block.keys), block_scratch(work, block)
     words = draw_mask(work, block)
+    multiply_over_heads(own.products, rows.q, keys.k_transposed)
     compute_logits(work, block)
-    matmul(own.dscores, rows.dy, keys.v_transposed, SET)
+    multiply_over_heads(own.dscores, rows.dy, keys.v_transposed)
     # Half types sum delta from the scores: here if one tile holds every key, or else in the delta pass.
     # Other types have it from `_start_rows`.
     if takes_deltas_from_scores(work) and (deltas_only or not plan.has_delta_pass):
@@ -88,14 +109,17 @@ def _add_block(work: Work, block: Block, deltas_only: bool) -> None:
         _differentiate(rows, own, row, visible, Keep(words, own.first_bit[row]), keep_scale)
         if wants_dbias:
             dbias = pointer(own.dscores.start, rows.dbias_address[row]) + block.first_key
-            add_to_dbias(dbias, row_of(own.dscores, row), visible.start, visible.end)
+            add_run(dbias, row_of(own.dscores, row), visible.start, visible.end)
+        if call.softcap != 0:
+            _through_tanh(row_of(own.dscores, row), row_of(own.products, row), visible)
+    clear_odd_row(own.dscores)
     matmul(keys.dv, Transposed(own.scores), rows.dy, ADD)
     matmul(keys.dk, Transposed(own.dscores), rows.q, ADD)
     matmul(rows.dq, own.dscores, keys.k, ADD)
 
 
 @hot_routine
-def _start_rows(work: Work, first_row: int, span: Span, dbias: int) -> None:
+def _start_rows(work: Work, first_row: int, span: Span, dbias: int, deltas_only: bool) -> None:
     """Make the span, which fits one block, the chunk's rows from `first_row` on."""
     plan, call, block_rows = work.plan, work.call, Range(first_row, span.size)
     rows, addresses = row_scratch(work, block_rows), address_list(work)
@@ -107,16 +131,25 @@ def _start_rows(work: Work, first_row: int, span: Span, dbias: int) -> None:
     load_rows(work, rows.dy, plan.dy, call.dy, span, 2)
     load_rows(work, out, plan.out, call.out, span, 1)
     clear(rows.dq)
+    if call.keep_scale == 0:  # the output is a constant
+        clear(rows.dy)
+    for row in range(span.size):
+        rows.delta[row] = 0.0
+    if call.dlse != 0 and not deltas_only:
+        locate(addresses, plan.row_numbers, call.dlse, span)
+        for row in range(span.size):
+            rows.delta[row] = -pointer(rows.delta, addresses[row])[0]
     if call.dbias != 0:
         locate(rows.dbias_address, plan.dbias.target, dbias, span)
     locate(addresses, plan.stats, call.stats, span)
     for row in range(span.size):
         stats, delta = pointer(rows.row_max, addresses[row]), delta_from_output(rows.dy, out, row)
         rows.row_max[row], rows.row_sum[row] = stats[0], stats[1]
-        rows.delta[row] = select(takes_deltas_from_scores(work), 0.0, delta)
+        if rows.row_sum[row] != 0 and not takes_deltas_from_scores(work):
+            rows.delta[row] += delta
         # Hidden keys have weight 0, but 0 times NaN is NaN. So an empty or non-finite row has its q and dy
         # cleared. A NaN `row_max` still passes NaN to its visible keys.
-        if not (rows.row_sum[row] > 0 and is_finite(delta)):
+        if not (rows.row_sum[row] > 0 and is_finite(delta) and is_finite(rows.delta[row])):
             clear(rows_of(rows.q, row, 1))
             clear(rows_of(rows.dy, row, 1))
             rows.row_max[row] = math.nan
@@ -127,14 +160,12 @@ def _start_rows(work: Work, first_row: int, span: Span, dbias: int) -> None:
 @routine
 def _add_tile(work: Work, tile: Span, row_count: int, deltas_only: bool) -> None:
     """Run all the chunk's rows against one tile. It is never packed if no row can see it."""
-    block_rows, is_packed = work.plan.block_rows, False
-    for first_row in range(0, row_count, block_rows):
-        block = visible_block(work, Range(first_row, minimum(block_rows, row_count - first_row)), tile)
-        if block.keys.size > 0:
-            if not is_packed:
-                pack_tile(work, tile, True)
-                is_packed = True
-            _add_block(work, block, deltas_only)
+    block = next_block(work, Range(0, 0), row_count, tile)
+    if block.rows.size > 0:
+        pack_tile(work, tile, True)
+    while block.rows.size > 0:
+        _add_block(work, block, deltas_only)
+        block = next_block(work, block.rows, row_count, tile)
 
 
 @traced
@@ -145,17 +176,18 @@ def _block_span(plan: AttentionPlan, group: int, row_split: int, first_row: int)
 
 
 @routine
-def _backward_group(work: Work, group: int, split: Splits, deltas_only: bool) -> None:
+def _backward_group(work: Work, group: int, split: Splits, turn: int, deltas_only: bool) -> None:
     plan, call, scale = work.plan, work.call, positive_in(work.call.scale, work.element)
-    dq, dk = target_of(work, plan.dq, call.dq, split.keys), target_of(work, plan.dk, call.dk, split.rows)
-    dv = target_of(work, plan.dv, call.dv, split.rows)
+    key_copy, _ = divide(split.rows, plan.turns)
+    dq, dk = target_of(work, plan.dq, call.dq, split.keys), target_of(work, plan.dk, call.dk, key_copy)
+    dv = target_of(work, plan.dv, call.dv, key_copy)
     dbias = target_of(work, plan.dbias, call.dbias, split.rows) + split.groups * plan.dbias_stride
 
     row_count = 0
     for first_row in range(0, plan.chunk_rows, plan.block_rows):
         span = _block_span(plan, group, split.rows, first_row)
         if span.size > 0:
-            _start_rows(work, first_row, span, dbias)
+            _start_rows(work, first_row, span, dbias, deltas_only)
             row_count += span.size
     rows, shares = row_scratch(work, Range(0, row_count)), delta_shares(work, group, split.rows)
     if plan.has_delta_pass and not deltas_only:
@@ -163,6 +195,7 @@ def _backward_group(work: Work, group: int, split: Splits, deltas_only: bool) ->
             for row in range(row_count):
                 rows.delta[row] += row_of(shares, key_split)[row]
 
+    note_reach(work, row_count)
     for first_key in range(split.keys * plan.tile_keys, plan.keys, plan.splits.keys * plan.tile_keys):
         tile = Span(group, first_key, minimum(plan.tile_keys, plan.keys - first_key))
         keys = key_scratch(work, Range(0, tile.size))
@@ -172,8 +205,12 @@ def _backward_group(work: Work, group: int, split: Splits, deltas_only: bool) ->
         if not deltas_only:
             for key in range(tile.size):
                 scale_row(keys.dk, key, scale)
-            store_rows(work, keys.dk, plan.dk.target, dk, tile)
-            store_rows(work, keys.dv, plan.dv.target, dv, tile)
+            if turn == 0:
+                store_rows(work, keys.dk, plan.dk.target, dk, tile)
+                store_rows(work, keys.dv, plan.dv.target, dv, tile)
+            else:
+                add_to_rows(work, keys.dk, plan.dk.target, dk, tile)
+                add_to_rows(work, keys.dv, plan.dv.target, dv, tile)
 
     if deltas_only:
         copy_bytes(row_of(shares, split.keys), rows.delta, row_count * item_size(rows.delta))
@@ -183,27 +220,32 @@ def _backward_group(work: Work, group: int, split: Splits, deltas_only: bool) ->
     for first_row in range(0, row_count, plan.block_rows):
         span = _block_span(plan, group, split.rows, first_row)
         store_rows(work, rows_of(rows.dq, first_row, span.size), plan.dq.target, dq, span)
+        if call.dsinks != 0 and split.keys == 0:
+            store_dsinks(work, first_row, span)
 
 
 @routine
 def attention_backward(
     plan: AttentionPlan, call: AttentionCall, chunk: int, scratch: Scratch, element: Element
 ) -> None:
-    """Its four passes clear dbias, sum the deltas, make the gradients, and sum their copies."""
+    """Its passes clear dbias, sum the deltas, make the gradients in one or more turns, and sum copies."""
     work, ends = Work(plan, call, element, scratch.own, scratch.shared), plan.schedule.pass_ends
-    clearing_end, deltas_end, gradients_end = ends[0], ends[1], ends[2]
+    clearing_end, deltas_end, gradients_end = ends[0], ends[1], ends[1 + plan.turns]
     if chunk < clearing_end:
         clear_dbias(work, chunk)
     elif chunk < gradients_end:
         deltas_only = chunk < deltas_end
         rest, key_split = divide(chunk - (clearing_end if deltas_only else deltas_end), plan.splits.keys)
         rest, row_split = divide(rest, plan.splits.rows)
-        unit, group_split = divide(rest, plan.splits.groups)
+        phase, unit = divide(rest, plan.units)
+        # In one turn, the row splits that add to one copy of dk and dv have different groups.
+        turn = phase if plan.turns > 1 else 0
+        _, group_split = divide(phase + row_split if plan.turns > 1 else phase, plan.splits.groups)
         first_group = unit * plan.groups_per_dbias
         for group in range(
             first_group + group_split, first_group + plan.groups_per_dbias, plan.splits.groups
         ):
-            _backward_group(work, group, Splits(group_split, row_split, key_split), deltas_only)
+            _backward_group(work, group, Splits(group_split, row_split, key_split), turn, deltas_only)
     else:
         sum_copies(work, plan.dq, call.dq, chunk - gradients_end)
         sum_copies(work, plan.dk, call.dk, chunk - gradients_end)

@@ -3,18 +3,20 @@
 from typing import NamedTuple
 
 from keepbit._cpu.attention.masks import Visible, row_masks, visible_keys
-from keepbit._cpu.attention.scratch import Block, Work, block_scratch, key_scratch, row_scratch
+from keepbit._cpu.attention.scratch import Block, Work, block_scratch, row_scratch
 from keepbit._cpu.bits import bits_at
 from keepbit._cpu.logits import Scores, form_logits
-from keepbit._cpu.matrices import Matrix, row_of
+from keepbit._cpu.matrices import Matrix, clear, columns_of, row_of, rows_of
 from keepbit._cpu.philox import draw_words, list_words, stream_in
-from keepbit._cpu.products import SET, matmul
-from keepbit._cpu.simd.bridge import hot_routine, traced
-from keepbit._cpu.simd.exp import positive_in
-from keepbit._cpu.simd.lanes import from_bits, lanes, max_lanes, select
+from keepbit._cpu.products import matmul
+from keepbit._cpu.simd.bridge import hot_routine, routine, traced
+from keepbit._cpu.simd.exp import positive_in, tanh
+from keepbit._cpu.simd.lanes import from_bits, lanes, max_lanes, maximum, minimum, select
 from keepbit._cpu.simd.loops import Step, Variable, vector_steps, when
 from keepbit._cpu.simd.memory import address, pointer
-from keepbit._cpu.simd.values import U32, Pointer, Vector
+from keepbit._cpu.simd.values import U32, Pointer, Scalar, Vector
+
+_LONGEST_SUM = 256
 
 
 class Keep(NamedTuple):
@@ -24,16 +26,36 @@ class Keep(NamedTuple):
     first_bit: int
 
 
+@routine
+def multiply_over_heads(result: Matrix, left: Matrix, right: Matrix) -> None:
+    """`result = left @ right`. A very wide head is summed in pieces, which rounds less than one long sum."""
+    for first in range(0, maximum(right.rows, 1), _LONGEST_SUM):
+        count = minimum(_LONGEST_SUM, right.rows - first)
+        matmul(result, columns_of(left, first, count), rows_of(right, first, count), first > 0)
+
+
+@traced
+def _take_tanh(products: Pointer, visible: Visible, factor: Scalar) -> None:
+    for step in vector_steps(products, visible.first_vector, visible.end, registers=2):
+        step.store(products, tanh(step.load(products) * factor))
+
+
 @hot_routine
 def compute_logits(work: Work, block: Block) -> None:
-    """`scores = q @ k.T * scale + bias`, with -inf for what is hidden, and each row's `block_max`."""
-    rows, own = row_scratch(work, block.rows), block_scratch(work, block)
-    matmul(own.scores, rows.q, key_scratch(work, block.keys).k_transposed, SET)
-    scale = positive_in(work.call.scale, work.element)
+    """`scores = products * scale + bias`, with -inf for what is hidden, and each row's `block_max`.
+
+    Under a soft cap, it is `tanh(products * scale / softcap) * softcap + bias`.
+    """
+    call, rows, own = work.call, row_scratch(work, block.rows), block_scratch(work, block)
+    scale = positive_in(call.scale if call.softcap == 0 else call.softcap, work.element)
+    if call.softcap != 0:
+        inner_scale = positive_in(call.scale / call.softcap, work.element)
+        for row in range(block.rows.size):
+            _take_tanh(row_of(own.products, row), visible_keys(rows, block, row), inner_scale)
     for row in range(block.rows.size):
         visible, masks = visible_keys(rows, block, row), row_masks(work, own, block, row)
-        logits = row_of(own.scores, row)
-        scores = Scores(x=logits, bias=masks.bias, where=masks.where, caps=pointer(logits, 0), scale=scale)
+        products, logits = row_of(own.products, row), row_of(own.scores, row)
+        scores = Scores(x=products, bias=masks.bias, where=masks.where, caps=pointer(logits, 0), scale=scale)
         lane_max = form_logits(
             logits, scores, visible.first_vector, visible.start, visible.end, own.scores.pitch
         )
@@ -74,3 +96,10 @@ def clear_skipped(matrix: Matrix, row: int, visible: Visible) -> None:
     for start, end in ((0, visible.first_vector), (after, matrix.columns)):
         for step in vector_steps(values, start, end, registers=1):
             step.store(values, step.splat(0.0))
+
+
+@routine
+def clear_odd_row(matrix: Matrix) -> None:
+    """Products take rows in pairs. So an odd block adds one more to the next block's first: make it 0."""
+    if matrix.rows & 1 != 0:
+        clear(rows_of(matrix, matrix.rows, 1))

@@ -7,15 +7,27 @@
     row_sum    = row_sum * correction + weights.sum()
     out        = out * correction + (weights * keep) @ v
 
-At the end, `out *= keep_scale / row_sum`. Where the keys are split, a second pass joins the splits first.
+At the end, a sink joins in as one more logit, and `out *= keep_scale / row_sum`. Where the keys are split, a
+second pass joins the splits first.
 """
 
 from typing import NamedTuple
 
-from keepbit._cpu.attention.blocks import Keep, clear_skipped, compute_logits, draw_mask, drop
-from keepbit._cpu.attention.masks import Visible, visible_block, visible_keys
+from keepbit._cpu.attention.blocks import (
+    Keep,
+    clear_odd_row,
+    clear_skipped,
+    compute_logits,
+    draw_mask,
+    drop,
+    multiply_over_heads,
+)
+from keepbit._cpu.attention.in_place import add_weighted_values, multiply_by_keys
+from keepbit._cpu.attention.masks import Visible, visible_keys
+from keepbit._cpu.attention.reach import next_block, note_reach
 from keepbit._cpu.attention.records import AttentionCall, AttentionPlan
-from keepbit._cpu.attention.rows import load_queries, locate, store_rows
+from keepbit._cpu.attention.results import finish, shift_of
+from keepbit._cpu.attention.rows import load_queries
 from keepbit._cpu.attention.scratch import (
     Block,
     BlockScratch,
@@ -23,7 +35,6 @@ from keepbit._cpu.attention.scratch import (
     RowScratch,
     Span,
     Work,
-    address_list,
     block_scratch,
     key_scratch,
     row_scratch,
@@ -37,7 +48,6 @@ from keepbit._cpu.simd.exp import exp_below
 from keepbit._cpu.simd.lanes import (
     add_lanes,
     add_registers,
-    convert,
     divide,
     item_size,
     lanes,
@@ -48,7 +58,7 @@ from keepbit._cpu.simd.lanes import (
 )
 from keepbit._cpu.simd.loops import Variable, vector_steps
 from keepbit._cpu.simd.memory import copy_bytes, pointer
-from keepbit._cpu.simd.values import Element, Pointer, Scalar, Vector
+from keepbit._cpu.simd.values import Element, Pointer, Scalar
 from keepbit._cpu.threads.records import Scratch
 
 
@@ -61,25 +71,19 @@ class _Partial(NamedTuple):
 
 
 @traced
-def _shift(row_max: Vector) -> Vector:
-    """What comes off the logits. A row that has seen nothing takes 0, since -inf less -inf is NaN."""
-    return select(row_max == HIDDEN, 0.0, row_max)
-
-
-@traced
 def _raise_row_max(rows: RowScratch, own: BlockScratch) -> None:
     """Take `block_max` into `row_max`, and work out each row's `correction`."""
     for step in vector_steps(rows.row_max, 0, own.scores.rows, registers=1):
         old_max = step.load(rows.row_max)
         new_max = select(step.within(0, own.scores.rows), maximum(step.load(own.block_max), old_max), old_max)
         step.store(rows.row_max, new_max)
-        step.store(own.correction, select(new_max == old_max, 1.0, exp_below(old_max, _shift(new_max))))
+        step.store(own.correction, select(new_max == old_max, 1.0, exp_below(old_max, shift_of(new_max))))
 
 
 @traced
 def _exponentiate(logits: Pointer, visible: Visible, row_max: Scalar, keep: Keep) -> Scalar:
     """Replace a row's logits by its weights after dropout. Return the sum of those before dropout."""
-    shift, total = _shift(row_max), Variable(splat(0.0, logits))
+    shift, total = shift_of(row_max), Variable(splat(0.0, logits))
     for step in vector_steps(
         logits, visible.first_vector, visible.end, registers=min(4, 32 // lanes(logits))
     ):
@@ -90,9 +94,13 @@ def _exponentiate(logits: Pointer, visible: Visible, row_max: Scalar, keep: Keep
 
 
 @hot_routine
-def _add_block(work: Work, block: Block) -> None:
-    rows, own = row_scratch(work, block.rows), block_scratch(work, block)
+def _add_block(work: Work, group: int, block: Block) -> None:
+    rows, keys, own = row_scratch(work, block.rows), key_scratch(work, block.keys), block_scratch(work, block)
     words = draw_mask(work, block)
+    if work.plan.reads_in_place:
+        multiply_by_keys(work, group, block)
+    else:
+        multiply_over_heads(own.products, rows.q, keys.k_transposed)
     compute_logits(work, block)
     _raise_row_max(rows, own)
     for row in range(block.rows.size):
@@ -103,7 +111,11 @@ def _add_block(work: Work, block: Block) -> None:
         if correction != 1 and row_sum != 0:
             scale_row(rows.out, row, correction)
         rows.row_sum[row] = row_sum * correction + block_sum
-    matmul(rows.out, own.scores, key_scratch(work, block.keys).v, ADD)
+    if work.plan.reads_in_place:
+        add_weighted_values(work, group, block)
+    else:
+        clear_odd_row(own.scores)
+        matmul(rows.out, own.scores, keys.v, ADD)
 
 
 @routine
@@ -111,32 +123,17 @@ def _attend(work: Work, span: Span, key_split: int) -> None:
     """Run the span's rows against one split's tiles. A tile that no row can see is never packed."""
     plan = work.plan
     load_queries(work, 0, span)
-    for first_key in range(key_split * plan.tile_keys, plan.keys, plan.splits.keys * plan.tile_keys):
-        tile, is_packed = Span(span.group, first_key, minimum(plan.tile_keys, plan.keys - first_key)), False
-        for first_row in range(0, span.size, plan.block_rows):
-            block = visible_block(
-                work, Range(first_row, minimum(plan.block_rows, span.size - first_row)), tile
-            )
-            if block.keys.size > 0:
-                if not is_packed:
-                    pack_tile(work, tile, False)
-                    is_packed = True
-                _add_block(work, block)
-
-
-@routine
-def _finish(work: Work, span: Span) -> None:
-    """Save `row_max` and `row_sum` for backward, and normalise and store the output."""
-    plan, call, rows = work.plan, work.call, row_scratch(work, Range(0, span.size))
-    addresses, keep_scale = address_list(work), convert(call.keep_scale, work.element)
-    locate(addresses, plan.stats, call.stats, span)
-    for row in range(span.size):
-        stats = pointer(rows.row_max, addresses[row])
-        stats[0], stats[1] = rows.row_max[row], rows.row_sum[row]
-        # With no maximum, the row is empty or every logit is NaN, and `out` is the answer as it stands.
-        if rows.row_max[row] != HIDDEN:
-            scale_row(rows.out, row, keep_scale / rows.row_sum[row])
-    store_rows(work, rows.out, plan.out, call.out, span)
+    reach = note_reach(work, span.size)
+    rounds, _ = divide(reach.first, plan.splits.keys * plan.tile_keys)
+    first_tile = (rounds * plan.splits.keys + key_split) * plan.tile_keys
+    for first_key in range(first_tile, reach.first + reach.size, plan.splits.keys * plan.tile_keys):
+        tile = Span(span.group, first_key, minimum(plan.tile_keys, plan.keys - first_key))
+        block = next_block(work, Range(0, 0), span.size, tile)
+        if block.rows.size > 0 and not plan.reads_in_place:
+            pack_tile(work, tile, False)
+        while block.rows.size > 0:
+            _add_block(work, span.group, block)
+            block = next_block(work, block.rows, span.size, tile)
 
 
 @traced
@@ -158,7 +155,7 @@ def _save_partial(rows: RowScratch, partial: _Partial) -> None:
 def _join_partial(rows: RowScratch, partial: _Partial, row: int) -> None:
     """The online softmax again, with a whole split in place of a block."""
     new_max = maximum(partial.row_max[row], rows.row_max[row])
-    correction, weight = (exp_below(old[row], _shift(new_max)) for old in (rows.row_max, partial.row_max))
+    correction, weight = (exp_below(old[row], shift_of(new_max)) for old in (rows.row_max, partial.row_max))
     rows.row_max[row] = new_max
     rows.row_sum[row] = rows.row_sum[row] * correction + partial.row_sum[row] * weight
     out, partial_out = row_of(rows.out, row), row_of(partial.out, row)
@@ -190,6 +187,6 @@ def attention(
     else:
         _attend(work, span, key_split)
     if is_joining or splits.keys == 1:
-        _finish(work, span)
+        finish(work, span)
     else:
         _save_partial(rows, _partial(work, rows, chunk))

@@ -1,12 +1,14 @@
-"""Gradients that several chunks add to: clearing and adding to dbias, and summing copies."""
+"""Gradients that several chunks add to: clearing dbias, the shares of dsinks, and summing copies."""
 
 from keepbit._cpu.attention.plan import SUM_CHUNK
 from keepbit._cpu.attention.records import Gradient
-from keepbit._cpu.attention.scratch import Work
+from keepbit._cpu.attention.rows import locate, read_sinks
+from keepbit._cpu.attention.scratch import Range, Span, Work, address_list, row_scratch
+from keepbit._cpu.logits import HIDDEN
 from keepbit._cpu.simd.bridge import hot_routine, routine, traced
-from keepbit._cpu.simd.lanes import compute_type, item_size, lanes, minimum, select, splat
+from keepbit._cpu.simd.exp import exp_below
+from keepbit._cpu.simd.lanes import compute_type, convert, item_size, lanes, minimum, select, splat
 from keepbit._cpu.simd.memory import fill_bytes, load, on_stack, pointer, store
-from keepbit._cpu.simd.values import Pointer
 from keepbit._cpu.stages import scatter_floats
 from keepbit._cpu.walks import first_run, next_run
 
@@ -29,15 +31,18 @@ def clear_dbias(work: Work, chunk: int) -> None:
 
 
 @routine
-def add_to_dbias(dbias: Pointer, dscores: Pointer, start: int, end: int) -> None:
-    """The last keys go one by one, since what follows them may be another chunk's."""
-    key = start
-    while key + lanes(dscores) <= end:
-        store(dbias + key, load(dbias + key) + load(dscores + key))
-        key += lanes(dscores)
-    while key < end:
-        dbias[key] += dscores[key]
-        key += 1
+def store_dsinks(work: Work, first_row: int, span: Span) -> None:
+    """Each row's share. The span is the chunk's rows from `first_row` on."""
+    plan, call, addresses = work.plan, work.call, address_list(work)
+    rows = row_scratch(work, Range(first_row, span.size))
+    read_sinks(work, rows.sink, span)
+    for row in range(span.size):
+        sink, row_sum = rows.sink[row], rows.row_sum[row]
+        weight = exp_below(sink, rows.row_max[row]) / row_sum if row_sum != 0 else convert(1.0, work.element)
+        rows.sink[row] = select(sink == HIDDEN, 0.0, -weight * rows.delta[row])
+    locate(addresses, plan.row_numbers, call.dsinks, span)
+    for row in range(span.size):
+        pointer(rows.sink, addresses[row])[0] = rows.sink[row]
 
 
 @hot_routine

@@ -25,7 +25,7 @@ from keepbit._cpu.stages import gather_flags, gather_floats, is_flag_type, is_fl
 
 
 class Visible(NamedTuple):
-    """The keys of a block that `causal`, `window` and `lengths` leave to one row. All 0 if there are none."""
+    """The keys of a block that the band, `starts` and `lengths` leave to one row. All 0 if there are none."""
 
     start: int
     end: int

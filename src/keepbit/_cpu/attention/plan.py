@@ -21,9 +21,13 @@ from keepbit._strides.axes import (
 )
 
 SUM_CHUNK = 2**15  # elements of a gradient that one chunk clears or sums
+REACH_ROWS = 256  # in a stretch, which is skipped whole if its reach misses a tile
 _TILE_KEYS = 256
 _BLOCK_ROWS = 96
 _FORWARD_ROWS = 576  # enough to pay for packing the keys, and few enough to stay in L2
+_FEWEST_ROWS = 24  # that are worth a split of their own
+_MOST_ROWS_IN_PLACE = 4
+_SPARE_ELEMENTS = 2**20  # of scratch, which are not worth any time to save
 _PRODUCT_ROWS = 6  # that a product holds in registers
 _WIDEST_PANEL = 32
 _WIDEST_VECTOR = 16
@@ -33,6 +37,7 @@ class _Cut(NamedTuple):
     splits: Splits
     chunk_rows: int
     block_rows: int
+    turns: int = 1
 
 
 class _Pitches(NamedTuple):
@@ -63,15 +68,26 @@ def _cut_forward(axes: Axes, threads: int) -> _Cut:
     return _Cut(Splits(1, row_splits, key_splits), chunk_rows, _even_rows(chunk_rows, _BLOCK_ROWS))
 
 
-def _cut_backward(axes: Axes, units: int, threads: int) -> _Cut:
-    """Row splits need copies of dk and dv, and key splits copies of dq, so split the longer side."""
-    group_splits = max(min(axes.groups_per_dbias, _splits(units, threads)), 1)
+def _cut_backward(axes: Axes, arrays: dict[str, Strided], units: int, threads: int) -> _Cut:
+    """Row splits need copies of dk and dv, and key splits copies of dq, so split the longer side.
+
+    Group splits need copies of dbias. If that is large they take turns instead: each has other rows than the
+    rest at each turn, and adds to the same dk and dv at every one.
+    """
+    sizes = {name: math.prod(array.shape) for name, array in arrays.items()}
+    most_row_splits = max(axes.rows // max(_FEWEST_ROWS, axes.rows_per_dbias), 1)
+    group_splits, turns = max(min(axes.groups_per_dbias, _splits(units, threads)), 1), 1
+    if axes.has_dbias_by_query:
+        key_elements, budget = max(sizes["k"] + sizes["v"], 1), max(sizes["dbias"], _SPARE_ELEMENTS)
+        if (group_splits - 1) * sizes["dbias"] > max(key_elements, _SPARE_ELEMENTS):
+            group_splits = turns = min(group_splits, most_row_splits)
+        most_row_splits = min(most_row_splits // turns, max(budget // key_elements, 2))
     wanted = _splits(units * group_splits, threads)
-    row_splits = max(min(wanted, axes.rows // 24), 1) if axes.rows >= axes.keys else 1
+    row_splits = turns * (min(wanted, most_row_splits) if axes.rows >= axes.keys else 1)
     key_splits = max(min(wanted, axes.keys // WIDEST_STEP), 1) if axes.rows < axes.keys else 1
     rows = ceil_div(axes.rows, row_splits)
-    block_rows = _even_rows(rows, _BLOCK_ROWS)
-    return _Cut(Splits(group_splits, row_splits, key_splits), round_up(rows, block_rows), block_rows)
+    block_rows = round_up(_even_rows(rows, _BLOCK_ROWS), math.lcm(axes.rows_per_dbias, 2))
+    return _Cut(Splits(group_splits, row_splits, key_splits), round_up(rows, block_rows), block_rows, turns)
 
 
 def _pitch(size: int, item_size: int) -> int:
@@ -81,11 +97,11 @@ def _pitch(size: int, item_size: int) -> int:
 
 
 def _carve_scratch(
-    arrays: dict[str, Strided], cut: _Cut, keys: int, pitch: _Pitches, stream_bytes: int
+    arrays: dict[str, Strided], cut: _Cut, keys: int, pitch: _Pitches, stream_bytes: int, is_capped: bool
 ) -> tuple[Buffers, int]:
     """`keys` are those of a tile. Matrices that the call does not use get no room."""
     item_size, backward = ITEM_SIZES[compute_type(arrays["q"].dtype)], "dy" in arrays
-    rows, block_rows = cut.chunk_rows, cut.block_rows
+    rows, block_rows = cut.chunk_rows + 1, cut.block_rows  # products take rows in pairs
     head_dim, (*_, all_keys, value_dim) = arrays["q"].shape[-1], arrays["v"].shape
     gradient_keys = min(keys, round_up(all_keys, 2)) * backward
     floats = {
@@ -99,14 +115,17 @@ def _carve_scratch(
         "v_transposed": round_up(value_dim, _WIDEST_VECTOR) * pitch.key * backward,
         "dk": gradient_keys * pitch.head,
         "dv": gradient_keys * pitch.value,
+        # With no room of their own, the products lie at the start of the next buffer, the scores.
+        "products": block_rows * pitch.key * (backward and is_capped),
         "scores": block_rows * pitch.key,
         "dscores": block_rows * max(pitch.key, pitch.value) * backward,
         "bias": block_rows * pitch.key * ("bias" in arrays),
     }
-    floats |= dict.fromkeys(("row_max", "row_sum", "delta"), rows + _WIDEST_VECTOR)
+    floats |= dict.fromkeys(("row_max", "row_sum", "sink", "delta"), rows + _WIDEST_VECTOR)
     floats |= dict.fromkeys(("block_max", "correction"), block_rows + _WIDEST_VECTOR)
     integers = dict.fromkeys(("start", "end", "where_address", "bias_address", "dbias_address"), rows)
     integers |= {"stream_index": rows, "addresses": max(rows, keys)}
+    integers |= dict.fromkeys(("reach_start", "reach_end"), ceil_div(rows, REACH_ROWS))
     integers |= dict.fromkeys(("first_bit", "where_row", "bias_row"), block_rows)
     return carve(
         Buffers,
@@ -118,18 +137,19 @@ def _carve_scratch(
 
 
 def _plan_gradients(
-    axes: Axes, arrays: dict[str, Strided], scores: Shape, splits: Splits
+    axes: Axes, arrays: dict[str, Strided], scores: Shape, cut: _Cut
 ) -> tuple[list[Gradient], int, int]:
     """Return dq, dk, dv and dbias, the bytes that their copies take, and the chunks that sum those."""
     compute = compute_type(arrays["q"].dtype)
     item_size, planned, offset, chunks = ITEM_SIZES[compute], [], 0, 0
     k, v = arrays["k"].shape[:-1], arrays["v"].shape[:-1]
     key_shape = tuple(size if size != 1 else other for size, other in zip(k, v, strict=True))
+    splits, takes_turns = cut.splits, cut.turns > 1
     for name, written, writers in (
         ("dq", scores[:-1], splits.keys),
-        ("dk", key_shape, splits.rows),
-        ("dv", key_shape, splits.rows),
-        ("dbias", (), splits.rows if axes.rows_share_dbias else 1),
+        ("dk", key_shape, splits.rows // cut.turns),
+        ("dv", key_shape, splits.rows // cut.turns),
+        ("dbias", (), splits.rows if axes.splits_share_dbias else 1),
     ):
         array = arrays.get(name, contiguous(compute, (0,)))
         count = math.prod(array.shape)
@@ -138,9 +158,10 @@ def _plan_gradients(
             if size != array.shape[axis]:  # the input was broadcast
                 strides[axis], copies = copies * count * item_size, copies * size
         split_stride = copies * count * item_size if writers > 1 else 0
-        copies *= writers * (splits.groups if name == "dbias" else 1)
-        # Chunks add to dbias, which is simple only in the compute type and in row-major order.
-        in_scratch = copies != 1 or (name == "dbias" and array != contiguous(compute, array.shape))
+        copies *= writers * (splits.groups // cut.turns if name == "dbias" else 1)
+        # Adding to an array is simple only in the compute type and in row-major order.
+        is_added_to = name == "dbias" or (takes_turns and name != "dq")
+        in_scratch = copies != 1 or (is_added_to and array != contiguous(compute, array.shape))
         layout = axes.by_key if name in ("dk", "dv") else axes.by_row
         if in_scratch:
             target = layout(tuple(strides), TYPE_CODES[compute])
@@ -156,8 +177,12 @@ def _plan_gradients(
     return planned, offset, chunks
 
 
+def _has_whole_vectors(array: Strided) -> bool:
+    return array.shape[-1] % _WIDEST_VECTOR == 0 and array.strides[-1] == ITEM_SIZES[array.dtype]
+
+
 def plan_attention(
-    named_arrays: tuple[tuple[str, Strided], ...], scores: Shape, whole: Shape, threads: int
+    named_arrays: tuple[tuple[str, Strided], ...], scores: Shape, whole: Shape, is_capped: bool, threads: int
 ) -> AttentionPlan:
     """The plan for forward, or with a `dy` for backward. `whole` is the dropout mask's whole shape."""
     arrays = dict(named_arrays)
@@ -165,12 +190,12 @@ def plan_attention(
     compute, backward, axes = compute_type(q.dtype), "dy" in arrays, Axes(scores, k, v, arrays.get("dbias"))
     item_size, head_dim, value_dim = ITEM_SIZES[compute], q.shape[-1], v.shape[-1]
     units = axes.groups // max(axes.groups_per_dbias, 1)  # sets of groups that share nothing
-    cut = _cut_backward(axes, units, threads) if backward else _cut_forward(axes, threads)
-    splits, chunk_rows, block_rows = cut
+    cut = _cut_backward(axes, arrays, units, threads) if backward else _cut_forward(axes, threads)
+    splits, chunk_rows, block_rows, turns = cut
     tile_keys = min(round_up(max(ceil_div(axes.keys, splits.keys), 1), _WIDEST_PANEL), _TILE_KEYS)
     pitches = _Pitches(*(_pitch(size, item_size) for size in (head_dim, value_dim, tile_keys)))
     stream, stream_bytes = stream_buffers(block_rows * (tile_keys // 32 + 1))
-    buffers, own_bytes = _carve_scratch(arrays, cut, tile_keys, pitches, stream_bytes)
+    buffers, own_bytes = _carve_scratch(arrays, cut, tile_keys, pitches, stream_bytes, is_capped)
 
     def by_row(array: Strided | None) -> Layout:
         return axes.by_row(strides_of(array, axes.rank), type_code(array))
@@ -178,12 +203,11 @@ def plan_attention(
     chunks = units * math.prod(splits)
     has_delta_pass = backward and q.dtype != compute and axes.keys > tile_keys
     if backward:
-        (dq, dk, dv, dbias), copy_bytes, summing = _plan_gradients(axes, arrays, scores, splits)
+        (dq, dk, dv, dbias), copy_bytes, summing = _plan_gradients(axes, arrays, scores, cut)
         clearing = ceil_div(dbias.copies * dbias.elements, SUM_CHUNK)
         delta_bytes = has_delta_pass * axes.groups * splits.rows * splits.keys * chunk_rows * item_size
-        passes = schedule(
-            [clearing, has_delta_pass * chunks, chunks, summing], own_bytes, copy_bytes + delta_bytes
-        )
+        counts = [clearing, has_delta_pass * chunks, *[chunks // turns] * turns, summing]
+        passes = schedule(counts, own_bytes, copy_bytes + delta_bytes)
     else:
         dq = dk = dv = dbias = Gradient(by_row(None), False, 0, 0, 0, 0, -1, walk((), ()), 0)
         copy_bytes, joining = 0, chunks // splits.keys if splits.keys > 1 else 0
@@ -205,7 +229,12 @@ def plan_attention(
         chunk_rows=chunk_rows,
         splits=splits,
         groups_per_dbias=axes.groups_per_dbias,
-        dbias_stride=dbias.copies // splits.groups * dbias.elements * item_size,
+        units=units,
+        dbias_stride=(turns == 1) * (dbias.copies // splits.groups) * dbias.elements * item_size,
+        turns=turns,
+        reads_in_place=not backward
+        and axes.rows <= _MOST_ROWS_IN_PLACE
+        and all(map(_has_whole_vectors, (k, v))),
         has_delta_pass=has_delta_pass,
         deltas_offset=copy_bytes,
         q=by_row(q),
@@ -214,8 +243,11 @@ def plan_attention(
         bias=by_row(arrays.get("bias")),
         where=by_row(arrays.get("where")),
         lengths=by_row(arrays.get("lengths")),
+        starts=by_row(arrays.get("starts")),
+        sinks=by_row(arrays.get("sinks")),
         out=by_row(arrays["out"]),
         stats=by_row(contiguous(compute, (*scores[:-1], 2))),
+        row_numbers=by_row(contiguous(compute, (*scores[:-1], 1))),
         dy=by_row(arrays.get("dy")),
         dq=dq,
         dk=dk,

@@ -14,6 +14,7 @@ class AttentionCall(NamedTuple):
     threshold: Unsigned
     keep_scale: float
     scale: float
+    softcap: float  # 0 for none
     band_low: int
     band_high: int
     first_index: int
@@ -25,13 +26,18 @@ class AttentionCall(NamedTuple):
     bias: int = 0
     where: int = 0
     lengths: int = 0
+    starts: int = 0
+    sinks: int = 0
     out: int = 0
     stats: int = 0  # each row's `row_max` and `row_sum`
+    lse: int = 0
     dy: int = 0
+    dlse: int = 0
     dq: int = 0
     dk: int = 0
     dv: int = 0
     dbias: int = 0
+    dsinks: int = 0
 
 
 class Layout(NamedTuple):
@@ -77,6 +83,7 @@ class Buffers(NamedTuple):
     dq: int
     row_max: int
     row_sum: int
+    sink: int
     delta: int
     start: int
     end: int
@@ -84,6 +91,9 @@ class Buffers(NamedTuple):
     bias_address: int
     dbias_address: int
     stream_index: int
+    # For each stretch of rows.
+    reach_start: int
+    reach_end: int
     # For each key of the tile.
     k: int
     k_transposed: int
@@ -92,6 +102,7 @@ class Buffers(NamedTuple):
     dk: int
     dv: int
     # For each row of the block.
+    products: int
     scores: int
     dscores: int
     block_max: int
@@ -118,8 +129,11 @@ class AttentionPlan(NamedTuple):
     block_rows: int
     chunk_rows: int
     splits: Splits
-    groups_per_dbias: int  # neighbouring groups that add to the same rows of dbias, and so take turns
+    groups_per_dbias: int  # neighbouring groups that add to the same rows of dbias
+    units: int  # such sets of groups
     dbias_stride: int  # from one group split's copy of dbias to the next
+    turns: int  # 1, or `splits.groups` if those take turns instead of having a copy each
+    reads_in_place: bool  # forward only: the rows are too few to repay packing the tiles
     has_delta_pass: bool
     deltas_offset: int  # in the shared scratch
     q: Layout
@@ -128,8 +142,11 @@ class AttentionPlan(NamedTuple):
     bias: Layout
     where: Layout
     lengths: Layout
+    starts: Layout
+    sinks: Layout
     out: Layout
     stats: Layout
+    row_numbers: Layout  # of lse, dlse and dsinks
     dy: Layout
     dq: Gradient
     dk: Gradient

@@ -2,7 +2,7 @@
 
 from keepbit._cpu.attention.records import Layout
 from keepbit._cpu.attention.scratch import Range, Span, Work, address_list, row_scratch
-from keepbit._cpu.logits import visible_range
+from keepbit._cpu.logits import read_bound, visible_range
 from keepbit._cpu.matrices import Matrix, clear, row_of, rows_of
 from keepbit._cpu.products import panel_width
 from keepbit._cpu.schedule import CACHE_LINE
@@ -10,7 +10,7 @@ from keepbit._cpu.simd.bridge import hot_routine, routine
 from keepbit._cpu.simd.lanes import item_size, lanes, maximum, splat
 from keepbit._cpu.simd.memory import pointer, prefetch, store
 from keepbit._cpu.simd.values import Pointer
-from keepbit._cpu.stages import copy_run, is_float_type
+from keepbit._cpu.stages import add_run, copy_run, flags_origin, gather_floats, is_float_type
 from keepbit._cpu.walks import first_run, next_run, offset_of
 
 _PREFETCH_ROWS = 8
@@ -66,22 +66,45 @@ def store_rows(work: Work, matrix: Matrix, layout: Layout, base: int, span: Span
             copy_run(pointer(work.element, addresses[row]), stride, values, item_size(values), columns)
 
 
+@routine
+def add_to_rows(work: Work, matrix: Matrix, layout: Layout, base: int, span: Span) -> None:
+    """Add the matrix to the span's rows, which are contiguous and of the compute type."""
+    addresses = address_list(work)
+    locate(addresses, layout, base, span)
+    for row in range(span.size):
+        add_run(pointer(matrix.start, addresses[row]), row_of(matrix, row), 0, matrix.columns)
+
+
 @hot_routine
 def load_queries(work: Work, first_row: int, span: Span) -> None:
     """Make the span the chunk's rows from `first_row` on: load its queries, and find its masks."""
     plan, call, rows = work.plan, work.call, row_scratch(work, Range(first_row, span.size))
     load_rows(work, rows.q, plan.q, call.q, span, 2)
     if call.where != 0:
-        locate(rows.where_address, plan.where, call.where, span)
+        locate(rows.where_address, plan.where, flags_origin(call.where, plan.where.type_code), span)
     if call.bias != 0:
         locate(rows.bias_address, plan.bias, call.bias, span)
     if call.threshold != 0:
         locate(rows.stream_index, plan.stream_index, call.first_index, span)
-    queries, length_offsets = rows.start, rows.end  # each is read before it is overwritten
+    # These lists are read before they are overwritten.
+    queries, start_offsets, length_offsets = address_list(work), rows.start, rows.end
     locate(queries, plan.query, call.query_start, span)
+    if call.starts != 0:
+        locate(start_offsets, plan.starts, 0, span)
     if call.lengths != 0:
         locate(length_offsets, plan.lengths, 0, span)
-    keys = plan.keys if call.keep_scale != 0 else 0  # at p=1 nothing counts, not even NaN
+    # At p=1 nothing counts, not even NaN. But lse precedes dropout.
+    keys = plan.keys if call.keep_scale != 0 or call.lse != 0 or call.dlse != 0 else 0
     for row in range(span.size):
-        start, end = visible_range(call, queries[row], length_offsets[row], plan.lengths.type_code, keys)
-        rows.start[row], rows.end[row] = start, end
+        start = read_bound(call.starts, start_offsets[row], plan.starts.type_code, 0)
+        length = read_bound(call.lengths, length_offsets[row], plan.lengths.type_code, keys)
+        rows.start[row], rows.end[row] = visible_range(call, queries[row], start, length, keys)
+
+
+@routine
+def read_sinks(work: Work, sinks: Pointer, span: Span) -> None:
+    """List each row's sink."""
+    addresses, layout = address_list(work), work.plan.sinks
+    locate(addresses, layout, work.call.sinks, span)
+    for row in range(span.size):
+        gather_floats(sinks + row, addresses[row], layout.type_code, 0, 1)

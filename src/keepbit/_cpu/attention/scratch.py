@@ -29,7 +29,7 @@ class Span(NamedTuple):
 
 
 class Range(NamedTuple):
-    """Some of the chunk's rows, or of the tile's keys."""
+    """Some of the chunk's rows, or of the keys of a tile or a group."""
 
     first: int
     size: int
@@ -50,8 +50,9 @@ class RowScratch(NamedTuple):
     dq: Matrix
     row_max: Pointer
     row_sum: Pointer
+    sink: Pointer
     delta: Pointer
-    start: Pointer  # of the keys that `causal`, `window` and `lengths` leave visible
+    start: Pointer  # of the keys that `causal`, `window`, `starts` and `lengths` leave visible
     end: Pointer
     # These four are for the group's first key.
     where_address: Pointer
@@ -74,7 +75,8 @@ class KeyScratch(NamedTuple):
 class BlockScratch(NamedTuple):
     """For each row of one block."""
 
-    scores: Matrix  # then logits, and then weights
+    products: Matrix  # `q @ k.T`, or under a soft cap its tanh. Unless backward needs that, it is `scores`.
+    scores: Matrix  # logits, and then weights
     dscores: Matrix
     block_max: Pointer
     correction: Pointer  # what the row's sums are multiplied by, as its maximum rises
@@ -96,12 +98,18 @@ def address_list(work: Work) -> Pointer:
 
 
 @traced
+def reach_lists(work: Work) -> tuple[Pointer, Pointer]:
+    """The start and the end of the reach of each stretch of the chunk's rows."""
+    return _buffer(work, "reach_start", I64), _buffer(work, "reach_end", I64)
+
+
+@traced
 def row_scratch(work: Work, rows: Range) -> RowScratch:
     def matrix(name: str, pitch: int, columns: int) -> Matrix:
         return rows_of(Matrix(_buffer(work, name), pitch, 0, columns), *rows)
 
     head, value = (work.plan.head_pitch, work.plan.head_dim), (work.plan.value_pitch, work.plan.value_dim)
-    floats = "row_max", "row_sum", "delta"
+    floats = "row_max", "row_sum", "sink", "delta"
     integers = "start", "end", "where_address", "bias_address", "dbias_address", "stream_index"
     return RowScratch(
         q=matrix("q", *head),
@@ -140,6 +148,7 @@ def block_scratch(work: Work, block: Block) -> BlockScratch:
         return Matrix(_buffer(work, name, element), work.plan.key_pitch, block.rows.size, block.keys.size)
 
     return BlockScratch(
+        products=matrix("products"),
         scores=matrix("scores"),
         dscores=matrix("dscores"),
         where=matrix("where", FLAG),

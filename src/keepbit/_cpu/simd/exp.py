@@ -1,4 +1,4 @@
-"""The exponential of softmax, and the logarithm of its sum."""
+"""The exponential of softmax, the logarithm of its sum, and the soft cap's tanh."""
 
 import math
 import struct
@@ -140,6 +140,21 @@ def exp_below(logits: Vector, row_max: Scalar) -> Vector:
     """`exp(logits - row_max)` to fewer places, for a `row_max` that is no smaller than the logits."""
     bias = _unit_bias(logits.element)
     return _floored_exponential(logits - row_max, (_rounder(logits.element) - bias) / _LOG4_E, bias, _LOG4_E)
+
+
+@traced
+def tanh(x: Vector) -> Vector:
+    """By way of `exp(2x) - 1`, which keeps its relative error small near 0. NaN gives NaN."""
+    element, nmant = x.element, _limits(x.element).nmant
+    twice = 2 * select(x > 20, 20.0, select(x < -20, -20.0, x))
+    rounder = float(1.5 * 2**nmant + _limits(element).maxexp - 1)  # leaves an exponent field in the low bits
+    rounded = fma(twice, 1 / math.log(2), rounder)
+    rest = fma(rounded - rounder, -math.log(2), twice)
+    series = tuple(1 / math.factorial(power) for power in range(2, 8 if element == F32 else 15))
+    small = multiply_add(rest * rest, _polynomial(rest, series), rest)
+    power = (rounded.view(I32 if element == F32 else I64) << nmant).view(element)
+    exp_less_one = multiply_add(power, small, power - 1)
+    return exp_less_one / (exp_less_one + 2)
 
 
 @traced

@@ -7,7 +7,7 @@
 `along` and `across` have the sweeps, for the two ways that lanes can run, and `rows` has their formulas.
 """
 
-from keepbit._cpu.logits import visible_range
+from keepbit._cpu.logits import read_bound, visible_range
 from keepbit._cpu.simd.bridge import routine
 from keepbit._cpu.simd.exp import positive_in, rate_for_rows
 from keepbit._cpu.simd.lanes import compute_type, item_size
@@ -30,7 +30,7 @@ from keepbit._cpu.softmax.tiles import (
     tile_offset,
     tiles_of,
 )
-from keepbit._cpu.stages import gather_alike, gather_flags, gather_floats
+from keepbit._cpu.stages import flags_origin, gather_alike, gather_flags, gather_floats
 from keepbit._cpu.threads.records import Scratch
 
 # Nothing is rescaled online. A row that fits the scratch takes one pass, of all three sweeps. A longer one
@@ -55,11 +55,14 @@ def softmax(plan: SoftmaxPlan, call: SoftmaxCall, chunk: int, scratch: Scratch, 
 def _start_rows(plan: SoftmaxPlan, call: SoftmaxCall, tile: Tile, state: RowState) -> None:
     reset(state, tile.rows)
     if plan.limited:
-        query, length_offset = tile_offset(plan.query, tile), tile_offset(plan.lengths, tile)
+        query, keys = tile_offset(plan.query, tile), plan.length
+        start_offset, length_offset = tile_offset(plan.starts, tile), tile_offset(plan.lengths, tile)
         for row in range(tile.rows):
-            visible = visible_range(call, query, length_offset, plan.lengths.type_code, plan.length)
-            state.start[row], state.end[row] = visible
+            start = read_bound(call.starts, start_offset, plan.starts.type_code, 0)
+            length = read_bound(call.lengths, length_offset, plan.lengths.type_code, keys)
+            state.start[row], state.end[row] = visible_range(call, query, start, length, keys)
             query += plan.query.row_stride
+            start_offset += plan.starts.row_stride
             length_offset += plan.lengths.row_stride
 
 
@@ -71,14 +74,16 @@ def _run_pass(
     x_stage, out_stage = pointer(element, scratch + buffers.x), pointer(element, scratch + buffers.out)
     bias_stage, where_stage = pointer(compute, scratch + buffers.bias), pointer(FLAG, scratch + buffers.where)
     out = destination(plan, call.out, tile, out_stage, element)
+    where = flags_origin(call.where, plan.where.type_code)
+    where_to_prefetch = where if where == call.where else 0  # bits have no address
     work = Work(
         tile=tile,
         x=fetch(plan, plan.x, call.x, tile, element, x_stage, gather_alike),
         bias=fetch(plan, plan.bias, call.bias, tile, element, bias_stage, gather_floats),
-        where=fetch(plan, plan.where, call.where, tile, element, where_stage, gather_flags),
+        where=fetch(plan, plan.where, where, tile, element, where_stage, gather_flags),
         out=out,
         next_x=lines_ahead(plan.x, call.x, tile, plan.tiling.rows_ahead, x_stage),
-        next_where=lines_ahead(plan.where, call.where, tile, plan.tiling.rows_ahead, where_stage),
+        next_where=lines_ahead(plan.where, where_to_prefetch, tile, plan.tiling.rows_ahead, where_stage),
         next_out=lines_ahead(plan.out, call.out, tile, 0, out_stage),
         logits=Lines(pointer(compute, scratch + buffers.logits), plan.tiling.pitch * item_size(compute)),
         caps=pointer(compute, scratch + buffers.caps),

@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
-from keepbit._contract.softmax import Band, SoftmaxOptions
+from keepbit._contract.masks import Band
+from keepbit._contract.softmax import SoftmaxOptions
 from keepbit._cpu.program import Launch, Routine, make_program
 from keepbit._cpu.softmax.plan import plan_softmax
-from keepbit._strides.axes import Strided
+from keepbit._strides.axes import Strided, where_layout
 
 _NO_LIMIT = 2**63 - 1
 
@@ -23,6 +24,7 @@ class SoftmaxCall(NamedTuple):
     bias: int = 0
     where: int = 0
     lengths: int = 0
+    starts: int = 0
 
 
 class SoftmaxBackwardCall(NamedTuple):
@@ -54,16 +56,19 @@ def softmax(
     where: Strided | None = None,
     lengths: Strided | None = None,
     bias: Strided | None = None,
+    starts: Strided | None = None,
 ) -> Launch:
-    banded = options.band != Band()
-    program = make_program(FORWARD, x.dtype, x, out, bias, where, lengths, options.axis, banded, False)
+    banded, where = options.band != Band(), where_layout(where, options.where_shape)
+    program = make_program(
+        FORWARD, x.dtype, x, out, bias, where, lengths, starts, options.axis, banded, False
+    )
     return Launch(
         program, SoftmaxCall(options.scale, options.temperature, options.log, *band_limits(options.band))
     )
 
 
 def softmax_backward(options: SoftmaxOptions, threads: int, dy: Strided, y: Strided, out: Strided) -> Launch:
-    program = make_program(BACKWARD, y.dtype, y, out, dy, None, None, options.axis, False, True)
+    program = make_program(BACKWARD, y.dtype, y, out, dy, None, None, None, options.axis, False, True)
     return Launch(
         program, SoftmaxBackwardCall(options.scale, options.temperature, options.log, options.accumulate)
     )

@@ -97,13 +97,14 @@ class SoftmaxPlan(NamedTuple):
     tiles: int
     tiles_in_axis: int
     tiles_in_chunk: int
-    limited: bool  # by lengths, causal or window
+    limited: bool  # by lengths, starts, causal or window
     streams_out: bool
     x: TileAccess
     bias: TileAccess
     where: TileAccess
     out: TileAccess
     lengths: TileAccess
+    starts: TileAccess
     query: TileAccess  # its offset is the row's position on the axis before the last
 
 
@@ -172,6 +173,7 @@ def plan_softmax(
     bias: Strided | None,
     where: Strided | None,
     lengths: Strided | None,
+    starts: Strided | None,
     axis: int,
     banded: bool,
     backward: bool,
@@ -180,7 +182,7 @@ def plan_softmax(
     compute = "float64" if x.dtype == "float64" else "float32"
     if where and ITEM_SIZES[where.dtype] == 1:
         where = where._replace(dtype="bool")  # bytes are read alike, whatever they are called
-    arrays = {"x": x, "bias": bias, "where": where, "out": out, "lengths": lengths}
+    arrays = {"x": x, "bias": bias, "where": where, "out": out, "lengths": lengths, "starts": starts}
     kernel_types = {"x": x.dtype, "bias": x.dtype if backward else compute, "where": "bool", "out": x.dtype}
 
     strides = {name: strides_of(array, rank) for name, array in arrays.items()}
@@ -229,7 +231,7 @@ def plan_softmax(
         tiles=tiles,
         tiles_in_axis=tiles_in_axis,
         tiles_in_chunk=tiles_in_chunk,
-        limited=banded or lengths is not None,
+        limited=banded or lengths is not None or starts is not None,
         streams_out=is_large and accesses["out"].direct and not across,
         **accesses,
     )

@@ -26,7 +26,7 @@ class Normalizer(NamedTuple):
 class RowState(NamedTuple):
     """Arrays in scratch, with an entry for each row of the tile."""
 
-    start: Pointer  # `start` up to `end` is what lengths, causal and window leave visible
+    start: Pointer  # `start` up to `end` is what lengths, starts and the band leave visible
     end: Pointer
     row_max: Pointer  # +inf if the row has a NaN
     row_sum: StoredSums

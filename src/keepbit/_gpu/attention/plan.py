@@ -8,7 +8,7 @@ from typing import NamedTuple
 from keepbit._contract.arrays import Shape
 from keepbit._contract.attention import AttentionOptions
 from keepbit._contract.dropout import MaskBox
-from keepbit._contract.softmax import Band
+from keepbit._contract.masks import Band
 from keepbit._strides.axes import round_up
 
 Box = tuple[slice, ...]

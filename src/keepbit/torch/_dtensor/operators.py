@@ -12,7 +12,8 @@ from keepbit._contract.attention import AttentionOptions
 from keepbit._contract.bitmask import BitMask, check_bits
 from keepbit._contract.dropout import DropoutOptions, check_keep
 from keepbit._contract.linear import LinearOptions
-from keepbit._contract.softmax import Band, SoftmaxOptions
+from keepbit._contract.masks import Band
+from keepbit._contract.softmax import SoftmaxOptions
 from keepbit.torch._dtensor.cuts import Operand
 from keepbit.torch._dtensor.split import Split
 from keepbit.torch._operators.attention import ATTENTION
@@ -118,7 +119,7 @@ def _grouped_like_heads(split: Split, operand: Operand, axis: int) -> Operand:
     return operand._replace(tensor=repeated.flatten(axis, axis + 1))
 
 
-def attention(options: AttentionOptions, q: Tensor, k: Tensor, v: Tensor, seed: Any, **masks: Any) -> Tensor:
+def attention(options: AttentionOptions, q: Tensor, k: Tensor, v: Tensor, seed: Any, **masks: Any) -> Any:
     rank = q.ndim
     leading, (queries, keys, width, value_width) = tuple(range(rank - 2)), range(rank - 2, rank + 2)
     operands = [
@@ -134,5 +135,7 @@ def attention(options: AttentionOptions, q: Tensor, k: Tensor, v: Tensor, seed: 
     pieces = {operand.name: split.local(operand) for operand in operands}
     draw, seed = _local_draw(split, options.dropout, seed, q)
     options = options._replace(scores=split.shape[:rank], query_start=split.start[queries], box=draw.box)
-    out = ATTENTION(options, seed=seed, **pieces)[0]
-    return split.join(out, (*leading, queries, value_width), q, (q, k, v, *masks.values()), saves_result=True)
+    out, _, lse = ATTENTION(options, seed=seed, **pieces)
+    saved = (q, k, v, *masks.values())
+    out = split.join(out, (*leading, queries, value_width), q, saved, saves_result=True)
+    return (out, split.join(lse, (*leading, queries), None, saved)) if options.with_lse else out

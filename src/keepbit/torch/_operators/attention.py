@@ -12,7 +12,6 @@ from keepbit._contract import attention as contract
 from keepbit._contract.attention import AttentionOptions
 from keepbit.torch._internals import is_bare_call, may_run_again
 from keepbit.torch._launch import Named
-from keepbit.torch._operators.autograd import Gradient
 from keepbit.torch._operators.base import Operator
 from keepbit.torch._operators.batching import shared_along_batch
 from keepbit.torch._operators.masks import BOX, bool_mask
@@ -25,6 +24,13 @@ _OPTIONS = (
     "SymInt[] attention_scores, float attention_scale, SymInt? band_low, SymInt? band_high, "
     f"SymInt attention_query_start, float attention_p, {BOX}"
 )
+_OPTIONAL = "Tensor? starts=None, Tensor? sinks=None, float? softcap=None, SymInt[]? where_shape=None"
+_FORWARD = f"{_INPUTS}, {_OPTIONS}, SymInt seed_number, bool seed_is_given, {_OPTIONAL}"
+_BACKWARD = (
+    f"{_INPUTS}, Tensor out, Tensor stats, Tensor dy, {_OPTIONS}, SymInt forward_seed_number, "
+    f"bool forward_seed_is_given, bool with_dbias, {_OPTIONAL}, Tensor? dlse=None"
+)
+_GRADIENTS = "Tensor, Tensor, Tensor, Tensor"
 
 
 class _OverScores(Operator):
@@ -43,14 +49,17 @@ class _OverScores(Operator):
 class Attention(_OverScores):
     kernel = contract.ATTENTION
     schemas = (
+        Schema(f"attention({_FORWARD}) -> (Tensor, Tensor)", AttentionOptions),
         Schema(
-            f"attention({_INPUTS}, {_OPTIONS}, SymInt seed_number, bool seed_is_given) -> (Tensor, Tensor)",
-            AttentionOptions,
+            f"attention_with_lse({_FORWARD}) -> (Tensor, Tensor, Tensor)", AttentionOptions, with_lse=True
         ),
     )
     constant_results = ("stats",)
     remakes_results = saves_seed = True
     products = (1, 1)
+
+    def schema_for(self, options: AttentionOptions) -> Schema:
+        return self.schemas[1 if options.with_lse else 0]
 
     def seed(self, seed: Any, like: Tensor, p: float, shard: Any) -> Tensor | int | None:
         resolved = resolve_seed(seed, like, p, shard)
@@ -65,15 +74,20 @@ class Attention(_OverScores):
         q = operands["q"]
         keep = bool_mask(options.dropout, q, operands.pop("seed", None))
         with without_autocast(q):
-            out = _formulas.attention(XP, options, keep, **operands)
-        return {"out": out, "stats": q.new_empty((*options.scores[:-1], 2), dtype=XP.compute_type(q))}
+            results = _formulas.attention(XP, options, keep, **operands)
+        return results | {"stats": q.new_empty((*options.scores[:-1], 2), dtype=XP.compute_type(q))}
 
     def saves(self, options: AttentionOptions, needs: Collection[str]) -> tuple[Any, tuple[str, ...]]:
         return options, (*self.operands, "out", "stats")
 
-    def gradient(self, options: AttentionOptions, needs: Collection[str]) -> Gradient:
-        options = options._replace(with_dbias=True) if "bias" in needs else options
-        return Gradient(ATTENTION_BACKWARD, options, "dy", {name: f"d{name}" for name in needs})
+    def backward(
+        self, options: AttentionOptions, needs: Collection[str], saved: Named, grads: Named
+    ) -> Named:
+        options = options._replace(with_lse=False, with_dbias="bias" in needs, with_dsinks="sinks" in needs)
+        operands = {name: each for name, each in saved.items() if name != "lse"}
+        dy = grads["out"] if "out" in grads else saved["out"].new_zeros(()).expand_as(saved["out"])
+        gradients = ATTENTION_BACKWARD(options, **operands, dy=dy, dlse=grads.get("lse"))
+        return dict(zip(("q", "k", "v", "bias", "sinks"), gradients, strict=True))
 
 
 class AttentionBackward(_OverScores):
@@ -81,14 +95,17 @@ class AttentionBackward(_OverScores):
 
     kernel = contract.ATTENTION_BACKWARD
     schemas = (
+        Schema(f"attention_backward({_BACKWARD}) -> ({_GRADIENTS})", AttentionOptions),
         Schema(
-            f"attention_backward({_INPUTS}, Tensor out, Tensor stats, Tensor dy, {_OPTIONS}, "
-            "SymInt forward_seed_number, bool forward_seed_is_given, bool with_dbias) "
-            "-> (Tensor, Tensor, Tensor, Tensor)",
+            f"attention_backward_with_dsinks({_BACKWARD}) -> ({_GRADIENTS}, Tensor)",
             AttentionOptions,
+            with_dsinks=True,
         ),
     )
     products = (3, 2)
+
+    def schema_for(self, options: AttentionOptions) -> Schema:
+        return self.schemas[1 if options.with_dsinks else 0]
 
     def formula(self, options: AttentionOptions, **operands: Any) -> Named:
         del operands["out"], operands["stats"]

@@ -58,9 +58,7 @@ class Step:
         self.launcher = launcher_for(own_options)
         results, count = operator.kernel.results, len(operator.operands)
         self.pick_saved = picker([(*operator.operands, *results).index(name) for name in self.saved])
-        # Bits are a result of the node only if the caller asked for them.
-        has_bits = getattr(options, "with_bits", False)
-        self.results = tuple(name for name in results if name != "bits" or has_bits or len(results) == 1)
+        self.results = operator.node_results(options)
         self.pick_results = picker(range(count, count + len(self.results)))
         self.constant_places = [results.index(name) for name in operator.constant_results if name != "bits"]
         self.may_have_tangents = may_have_tangents

@@ -57,7 +57,7 @@ class Operator(ABC):
     saves_seed = False  # backward draws the mask again
 
     def __init__(self) -> None:
-        self.tensors = tuple(name for name in self.schemas[0].tensors if name != "seed")
+        self.tensors = tuple(name for name in self.schemas[0].places if name != "seed")
         self.operands = (*self.tensors, "seed") if "seed" in self.kernel.operands else self.tensors
         function = Recorded.named(type(self).__name__)
         self.apply, self.node_type = function.apply, function._backward_cls
@@ -100,6 +100,10 @@ class Operator(ABC):
     def prepare(self, options: Any, operands: Named) -> Launcher:
         """`operands` are in order, with None for those that are absent."""
         return _launch.prepare(self.kernel, options, operands)
+
+    def node_results(self, options: Any) -> tuple[str, ...]:
+        """Those that the caller asked for. `saves` may add more, such as bits for backward."""
+        return self.kernel.results[: self.schema_for(options).result_count]
 
     def schema_for(self, options: Any) -> Schema:
         return self.schemas[0]
@@ -163,7 +167,7 @@ class Operator(ABC):
         return _Checked(launcher, options.p if "seed" in self.operands else None, autocast_state())
 
     def all_results(self, results: Results) -> Results:
-        """An autograd node leaves out a last result that is not wanted."""
+        """An autograd node leaves out the last results if they are not wanted."""
         return results + (None,) * (len(self.kernel.results) - len(results))
 
     def needs(self, operands: Operands) -> frozenset[str]:

@@ -18,12 +18,14 @@ def batched_call(
     operator: Any, options: Any, operands: Named, dims: Mapping[str, int], size: int
 ) -> tuple[Results, Collection[str]]:
     """The results with the batch axis first, and the names of those that have none."""
-    if any(name in dims for name in operator.unbatchable):
+    is_packed = getattr(options, "where_shape", None) is not None
+    unbatchable = (*operator.unbatchable, "where") if is_packed else operator.unbatchable
+    if any(name in dims for name in unbatchable):
         return _one_by_one(operator, options, operands, dims, size), ()
     data = operator.tensors[0]
     rank = operands[data].ndim - (data in dims)
     folded = {
-        name: value if name in operator.unbatchable else _batch_first(value, dims.get(name), size, rank)
+        name: value if name in unbatchable else _batch_first(value, dims.get(name), size, rank)
         for name, value in operands.items()
     }
     return operator.dispatcher.call(operator.batched(options, size), folded), operator.unbatched_results

@@ -96,7 +96,11 @@ class DispatcherRoute:
 
     def _vmap_step(self, schema: Schema, info: Any, in_dims: Any, *arguments: Any) -> tuple[Any, Any]:
         options, operands = schema.unflatten(arguments)
-        dims = {name: dim for name, dim in zip(schema.tensors, in_dims, strict=False) if dim is not None}
+        dims = {
+            name: in_dims[at]
+            for name, at in schema.places.items()
+            if name in operands and in_dims[at] is not None
+        }
         results, unbatched = batched_call(self.operator, options, operands, dims, info.batch_size)
         pairs = zip(self.operator.kernel.results[: schema.result_count], results, strict=False)
         out_dims = tuple(None if result is None or name in unbatched else 0 for name, result in pairs)

@@ -104,6 +104,9 @@ class DropoutLinear(_Linear):
 
         return launcher
 
+    def node_results(self, options: LinearOptions) -> tuple[str, ...]:
+        return ("y", "bits") if options.dropout.with_bits else ("y",)
+
     def formula(self, options: LinearOptions, **operands: Any) -> Named:
         x = operands["x"]
         keep = bool_mask(options.dropout, x, operands.get("seed"))

@@ -47,36 +47,40 @@ class Schema:
         parsed = torch._C.parse_schema(text)
         self.name, self.result_count = parsed.name, len(parsed.returns)
         names = ["x" if argument.name == "input" else argument.name for argument in parsed.arguments]
-        self.tensors = [
-            name for name, each in zip(names, parsed.arguments, strict=True) if "Tensor" in str(each.type)
-        ]
+        self.places = {  # of the tensors among the arguments
+            name: at for at, name in enumerate(names) if "Tensor" in str(parsed.arguments[at].type)
+        }
         paths = sorted(_paths(options_type), key=lambda path: -len(path[-1]))
-        # Each other argument's option, or None for the seed's number.
-        self.options = [
-            next((path for path in paths if f"_{name}".endswith(f"_{path[-1]}")), None)
-            for name in names[len(self.tensors) :]
+        # Each argument's operand, or its option, or None for the seed's number.
+        self.sources: list[str | Path | None] = [
+            name
+            if name in self.places
+            else next((path for path in paths if f"_{name}".endswith(f"_{path[-1]}")), None)
+            for name in names
         ]
         self.op: Any = None
 
     def flatten(self, options: Any, operands: dict[str, Any]) -> list[Any]:
-        seed = operands.get("seed")
-        number = 0 if seed is None or isinstance(seed, Tensor) else seed
-        tensors = [operands.get(name) for name in self.tensors]
-        values = [number if path is None else _read(options, path) for path in self.options]
-        return [
-            *(tensor if isinstance(tensor, Tensor) else None for tensor in tensors),
-            *(DTYPES[value] if isinstance(value, str) else value for value in values),
-        ]
+        seed, arguments = operands.get("seed"), []
+        for source in self.sources:
+            if source is None:
+                value = 0 if seed is None or isinstance(seed, Tensor) else seed
+            elif isinstance(source, str):
+                value = operands.get(source) if isinstance(operands.get(source), Tensor) else None
+            else:
+                value = _read(options, source)
+            arguments.append(DTYPES[value] if isinstance(value, str) else value)
+        return arguments
 
     def unflatten(self, arguments: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
-        operands = {
-            name: each for name, each in zip(self.tensors, arguments, strict=False) if each is not None
-        }
+        operands: dict[str, Any] = {}
         values: dict[Path, Any] = {(name,): value for name, value in self.implied.items()}
         # The dispatcher leaves out the last arguments if they are at their defaults.
-        for path, value in zip(self.options, arguments[len(self.tensors) :], strict=False):
+        for path, value in zip(self.sources, arguments, strict=False):
             if path is None:
                 operands.setdefault("seed", value)
+            elif isinstance(path, str):
+                operands |= {} if value is None else {path: value}
             elif isinstance(value, torch.dtype):
                 values[path] = DTYPE_NAMES[value]
             else:

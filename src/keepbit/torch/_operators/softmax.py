@@ -27,7 +27,8 @@ class MaskedSoftmax(_AlongRows):
     kernel = contract.SOFTMAX
     schemas = (
         Schema(
-            f"masked_softmax(Tensor x, Tensor? where, Tensor? lengths, Tensor? bias, {_OPTIONS}) -> Tensor",
+            f"masked_softmax(Tensor x, Tensor? where, Tensor? lengths, Tensor? bias, {_OPTIONS}, "
+            "Tensor? starts=None, SymInt[]? where_shape=None) -> Tensor",
             SoftmaxOptions,
         ),
     )

@@ -1,0 +1,70 @@
+"""Finding the blocks of rows that see a tile, so that time goes with what is visible and not with `Q x K`."""
+
+from keepbit._cpu.attention.masks import visible_block
+from keepbit._cpu.attention.plan import REACH_ROWS
+from keepbit._cpu.attention.scratch import Block, Range, Span, Work, reach_lists, row_scratch
+from keepbit._cpu.simd.bridge import hot_routine, routine
+from keepbit._cpu.simd.lanes import divide, maximum, minimum
+
+_FEWEST_ROWS = 6  # a smaller block wastes more than it skips
+
+
+@routine
+def note_reach(work: Work, row_count: int) -> Range:
+    """Note the reach of each stretch of the chunk's rows, and return that of all."""
+    rows, (starts, ends) = row_scratch(work, Range(0, row_count)), reach_lists(work)
+    low, high, stretch = work.plan.keys, 0, 0
+    for first in range(0, row_count, REACH_ROWS):
+        start, end = work.plan.keys, 0
+        for row in range(first, minimum(first + REACH_ROWS, row_count)):
+            if rows.start[row] < rows.end[row]:
+                start, end = minimum(start, rows.start[row]), maximum(end, rows.end[row])
+        starts[stretch], ends[stretch] = start, end
+        low, high, stretch = minimum(low, start), maximum(high, end), stretch + 1
+    return Range(low, maximum(high - low, 0))
+
+
+@routine
+def _seen_by(work: Work, row: int, tile: Span) -> tuple[int, int]:
+    rows = row_scratch(work, Range(row, 1))
+    return maximum(rows.start[0], tile.first), minimum(rows.end[0], tile.first + tile.size)
+
+
+@routine
+def _first_seeing(work: Work, row: int, row_count: int, tile: Span) -> int:
+    starts, ends = reach_lists(work)
+    while row < row_count:
+        stretch, _ = divide(row, REACH_ROWS)
+        if ends[stretch] <= tile.first or starts[stretch] >= tile.first + tile.size:
+            row = (stretch + 1) * REACH_ROWS
+        else:
+            start, end = _seen_by(work, row, tile)
+            if start < end:
+                return row
+            row += 1
+    return row_count
+
+
+@routine
+def _rows_seeing_alike(work: Work, first: int, row_count: int, tile: Span) -> Range:
+    """They end before a row that sees none of their keys, as the next of several packed documents does."""
+    (low, high), last = _seen_by(work, first, tile), first
+    for row in range(first + 1, minimum(first + work.plan.block_rows, row_count)):
+        start, end = _seen_by(work, row, tile)
+        if row - first >= _FEWEST_ROWS and maximum(start, low) >= minimum(end, high):
+            break
+        if start < end:
+            low, high, last = minimum(low, start), maximum(high, end), row
+    return Range(first, last + 1 - first)
+
+
+@hot_routine
+def next_block(work: Work, after: Range, row_count: int, tile: Span) -> Block:
+    """The first block past the rows `after` that sees any of the tile. It has no rows if none is left."""
+    row = _first_seeing(work, after.first + after.size, row_count, tile)
+    while row < row_count:
+        block = visible_block(work, _rows_seeing_alike(work, row, row_count, tile), tile)
+        if block.keys.size > 0:
+            return block
+        row = _first_seeing(work, row + block.rows.size, row_count, tile)
+    return Block(Range(0, 0), Range(0, 0), 0)
