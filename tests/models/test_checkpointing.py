@@ -7,6 +7,7 @@ import re
 import weakref
 from functools import partial
 
+import accelerate.hooks
 import pytest
 import torch
 import torch.nn.functional as F
@@ -23,7 +24,7 @@ from torch.utils.checkpoint import (
 import keepbit.torch as kb
 from tests.models import families
 from tests.models.families import build, each
-from tests.models.observing import assert_same_step, masks_drawn, step
+from tests.models.observing import assert_same_step, masks_drawn, output, saved_bytes, step
 
 both_kinds = pytest.mark.parametrize("reentrant", [False, True])
 
@@ -274,3 +275,26 @@ def test_a_plain_dropout_in_a_reentrant_checkpoint_refuses_to_run_again_after_un
     kb.unpatch(model)
     with pytest.raises(RuntimeError, match="call backward first"):
         y.sum().backward()
+
+
+@families.each([families.bert, families.bart])
+@pytest.mark.parametrize("how", ["plain", "hooked first", "compiled"])
+def test_hugging_faces_own_checkpointing_stays_on(family, how):
+    model, batch = families.build(family)
+    if how == "hooked first":
+        for module in model.modules():
+            accelerate.hooks.add_hook_to_module(module, accelerate.hooks.ModelHook())
+    expected = step(kb.patch(model), batch)
+    whole = saved_bytes(model, batch)
+    model.gradient_checkpointing_enable()
+    if how == "compiled":
+        torch.compiler.reset()
+        graphs = []
+        output(
+            torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True),
+            batch,
+        )
+        assert "tag_activation_checkpoint" in graphs[0].code
+    else:
+        assert saved_bytes(model, batch) < whole / 2
+        assert_same_step(step(model, batch), expected)

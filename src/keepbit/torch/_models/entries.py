@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from keepbit.torch._internals import passes_to_compiler
 from keepbit.torch._models.serving import serve
 
 # Other libraries' wrappers take this mark on from what they wrap, with the rest of its `__dict__`.
@@ -26,13 +27,42 @@ class _Attributes(dict[str, Any]):
         return list(self)
 
 
+def _method_getter(method: Any, name: str) -> Callable[[Any, str], Any]:
+    """`getattr`, unless the method asks if it is `type(self)`'s own, as Hugging Face's checkpointing does.
+
+    The subclass itself answers yes to such a caller, but cannot under the compiler. So the method is given a
+    twin, in which `type` finds the stock class.
+    """
+    code = getattr(method, "__code__", None)
+    if code is None or code.co_name not in code.co_freevars or not {"type", name} <= set(code.co_names):
+        return getattr
+    # Without `__name__`, or the compiler would look the globals up in the real module.
+    scope = {key: value for key, value in method.__globals__.items() if key != "__name__"} | {
+        "type": _stock_type
+    }
+    twin = FunctionType(code, scope, None, method.__defaults__, method.__closure__)
+    twin.__kwdefaults__ = method.__kwdefaults__
+
+    def get(stock: Any, name: str) -> Any:
+        found = getattr(stock, name)
+        return twin if found is method and torch.compiler.is_dynamo_compiling() else found
+
+    return passes_to_compiler(get)
+
+
+def _stock_type(value: Any) -> type:
+    role = getattr(type(value), "_keepbit_role", None)
+    return type(value) if role is None else role.stock
+
+
 def _disguised(stock: type, name: str, original: Any) -> Any:
     """An entry with the original's file, line and globals, and a code object of its own.
 
     The compiler goes by those to skip a function, to count its recompiles and to choose dynamic sizes. So it
     treats the entry as it would the original.
     """
-    get, run, traced = getattr, serve, torch.compiler.is_dynamo_compiling  # its globals are not this file's
+    # Its globals are not this file's.
+    get, run, traced = _method_getter(getattr(stock, name), name), serve, torch.compiler.is_dynamo_compiling
     # On one line, for which a traceback shows the original's `def`.
     entry = lambda self, /, *args, **kw: run(self, get(stock, name), (self, *args), kw, traced())  # noqa: E731
     source = original.__code__

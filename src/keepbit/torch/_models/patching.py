@@ -1,6 +1,6 @@
 """`patch` and `unpatch`."""
 
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from torch import nn
 
@@ -10,7 +10,7 @@ from keepbit.torch._models.subclasses import change_role
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def patch(model: Model) -> Model:
+def patch(model: Model, *, attention: Literal["dropout", "always"] = "dropout") -> Model:
     """Make the model's dropout in training keepbit's, in place, and return the model.
 
     This covers dropout modules, calls to `F.dropout` and its 1d to 3d forms, attention with dropout on the
@@ -18,10 +18,16 @@ def patch(model: Model) -> Model:
     may drop gets a subclass of its class, with the same name. Nothing else changes: not the eval output, the
     `state_dict`, the hooks or any other model. Call it again after adding modules; `coverage` shows what it
     reached.
+
+    With `attention="always"`, keepbit serves attention without dropout too, in training on the CPU. The
+    latest call sets that for the whole model.
     """
     check_model(model)
+    if not (isinstance(attention, str) and attention in ("dropout", "always")):
+        error = ValueError if isinstance(attention, str) else TypeError
+        raise error(f"attention is {attention!r}; it must be 'dropout' or 'always'")
     for module in model.modules():
-        change_role(module, patched=True)
+        change_role(module, patched=True, serves_all_attention=attention == "always")
     return model
 
 

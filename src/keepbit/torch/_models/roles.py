@@ -17,6 +17,11 @@ class Role(NamedTuple):
     stock: Any  # the class that the module has without keepbit
     patched: bool = False
     sampled: bool = False
+    serves_all_attention: bool = False  # `patch(attention="always")`
+
+    def settings(self) -> dict[str, Any]:
+        """What a copy of the module takes on."""
+        return {name: value for name, value in self._asdict().items() if name != "stock"}
 
 
 def role_of(module: nn.Module) -> Role:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
@@ -15,7 +14,7 @@ from keepbit.torch._models import calls, checkpoints, dropped_copies, lora
 from keepbit.torch._models.blocks import watches
 from keepbit.torch._models.calls import Args, Kwargs
 from keepbit.torch._models.frames import run_under
-from keepbit.torch._models.roles import is_patched
+from keepbit.torch._models.roles import is_patched, role_of
 
 _WATCHED = frozenset(id(dropper.function) for dropper in calls.DROPPERS)
 _PYTHON_METHODS = {name: method for name, method in vars(torch.Tensor).items() if inspect.isfunction(method)}
@@ -51,9 +50,14 @@ class Router(_modes.DropoutMode):
         dropper = calls.find(function)
         if dropper is None:
             return self.pass_on(function, args, kwargs)
-        if not dropper.drops(args, kwargs) or not self.follows_into_backward():
+        is_wanted = dropper.drops(args, kwargs) or self.serves_without_dropout(dropper)
+        if not (is_wanted and self.follows_into_backward()):
             return function(*args, **kwargs)
         return self.drop(dropper, args, kwargs)
+
+    def serves_without_dropout(self, dropper: calls.Dropper) -> bool:
+        is_attention = dropper.data.name == "query"
+        return is_attention and role_of(self.module).serves_all_attention and self.module.training
 
     def pass_on(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """The compiler would have treated two kinds of function otherwise with no mode."""
@@ -77,7 +81,7 @@ class Router(_modes.DropoutMode):
         if dropper.stand_in is calls.open_multi_head_attention:
             with self:
                 return dropper.stand_in(*args, **kwargs)
-        if dropper.function is not F.scaled_dot_product_attention:
+        if dropper.data.name == "input":
             self.note_original(dropper.data.read(args, kwargs))
         return dropper.stand_in(*args, **kwargs)
 

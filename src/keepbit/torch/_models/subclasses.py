@@ -65,8 +65,12 @@ class _StandsForStock(abc.ABCMeta):
     @property
     def forward(cls) -> Any:
         # fx rewrites the code of the `forward` that it traces, which suits only the stock one.
+        stock = _stock(cls).forward
         if "forward" not in vars(cls) or is_fx_symbolic_tracing():
-            return _stock(cls).forward
+            return stock
+        # Hugging Face's wrapper checkpoints only if it finds that it is the class's `forward` itself.
+        if sys._getframe(1).f_code is getattr(stock, "__code__", None):
+            return stock
         return vars(cls)["forward"].__wrapped__
 
     def __setattr__(cls, name: str, value: Any) -> None:
@@ -111,18 +115,22 @@ class _Served:
             rest[0] = watches.without_sampling(rest[0])
             if not role.patched and "forward" in rest[0]:
                 rest[0]["forward"] = entries.uncovered(rest[0]["forward"])
-        return (restore, (make, arguments), *rest) if role.patched else (make, arguments, *rest)
+        if not role.patched:
+            return make, arguments, *rest
+        return restore, (make, arguments, True) if role.serves_all_attention else (make, arguments), *rest
 
 
-def restore(make: Callable[..., nn.Module], arguments: tuple[Any, ...]) -> nn.Module:
+def restore(
+    make: Callable[..., nn.Module], arguments: tuple[Any, ...], serves_all_attention: bool = False
+) -> nn.Module:
     """A patched module, from what the stock one would have pickled."""
     module = make(*arguments)
-    change_role(module, patched=True)
+    change_role(module, patched=True, serves_all_attention=serves_all_attention)
     return module
 
 
 def _with_role_of(kind: Any, module: Any) -> Any:
-    change_role(module, patched=kind._keepbit_role.patched, sampled=kind._keepbit_role.sampled)
+    change_role(module, **kind._keepbit_role.settings())
     return module
 
 
@@ -134,7 +142,7 @@ def _keeping_patch(copy: Callable[..., Any]) -> Callable[..., Any]:
         twin = copy(self, *args)
         if twin is not self and isinstance(twin, nn.Module):
             twin.__dict__ = watches.without_sampling(vars(twin))
-            change_role(twin, patched=role_of(self).patched, sampled=False)
+            change_role(twin, **role_of(self).settings() | {"sampled": False})
         return twin
 
     return patched_copy
@@ -148,7 +156,7 @@ def _recompile(self: fx.GraphModule) -> Any:
         try:
             return self.recompile()
         finally:
-            change_role(self, patched=role.patched, sampled=role.sampled)
+            change_role(self, **role.settings())
 
 
 class _Qconfig:
@@ -199,6 +207,7 @@ def change_role(module: nn.Module, **changes: Any) -> None:
     with ROLE_LOCK:
         role = role_of(module)._replace(**changes)
         role = role._replace(patched=role.patched and may_drop(role.stock))
+        role = role._replace(serves_all_attention=role.serves_all_attention and role.patched)
         is_served = role.patched or role.sampled
         if role.patched:
             lora.study(role.stock)
