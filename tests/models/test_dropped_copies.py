@@ -5,6 +5,7 @@ import gc
 import threading
 import weakref
 from contextlib import nullcontext
+from dataclasses import dataclass
 from types import SimpleNamespace
 from unittest import mock
 
@@ -140,14 +141,68 @@ def test_the_copy_is_freed_whatever_makes_it(produce, drop):
     assert_same_gradients(model)
 
 
-def test_an_original_that_a_later_layer_keeps_counts_too():
-    class Branches(Block):
-        def forward(self, x):
-            x = x * 2
-            return F.linear(x, self.weight) + F.linear(self.drop(x), self.weight)
+class Written(Block):
+    """`body(x, drop, linear)` is its `forward`."""
 
-    assert bytes_freed(Branches()) == BYTES
-    assert_same_gradients(Branches())
+    def forward(self, x):
+        return self.use(x, self.drop, lambda h: F.linear(h, self.weight))
+
+
+@dataclass
+class Boxed:
+    y: torch.Tensor
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x, drop, linear: linear(h := x * 2) + drop(linear(drop(h))),
+        lambda x, drop, linear: drop(linear(drop(h := x * 2))) + linear(h),
+    ],
+)
+def test_an_original_that_another_layer_keeps_counts_too(body):
+    assert bytes_freed(Written(body)) == BYTES
+    assert_same_gradients(Written(body))
+
+
+def test_a_dataclass_of_results_is_searched():
+    assert bytes_freed(Block(lambda h, w: Boxed(F.linear(h, w)))) == BYTES
+
+
+def _adds_to_attention(x, drop, linear):
+    out = F.scaled_dot_product_attention(x, x, x, dropout_p=0.1)
+    return out.add_(drop(linear(drop(out))))
+
+
+def _adds_to_what_a_dead_branch_keeps(x, drop, linear):
+    h = x * 2
+    drop(linear(h.detach()))
+    return h.add_(drop(linear(drop(h))))
+
+
+def _returns_a_stale_view(x, drop, linear):
+    y = linear(drop(x.relu()))
+    half, _ = y.chunk(2, -1)
+    return y.mul_(2), half
+
+
+@pytest.mark.parametrize(
+    "body", [_adds_to_attention, _adds_to_what_a_dead_branch_keeps, _returns_a_stale_view]
+)
+def test_a_write_that_pytorch_allows_is_still_allowed(body):
+    def step(model, x):
+        kb.coverage(model, x)
+        y = model(x)
+        return torch.autograd.grad((y[0] if isinstance(y, tuple) else y).sum(), (x, model.weight))
+
+    assert_same_gradients(Written(body), step)
+
+
+def test_a_residual_may_be_written_to_after_a_compiled_call():
+    torch.compiler.reset()
+    x, weight = data() * 1, torch.eye(32, requires_grad=True)
+    x += torch.compile(lambda x: kb.dropout_add((x * 2).relu(), x, 0.2) @ weight, backend="aot_eager")(x)
+    assert torch.autograd.grad(x.sum(), weight)[0].any()
 
 
 def test_copies_are_freed_during_the_pass_and_not_only_at_its_end():
@@ -366,9 +421,10 @@ def _saved_by_compiled(model, x):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.needs_compiler)])
-def test_the_compiler_keeps_no_copy_either(backend):
+@pytest.mark.parametrize("softmax", [lambda x: x.softmax(-1), kb.masked_softmax])
+def test_the_compiler_keeps_no_copy_either(backend, softmax):
     torch.compiler.reset()
-    model, x = kb.patch(Block(produce=lambda x: (x @ x).softmax(-1))), data()
+    model, x = kb.patch(Block(produce=lambda x: softmax(x @ x))), data()
     y, saved = _saved_by_compiled(torch.compile(model, backend=backend, fullgraph=True), x)
     assert saved < 1.1 * BYTES
     # The weight is invertible, so the output shows which mask forward had.

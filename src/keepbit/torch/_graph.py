@@ -36,7 +36,14 @@ def plain_slots(node: Node) -> Iterator[tuple[Slot, Tensor]]:
 
 
 def saves_its_result(node: Node) -> bool:
+    if (step := getattr(node, "step", None)) is not None:  # one of keepbit's
+        return "out" in getattr(step, "saved", ())
     return any(name.removeprefix(_SAVED) in ("result", "output") for name in _slot_names(node.__class__))
+
+
+def node_of(tensor: Tensor) -> Node:
+    """A view's own cannot be asked for once its base has been written to, so this is the base's."""
+    return base_of(tensor).grad_fn
 
 
 def order_of(node: Node) -> int:
@@ -63,7 +70,9 @@ def _signed(axis: int) -> int:
 
 def _rearrangement(node: Node) -> Rearrange | None:
     """The node's forward, if that only moves or casts values."""
-    if hasattr(node, "_forward_cls"):  # someone's own function, whatever its name
+    if node is None or hasattr(node, "_forward_cls"):  # someone's own function, whatever its name
+        return None
+    if node._input_metadata and node._input_metadata[0].is_nested_tensor:
         return None
     match kind_of(node):
         case kind if kind in _RESHAPES:

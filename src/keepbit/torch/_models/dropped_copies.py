@@ -8,7 +8,7 @@ that make the copy again in backward. No other saved tensor is touched, and nor 
 
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from torch.compiler import is_dynamo_compiling
 from keepbit._contract.dropout import DropoutOptions
 from keepbit.torch import _graph, _internals
 from keepbit.torch._graph import Node, Rearrange, Slot
+from keepbit.torch._operators.attention import ATTENTION
 from keepbit.torch._operators.autograd import WriteWatch
 from keepbit.torch._operators.dropout import DROPOUT
 from keepbit.torch._operators.masks import apply_bits
@@ -46,6 +47,7 @@ class _Original:
         self.dtype, self.layout, self.watch = input.dtype, _layout(input), WriteWatch(input)
         self.order = _graph.order_of(_graph.base_of(input).grad_fn or input.grad_fn)
         self.copies: list[weakref.ref[UntypedStorage]] = []  # those that slots have given up
+        self.retries = 4  # for a later layer to save it, if its own node does not
 
     def is_settled(self) -> bool:
         """Whether it has been freed, or else its copies have."""
@@ -87,7 +89,6 @@ class _Ledger(threading.local):
         self.originals: dict[
             tuple[int, int], _Original
         ] = {}  # by their node's order, and place in its results
-        self.saved: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self.is_only_watched = False
 
 
@@ -130,38 +131,65 @@ def release(results: Any) -> None:
     if not (originals and _is_plain_call()):
         return
     with _internals.without_function_modes():
-        roots = [each.grad_fn for each in _internals.tree_leaves(results) if isinstance(each, Tensor)]
-        slots = [
-            (slot, saved)
-            for node in _new_nodes(roots, min(each.order for each in originals.values()))
-            for slot, saved in _graph.plain_slots(node)
-            if _internals.are_bare((saved,)) and saved.untyped_storage().nbytes() >= FEWEST_ELEMENTS
-        ]
-        LEDGER.saved.update(saved.untyped_storage() for _, saved in slots)
-        for slot, saved in slots:
-            _replace_if_dropped(slot, saved)
+        oldest = min(each.order for each in originals.values())
+        for tensor in _tensors_in(results):
+            _search(_new_nodes(_graph.node_of(tensor), oldest))
 
 
-def _new_nodes(roots: list[Node], oldest: int) -> Iterator[Node]:
+def _tensors_in(results: Any) -> Iterator[Tensor]:
+    for leaf in _internals.tree_leaves(results):
+        fields = getattr(leaf, "__dataclass_fields__", ())
+        for value in (leaf, *_internals.tree_leaves([getattr(leaf, name, None) for name in fields])):
+            if isinstance(value, Tensor):
+                yield value
+
+
+def _new_nodes(root: Node, oldest: int) -> list[Node]:
+    found, roots = [], [root]
     while roots:
         node = roots.pop()
         if node is not None and _graph.order_of(node) >= oldest and _SEARCHED not in node.metadata:
             node.metadata[_SEARCHED] = True
             roots.extend(earlier for earlier, _ in node.next_functions)
-            yield node
+            found.append(node)
+    return found
 
 
-def _replace_if_dropped(slot: Slot, saved: Tensor) -> None:
-    base = _graph.base_of(saved)
-    dropout, steps = _graph.source_of(base.grad_fn)
-    if not isinstance(dropout, DROPOUT.node_type) or not saved.is_cpu:
-        return
-    producer, place = dropout.next_functions[0]
-    original = producer and LEDGER.originals.get((_graph.order_of(producer), place))
-    bits = [each for _, each in _graph.plain_slots(dropout)]
-    if not (original and bits and original.storage() in LEDGER.saved) or original.watch.has_seen_a_write():
-        return
-    if original.layout.size != _graph.result_shape(dropout) or base.dtype != saved.dtype:
+def _large_slots(nodes: Iterable[Node]) -> Iterator[tuple[Slot, Tensor]]:
+    for node in nodes:
+        for slot, saved in _graph.plain_slots(node):
+            if _internals.are_bare((saved,)) and saved.untyped_storage().nbytes() >= FEWEST_ELEMENTS:
+                yield slot, saved
+
+
+def _guarded(nodes: Iterable[Node]) -> set[UntypedStorage]:
+    """What they keep, and so forbid writes to. keepbit's attention lets its result be written to."""
+    strict = (node for node in nodes if not isinstance(node, ATTENTION.node_type))
+    return {saved.untyped_storage() for _, saved in _large_slots(strict)}
+
+
+def _search(nodes: list[Node]) -> None:
+    """The nodes lead to one tensor, so a backward pass that runs one of them will run them all."""
+    for slot, saved in _large_slots(nodes):
+        dropout, steps = _graph.source_of(_graph.node_of(saved))
+        if not isinstance(dropout, DROPOUT.node_type):
+            continue
+        producer, place = dropout.next_functions[0]
+        if not (original := producer and LEDGER.originals.get((_graph.order_of(producer), place))):
+            continue
+        storage = original.storage()
+        if storage in _guarded([_graph.source_of(producer)[0]]) or storage in _guarded(nodes):
+            _replace(slot, saved, dropout, steps, original)
+        elif original.retries > 0:
+            original.retries -= 1
+            for node in nodes:
+                node.metadata.pop(_SEARCHED, None)
+
+
+def _replace(slot: Slot, saved: Tensor, dropout: Node, steps: list[Rearrange], original: _Original) -> None:
+    base, bits = _graph.base_of(saved), [each for _, each in _graph.plain_slots(dropout)]
+    fits = original.layout.size == _graph.result_shape(dropout) and base.dtype == saved.dtype and saved.is_cpu
+    if not (fits and bits) or original.watch.has_seen_a_write():
         return
     options = dropout.step.options
     recipe = _Recipe(

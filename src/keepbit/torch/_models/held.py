@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from keepbit.torch._graph import node_of
 from keepbit.torch._internals import tree_leaves, without_function_modes
 
 
@@ -16,6 +17,8 @@ def _storages(values: Any) -> Iterator[UntypedStorage]:
     for value in tree_leaves(values):
         if is_traceable_wrapper_subclass(value):  # such as a DTensor
             yield from _storages([getattr(value, name) for name in value.__tensor_flatten__()[0]])
+        elif isinstance(value, Tensor) and value.layout is torch.sparse_coo:
+            yield from _storages([value._indices(), value._values()])
         elif isinstance(value, Tensor) and value.layout is torch.strided and not nn.parameter.is_lazy(value):
             yield value.untyped_storage()
 
@@ -37,7 +40,7 @@ class Allocations:
     def graph(self, outputs: Any) -> list[Any]:
         """Nodes that keep the whole graph alive, whatever kind of object the outputs come in."""
         tensors = chain(tree_leaves(outputs), (reference() for reference in self.tensors))
-        return [each.grad_fn for each in tensors if isinstance(each, Tensor)]
+        return [node_of(each) for each in tensors if isinstance(each, Tensor)]
 
     def held_bytes(self, model: nn.Module) -> int:
         own = set(_storages([*model.parameters(), *model.buffers()]))

@@ -35,8 +35,9 @@ def mark_dropped_copy(dropout: Any, bits: Tensor) -> None:
     if not slot or slot.proxy.node.target is not operator.getitem:
         return
     call = slot.proxy.node.args[0]
-    if dropout.step.options.seed_is_given and call.args[1] is not None:
-        return  # The caller may step a tensor seed before backward.
+    _, seed, bias, residual = call.args[:4]
+    if bias or residual or (seed and dropout.step.options.seed_is_given):
+        return  # Backward would have to keep these, and the caller may write to them before then.
     copies = [result for result in call.users if result.args[1] == 0]
     if "recompute" not in call.meta and _input_is_saved(dropout) and any(map(_is_read_in_backward, copies)):
         for node in (call, *call.users):  # The seed is saved, so the mask is the same.
