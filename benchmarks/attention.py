@@ -32,6 +32,7 @@ SHAPES = {
     "(4, 12, 512, 64)": ((4, 12, 512, 64), False),
     "(1, 12, 2048, 64), causal": ((1, 12, 2048, 64), True),
     "(8, 6, 197, 32)": ((8, 6, 197, 32), False),
+    "(2, 8, 512, 128)": ((2, 8, 512, 128), False),
 }
 
 
@@ -125,7 +126,7 @@ def speed(report: Report) -> None:
         table.add(
             label,
             duration(result.seconds("keepbit")),
-            times(result.ratio("keepbit", "yardstick"), at_most(1.1)),
+            times(result.ratio("keepbit", "yardstick"), at_most(0.95 if depth == 128 else 1.1)),
             times(result.ratio("keepbit at p=0", "yardstick")),
             times(result.ratio("PyTorch", "keepbit")),
             Figure(7 * 2 * scores * depth / result.seconds("keepbit") / 1e9),
@@ -212,7 +213,6 @@ def narrow_work(report: Report) -> None:
     rows = {
         "one head, step, (1, 1, 2048, 64)": ((1, 1, 2048, 64), None, False),
         "one query, step, (1, 12, 4096, 64)": ((1, 12, 4096, 64), 1, False),
-        "one query, decoding, (1, 12, 4096, 64)": ((1, 12, 4096, 64), 1, True),
         "one query, decoding, (1, 1, 32768, 64)": ((1, 1, 32768, 64), 1, True),
     }
     for label in filter(table.wants, rows):

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import keepbit.torch as kt
-from examples import tensor_parallel
+from examples import ring_attention, tensor_parallel
 from tests.distributed.meshes import joined, line
 
 
@@ -53,3 +53,7 @@ def check_twenty_tensor_parallel_steps_match_one_process():
     whole, split = tensor_parallel.both_curves(line(), steps=20)
     assert whole[-1] < whole[0] - 0.5
     assert_close(split, whole, rtol=1e-5, atol=0)
+
+
+def check_the_ring_attention_example():
+    assert max(ring_attention.largest_errors(70)) < 1e-5

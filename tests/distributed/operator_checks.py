@@ -123,6 +123,18 @@ def check_attention():
         assert compare(function, [*wholes, torch.rand(3, 1, 1, 6) < 0.8], placements).placements == placed
 
 
+def check_attention_with_sinks_and_lse():
+    def function(q, k, v, sinks):
+        where = kt.BitMask.from_bool(torch.arange(6) != 4)
+        options = {"starts": [0, 2, 1], "softcap": 2.0, "dropout_p": 0.3, "seed": 4, "return_lse": True}
+        out, lse = kt.attention(q, k, v, where, sinks=sinks, **options)
+        return out + lse.unsqueeze(-1)
+
+    wholes = [randn(3, 5, 5, 4), randn(3, 5, 6, 4), randn(3, 5, 6, 2), randn(5)]
+    compare(function, wholes, [(Shard(1),), (Shard(1),), (Shard(1),), (Shard(0),)])
+    compare(function, wholes, [(Shard(2),), (R,), (R,), (R,)])
+
+
 def check_sdpa_keeps_the_order_of_q():
     def function(x):
         q = x.transpose(1, 2)

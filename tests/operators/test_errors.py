@@ -127,6 +127,24 @@ FAULTS = [
     (ATTENTION, {"shared_axes": -1}, NotImplementedError, ["shared_axes", "keys"]),
     (["attention_backward"], {"seed": None}, (TypeError, ValueError), ["seed", "None"]),
     (["attention_backward"], {"seed": np.random.default_rng(0)}, TypeError, ["seed", "int"]),
+    *(
+        (ATTENTION, {"softcap": cap}, ValueError, ["softcap", str(cap)])
+        for cap in (0.0, -1.0, np.inf, np.nan)
+    ),
+    (ATTENTION, {"softcap": "50"}, TypeError, ["softcap"]),
+    *((ATTENTION, {"sinks": ones(*shape)}, ValueError, ["sinks", "(4,)"]) for shape in [(), (1,), (2, 4)]),
+    (ATTENTION, {"sinks": np.ones(4, int)}, TypeError, ["sinks", "int64"]),
+    (["attention"], {"return_lse": "yes"}, TypeError, ["return_lse"]),
+    ([*SOFTMAX, *ATTENTION], {"starts": ones(2)}, TypeError, ["starts", "float32"]),
+    ([*SOFTMAX, *ATTENTION], {"starts": np.ones(3, int)}, ValueError, ["starts", "(3,)"]),
+    (
+        [*SOFTMAX, *ATTENTION],
+        {"where": keepbit.BitMask.from_bool(ones(6) > 0)},
+        ValueError,
+        ["where", "(6,)"],
+    ),
+    (["attention_backward"], {"dlse": ones(2, 4)}, ValueError, ["dlse", "(2, 4, 3)"]),
+    (["attention_backward"], {"return_dsinks": True}, ValueError, ["return_dsinks", "sinks"]),
     (["attention_backward"], {"return_dbias": True}, ValueError, ["return_dbias", "bias"]),
 ]
 

@@ -89,7 +89,7 @@ def softmax_backward(draw):
     return f"{name}_backward", {"dy": dy, "y": y, **options, **_destination(draw, dy)}, judge
 
 
-def attention_arguments(draw):
+def attention_arguments(draw, return_lse=False):
     """The arguments, and the result's shape."""
     dtype, groups, rank = draw.pick(draw.floats), draw.pick((1, 1, 2)), draw.random.randint(2, 4)
     batch, heads = draw.pick((1, 2, 3)), groups * draw.pick((1, 1, 2, 3))
@@ -98,6 +98,8 @@ def attention_arguments(draw):
         (long, draw.size((100_000 if draw.chance(0.05) else 3000) // (long + 1))), 2
     )
     depth, width = draw.size(draw.pick((20, 130))), draw.size(draw.pick((20, 130)))
+    if draw.chance(0.15):  # as in decoding
+        queries, depth, width = draw.pick((1, 2)), draw.pick((16, 80)), draw.pick((16, 64))
     shapes = {
         "q": (batch, heads, queries, depth),
         "k": (draw.pick((1, batch)), groups, keys, depth),
@@ -105,7 +107,17 @@ def attention_arguments(draw):
     }
     scores = (batch, heads, queries, keys)[-rank:]
     arguments = {name: draw.data(shape[-rank:], dtype) for name, shape in shapes.items()}
-    arguments |= {"dropout_p": draw.p(), **draw.masks(scores, rank - 1), **draw.stream(scores, rank - 1)}
+    arguments |= {
+        "dropout_p": draw.p(),
+        **draw.masks(scores, rank - 1),
+        **draw.stream(scores, rank if return_lse else rank - 1),
+    }
+    if "shared_axes" in arguments:
+        arguments["shared_axes"] = tuple(axis for axis in arguments["shared_axes"] if axis < rank - 1)
+    if draw.chance(0.3):
+        arguments["softcap"] = draw.pick((0.5, 30.0))
+    if draw.chance(0.3):
+        arguments["sinks"] = draw.data((heads if rank > 2 else 1,))
     return arguments, (*scores[:-1], width)
 
 
@@ -113,18 +125,24 @@ def attention(draw):
     def judge(out, given):
         cases.check_attention(out, given, _ATTENTION_SLACK)
 
-    return "attention", attention_arguments(draw)[0], judge
+    return_lse = draw.chance(0.3)
+    return "attention", attention_arguments(draw, return_lse)[0] | {"return_lse": return_lse}, judge
 
 
 def attention_backward(draw):
-    arguments, shape = attention_arguments(draw)
+    has_dlse = draw.chance(0.3)
+    arguments, shape = attention_arguments(draw, has_dlse)
     arguments["dy"] = draw.data(shape, arguments["q"].dtype)
+    arguments["dlse"] = (
+        draw.data(shape[:-1], reference.compute_type(arguments["q"].dtype)) if has_dlse else None
+    )
     arguments["return_dbias"] = "bias" in arguments and draw.chance(0.7)
+    arguments["return_dsinks"] = "sinks" in arguments and arguments["return_dbias"] == ("bias" in arguments)
 
     def judge(gradients, given):
-        assert len(gradients) == 3 + given["return_dbias"]
-        forward = without(given, "dy", "return_dbias")
-        cases.check_attention_backward(gradients, given["dy"], forward, _ATTENTION_SLACK)
+        assert len(gradients) == 3 + given["return_dbias"] + given["return_dsinks"]
+        forward = without(given, "dy", "dlse", "return_dbias", "return_dsinks")
+        cases.check_attention_backward(gradients, (given["dy"], given["dlse"]), forward, _ATTENTION_SLACK)
 
     return "attention_backward", arguments, judge
 

@@ -80,16 +80,18 @@ class Draws:
         return options
 
     def masks(self, shape, axis):
-        """`where`, `lengths`, `bias`, `causal` and `window`."""
+        """`where`, `lengths`, `starts`, `bias`, `causal` and `window`."""
         options, keys = {}, shape[axis]
         if self.chance(0.4):
             shown = self.noise(self.squeezed(shape)) > self.pick((-1, 0, 2))
             options["where"] = self.arena.holding(np.asarray(shown, self.pick(["bool"] * 7 + INTEGERS)))
-        if self.chance(0.3):
+            if self.chance(0.3):
+                options["where"] = self.bitmask(np.asarray(shown))
+        for name in (name for name in ("lengths", "starts") if self.chance(0.3)):
             rows = self.squeezed((*shape[:axis], *shape[axis + 1 :])[: self.random.randrange(len(shape))])
             # Some are negative, some too long, and some wrap round in their type.
             lengths = np.asarray((self.noise(rows) + 1) * keys / 2, np.int64)
-            options["lengths"] = self.arena.holding(lengths.astype(self.pick(INTEGERS)))
+            options[name] = self.arena.holding(lengths.astype(self.pick(INTEGERS)))
         if self.chance(0.3):
             options["bias"] = self.addend(shape)
         if axis == len(shape) - 1 > 0 and self.chance(0.4):

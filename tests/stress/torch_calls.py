@@ -45,6 +45,11 @@ def call(draw, name, arguments):
     if name == "dropout_add":
         del tensors["return_mask"]
     result = getattr(keepbit.torch, name.replace("dropout_backward", "apply_mask"))(*first, **tensors)
+    if name == "attention" and isinstance(result, tuple):
+        if result[0].requires_grad:
+            gradients = [_shared(draw.data(tuple(each.shape), to_array(each).dtype)) for each in result]
+            torch.autograd.grad(result, leaves, gradients, allow_unused=True)
+        return tuple(map(to_array, result))
     y, *masks = result if isinstance(result, tuple) else [result]
     if y.requires_grad:
         dy = _shared(draw.data(tuple(y.shape), to_array(y).dtype))

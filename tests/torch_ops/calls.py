@@ -108,6 +108,11 @@ def _packed_softmax(x, *, seed, training):
     )
 
 
+def _varlen(q, k, v, *, seed, training):
+    offsets, p = torch.arange(3) * (q.shape[0] // 2), 0.3 if training else 0.0
+    return kt.varlen_attn(q, k, v, offsets, offsets, 0, 0, window_size=(1, 0), dropout_p=p, seed=seed)
+
+
 def _sdpa(q, k, v, *, seed, training):
     p = 0.3 if training else 0.0
     return kt.scaled_dot_product_attention(q.transpose(1, 2), k, v, dropout_p=p, is_causal=True, seed=seed)
@@ -129,8 +134,9 @@ CALLS = [
     Call("masked_log_softmax", _log_softmax, lambda n: [(n, n + 2), (n, 1)], drops=False),
     Call("attention", _attention, lambda n: [(1, 4, n, 2), (2, 2, n + 1, 2), (1, 2, n + 1, 3), (n, n + 1)]),
     Call("headless", _headless, lambda n: [(n + 2, 2), (n + 2, 2), (n + 2, 2)]),
-    Call("capped", _capped, lambda n: [(2, n, 2), (1, n + 1, 2), (1, n + 1, 2), (2,)]),
-    Call("packed_softmax", _packed_softmax, lambda n: [(n, n + 3)], drops=False),
+    Call("capped", _capped, lambda n: [(2, n, 2), (1, n + 7, 2), (1, n + 7, 2), (2,)]),
+    Call("packed_softmax", _packed_softmax, lambda n: [(n, n + 7)], drops=False),
+    Call("varlen", _varlen, lambda n: [(2 * n + 1, 2, 2)] * 3),
     Call("sdpa", _sdpa, lambda n: [(2, n, 2, 2), (2, 1, n, 2), (n, 2)]),
 ]
 

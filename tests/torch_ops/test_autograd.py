@@ -168,8 +168,8 @@ def test_autocast_lowers_only_the_matrix_products(call):
     inputs = call.inputs(dtype=torch.float32)
     y, *gradients = with_gradients(torch.autocast("cpu")(call.bound()), inputs)
     expected, *expected_gradients = with_gradients(call.bound(), inputs)
-    if call.name in ("dropout_linear", "no_bias", "attention", "headless", "sdpa"):
-        assert y.dtype == torch.bfloat16
+    if call.name in ("dropout_linear", "no_bias", "attention", "headless", "sdpa", "varlen", "capped"):
+        assert y.dtype == (torch.float32 if call.name == "capped" else torch.bfloat16)  # it adds lse
         assert_close((y.float(), gradients), (expected, expected_gradients), rtol=0.03, atol=0.03)
     else:
         assert_same((y, gradients), (expected, expected_gradients))

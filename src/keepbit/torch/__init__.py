@@ -13,6 +13,7 @@ with _needs_extra("torch", "torch"):
     from keepbit.torch._sdpa import scaled_dot_product_attention
     from keepbit.torch._seeds import draw_seed
     from keepbit.torch._softmax import masked_log_softmax, masked_softmax
+    from keepbit.torch._varlen import varlen_attn
 
 __all__ = [
     "BitMask",
@@ -43,4 +44,5 @@ __all__ = [
     "scaled_dot_product_attention",
     "set_num_threads",
     "unpatch",
+    "varlen_attn",
 ]
