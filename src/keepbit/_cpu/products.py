@@ -5,8 +5,8 @@ from typing import NamedTuple
 from keepbit._cpu.matrices import Matrix, columns_of, row_of, rows_of
 from keepbit._cpu.simd import target
 from keepbit._cpu.simd.bridge import hot_routine, routine, traced
-from keepbit._cpu.simd.lanes import lanes, multiply_add, splat
-from keepbit._cpu.simd.memory import load, load_like, store
+from keepbit._cpu.simd.lanes import align_down, lanes, multiply_add, splat
+from keepbit._cpu.simd.memory import load_like, store
 from keepbit._cpu.simd.values import Pointer, Vector
 from keepbit._cpu.stages import transpose_square
 
@@ -14,6 +14,9 @@ SET, ADD = False, True
 
 # Six rows of these, one row of the right matrix and a broadcast fill the registers.
 _PANEL_REGISTERS = 4 if target.REGISTERS == 32 and target.VECTOR_BITS < 512 else 2
+_HAS_DOUBLE_PANELS = (
+    target.REGISTERS == 32 and _PANEL_REGISTERS == 2
+)  # which take fewer loads for each product
 _UNROLL = 4
 
 
@@ -32,14 +35,20 @@ def panel_width(like: Pointer) -> int:
 
 
 @traced
-def _zeros(like: Pointer, rows: int) -> Vector:
-    """The sums for `rows` rows of a panel."""
-    return splat(0.0, like, rows * _PANEL_REGISTERS)
+def _zeros(like: Pointer, rows: int, panels: int = 1) -> Vector:
+    """The sums for `rows` rows of a panel, or for six of two."""
+    return splat(0.0, like, rows * panels * _PANEL_REGISTERS)
 
 
 def _split_rows(sums: Vector) -> list[Vector]:
-    starts = range(0, len(sums.registers), _PANEL_REGISTERS)
-    return [Vector(sums.element, sums.width, sums.registers[at : at + _PANEL_REGISTERS]) for at in starts]
+    count = max(len(sums.registers) // 6, _PANEL_REGISTERS)
+    starts = range(0, len(sums.registers), count)
+    return [Vector(sums.element, sums.width, sums.registers[at : at + count]) for at in starts]
+
+
+@traced
+def _columns_in(sums: Vector) -> int:
+    return _split_rows(sums)[0].lanes
 
 
 @traced
@@ -62,7 +71,7 @@ def _add_outer_products(
     """Add `count` columns of `left` times as many rows of `right`. Return the sums, and the rest of both."""
     rows = _split_rows(sums)
     for _ in range(count):
-        right_row = load(right.start, _PANEL_REGISTERS)
+        right_row = load_like(right.start, rows[0])
         rows = [multiply_add(_element(left, number), right_row, row) for number, row in enumerate(rows)]
         left, right = _from(left, 0, 1), rows_of(right, 1, right.rows - 1)
     return (
@@ -82,7 +91,7 @@ def _store_sums(result: Matrix, column: int, sums: Vector, adding: bool) -> None
 @routine
 def _multiply_rows(result: Matrix, left: Factor, right: Matrix, adding: bool, zeros: Vector) -> None:
     """Each panel sums from zero, which rounds less than adding on to the result term by term."""
-    column, width = 0, panel_width(result.start)
+    column, width = 0, _columns_in(zeros)
     while column < result.columns:
         sums, rest, panel = zeros, left, columns_of(right, column, width)
         while panel.rows >= _UNROLL:
@@ -96,6 +105,17 @@ def _multiply_rows(result: Matrix, left: Factor, right: Matrix, adding: bool, ze
         column += width
 
 
+@routine
+def _multiply_six_rows(result: Matrix, left: Factor, right: Matrix, adding: bool) -> None:
+    done = 0
+    if _HAS_DOUBLE_PANELS:
+        panel = panel_width(result.start)
+        done = align_down(result.columns + panel - 1, 2 * panel)
+        _multiply_rows(columns_of(result, 0, done), left, right, adding, _zeros(result.start, 6, 2))
+    rest = columns_of(result, done, result.columns - done)
+    _multiply_rows(rest, left, columns_of(right, done, rest.columns), adding, _zeros(result.start, 6))
+
+
 @hot_routine
 def matmul(result: Matrix, left: Factor, right: Matrix, adding: bool) -> None:
     """`SET` the result to `left @ right`, or `ADD` that to it.
@@ -106,7 +126,7 @@ def matmul(result: Matrix, left: Factor, right: Matrix, adding: bool) -> None:
         remaining = (result.rows + 1) & -2
         # Two rows are too few to hide the latency, so the last eight go as four and four.
         if remaining >= 6 and remaining != 8:
-            _multiply_rows(result, left, right, adding, _zeros(result.start, 6))
+            _multiply_six_rows(result, left, right, adding)
             done = 6
         elif remaining >= 4:
             _multiply_rows(result, left, right, adding, _zeros(result.start, 4))
