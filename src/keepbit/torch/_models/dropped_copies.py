@@ -23,6 +23,7 @@ from keepbit.torch._operators.attention import ATTENTION
 from keepbit.torch._operators.autograd import WriteWatch
 from keepbit.torch._operators.dropout import DROPOUT
 from keepbit.torch._operators.masks import apply_bits
+from keepbit.torch._tensors import memory_order
 
 FEWEST_ELEMENTS = 2**15  # for less, the search takes more time than the memory is worth
 
@@ -186,6 +187,15 @@ def _search(nodes: list[Node]) -> None:
                 node.metadata.pop(_SEARCHED, None)
 
 
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    """They have one layout. PyTorch compares an element at a time, so wider ones are quicker."""
+    order = memory_order(first)
+    first, second = first.permute(order), second.permute(order)
+    if first.is_contiguous() and first.storage_offset() == 0 and first.nbytes % 8 == 0:
+        first, second = (each.view(-1).view(torch.int64) for each in (first, second))
+    return torch.equal(first, second)
+
+
 def _replace(slot: Slot, saved: Tensor, dropout: Node, steps: list[Rearrange], original: _Original) -> None:
     base, bits = _graph.base_of(saved), [each for _, each in _graph.plain_slots(dropout)]
     fits = original.layout.size == _graph.result_shape(dropout) and base.dtype == saved.dtype and saved.is_cpu
@@ -196,6 +206,6 @@ def _replace(slot: Slot, saved: Tensor, dropout: Node, steps: list[Rearrange], o
         original.tensor(), original.watch, bits[0], options, steps, _layout(base), _layout(saved)
     )
     # A write through `.data` or NumPy leaves no trace but the values.
-    if torch.equal(recipe.remake(), saved):
+    if _are_equal(recipe.remake(), saved.detach()):
         original.copies.append(weakref.ref(saved.untyped_storage()))
         slot.register_hooks(lambda _: recipe, _Recipe.remake)
