@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from keepbit import BitMask
+
 
 def normal(*shape, seed=0, dtype=np.float32):
     return jnp.asarray(np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype))
@@ -29,13 +31,13 @@ def assert_equal(actual, expected):
 
 def split_case(arguments):
     """A case's arrays, which are traced, and its static options."""
-    arrays = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
+    arrays = {name: value for name, value in arguments.items() if isinstance(value, (np.ndarray, BitMask))}
     return arrays, {name: value for name, value in arguments.items() if name not in arrays}
 
 
 def wide_enough_for(arguments):
     """64-bit mode is on only for a case that needs it."""
-    arrays = split_case(arguments)[0].values()
+    arrays = jax.tree.leaves(split_case(arguments)[0])
     return jax.enable_x64(any(array.itemsize == 8 for array in arrays))
 
 

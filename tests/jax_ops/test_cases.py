@@ -11,6 +11,7 @@ import pytest
 
 import keepbit.jax as kb
 from tests import cases, reference
+from tests.cases.judges import DIFFERENTIABLE
 from tests.jax_ops.support import normal, split_case, wide_enough_for
 
 
@@ -93,16 +94,19 @@ def test_softmax(compiled, case, log):
 
 
 def visibility_of(arguments):
-    return {
-        name: arguments[name] for name in arguments.keys() & {"where", "axis", "lengths", "causal", "window"}
-    }
+    names = {"where", "axis", "lengths", "starts", "causal", "window"}
+    return {name: arguments[name] for name in arguments.keys() & names}
 
 
 @in_both_forms(cases.quick(cases.ATTENTION))
 def test_attention(compiled, case):
     arguments = case.arguments()
-    dy = cases.output_gradient(reference.attention(**arguments).astype(arguments["q"].dtype))
-    names = [name for name in ("q", "k", "v", "bias") if arguments.get(name) is not None]
+    dtype = arguments["q"].dtype
+    dy = cases.output_gradient(reference.attention(**arguments).astype(dtype))
+    if arguments.get("return_lse"):
+        lse = reference.attention_lse(**arguments).astype(reference.compute_type(dtype))
+        dy = dy, cases.output_gradient(lse)
+    names = [name for name in DIFFERENTIABLE if arguments.get(name) is not None]
     out, gradients = with_gradients(compiled, kb.attention, arguments, names, dy)
     cases.check_attention(out, arguments)
     cases.check_attention_backward([gradients[name] for name in names], dy, arguments)

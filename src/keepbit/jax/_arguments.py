@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from keepbit._contract.arrays import ArrayInfo, is_masked_array
-from keepbit._contract.masks import aligned_bounds_shape
+from keepbit._contract.bitmask import BitMask
 
 Given = jax.Array | np.ndarray
 
@@ -31,6 +31,8 @@ def given(name: str, value: Any) -> Given:
             f"{name} is a numpy.ma array, whose mask would be lost; pass {name}.filled(...), "
             "or its data with the mask as an argument of its own"
         )
+    if isinstance(value, BitMask):
+        raise TypeError(f"{name} is a BitMask; it must be an array, such as {name}.to_bool()")
     if hasattr(value, "__jax_array__") or any(isinstance(x, jax.Array) for x in jax.tree.leaves(value)):
         return jnp.asarray(value)
     array = np.asarray(value)
@@ -68,24 +70,6 @@ def broadcastable(array: Given, rank: int) -> jax.Array:
     return with_rank(unexpanded(array), rank)
 
 
-def clamped_lengths(lengths: Given, size: int) -> jax.Array:
-    """Lengths along an axis of `size`, in JAX's default integer type."""
-    limit = np.iinfo(jax.dtypes.canonicalize_dtype(int)).max
-    if not jax.export.is_symbolic_dim(size) and size > limit:
-        raise ValueError(f"lengths count along an axis of {size}, past int32; turn on jax_enable_x64")
-    return jnp.asarray(lengths.clip(0, min(limit, np.iinfo(lengths.dtype).max)).astype(int))
-
-
-def visibility_operands(
-    shape: tuple[int, ...], axis: int, where: Given | None, lengths: Given | None, bias: Given | None
-) -> dict[str, jax.Array]:
-    """The checked masks of data of `shape`, each with the data's rank."""
-    rank, operands = len(shape), {}
-    if where is not None:
-        operands["where"] = with_rank(unexpanded(where).astype(bool), rank)
-    if lengths is not None:
-        aligned = aligned_bounds_shape(lengths.shape, rank, axis)
-        operands["lengths"] = clamped_lengths(unexpanded(lengths.reshape(aligned)), shape[axis])
-    if bias is not None:
-        operands["bias"] = broadcastable(bias, rank)
-    return operands
+def largest_int() -> int:
+    """Of JAX's default integer type, which 64-bit mode chooses."""
+    return int(np.iinfo(jax.dtypes.canonicalize_dtype(int)).max)

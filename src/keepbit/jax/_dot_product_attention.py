@@ -15,20 +15,12 @@ from keepbit._contract.arrays import INTEGERS, Shape, broadcasts_to, check_float
 from keepbit._contract.attention import AttentionOptions, check_attention
 from keepbit._contract.masks import Band
 from keepbit._contract.scalars import as_tuple, check_flag, check_integer, check_positive, check_probability
-from keepbit.jax._arguments import (
-    Given,
-    clamped_lengths,
-    given,
-    info,
-    static,
-    unexpanded,
-    visibility_operands,
-    with_rank,
-)
-from keepbit.jax._attention import attend
+from keepbit.jax._arguments import Given, given, info, static, unexpanded, with_rank
+from keepbit.jax._attention import attend, score_operands
 from keepbit.jax._held_scores import Einsum, HeldScores, check_einsums, sow
 from keepbit.jax._mask import Seed, seed_words
 from keepbit.jax._namespace import XP
+from keepbit.jax._visibility import clamped_bounds
 
 
 def _promote(arrays: list[Any], dtype: DTypeLike | None) -> list[jax.Array]:
@@ -115,7 +107,7 @@ def _sequence_lengths(name: str, value: Any, batch: Shape, size: int) -> jax.Arr
         raise TypeError(f"{name} has type {lengths.dtype}; convert it to an integer type")
     if lengths.shape != batch:
         raise ValueError(f"{name} has shape {lengths.shape}; it must be {batch}, one length a sequence")
-    return clamped_lengths(lengths, size)
+    return clamped_bounds(name, lengths, size)
 
 
 def _lengths(scores: Shape, query_lengths: Any, key_lengths: Any) -> jax.Array | None:
@@ -167,7 +159,7 @@ def dot_product_attention(
     - Dropout uses keepbit's mask for the scores, `(..., N, T, S)`, with `dropout_rng` as its seed.
     - The work is in float32 or wider whatever `precision` and `force_fp32_for_softmax` say, and
       `implementation` selects nothing.
-    - `return_residual`, `module` and Linen's own einsums hold all the scores.
+    - `module` and Linen's own einsums hold all the scores.
 
     `mask` is bool, or numbers of which 0 hides. An additive mask goes in `bias`.
     """
@@ -190,9 +182,12 @@ def dot_product_attention(
 
     options = _check_inputs(q, k, v, scale, p, _flag("broadcast_dropout", broadcast_dropout))
     options, scores = options._replace(band=_band(is_causal, local_window_size)), options.scores
-    where = None if mask is None else _for_the_scores("mask", mask, scores)
-    addend = None if bias is None else _bias(bias, scores, XP.compute_type(q))
-    lengths = _lengths(scores, query_seq_lengths, key_value_seq_lengths)
+    candidates = {
+        "where": None if mask is None else _for_the_scores("mask", mask, scores),
+        "bias": None if bias is None else _bias(bias, scores, XP.compute_type(q)),
+        "lengths": _lengths(scores, query_seq_lengths, key_value_seq_lengths),
+    }
+    masks = {name: array for name, array in candidates.items() if array is not None}
     # The result has the query's rank, unless the keys bring a batch that needs more.
     result_rank = given_ranks[0] if math.prod(scores[:-3]) == 1 else max(given_ranks)
 
@@ -201,17 +196,17 @@ def dot_product_attention(
 
     @functools.cache
     def held() -> HeldScores:
-        masks = visibility_operands(scores, rank - 1, where, lengths, addend)
-        return HeldScores(q, k, masks, options, einsums)
+        return HeldScores(q, k, score_operands(masks, options), options, einsums)
 
     if module is not None:
         sow(module, as_given(held().weights()))
     if einsums is None:
-        out = attend(q, k, v, where, lengths, addend, options, seed, heads_last=True)
+        out, *lse = attend(q, k, v, masks, options._replace(with_lse=return_residual), seed, heads_last=True)
     else:
-        out = held().output(v, seed)
+        out, lse = held().output(v, seed), [held().log_sum_exp()] if return_residual else []
     out = as_given(out.swapaxes(-2, -3))
-    return (out, as_given(held().log_sum_exp())) if return_residual else out
+    # `jax.nn`'s residual is `(..., T, N)`, and has no gradient.
+    return (out, as_given(jax.lax.stop_gradient(lse[0]).swapaxes(-1, -2))) if return_residual else out
 
 
 dot_product_attention.__module__ = "keepbit.jax"  # a pickled layer names the public path

@@ -17,6 +17,7 @@ from keepbit.jax._mask import Mask
 from keepbit.jax._namespace import XP
 from keepbit.jax._primitive import run, spread
 from keepbit.jax._task import PER_EXAMPLE, Operands, Results, Steps, Task
+from keepbit.jax._visibility import unpack
 
 
 def _on_other_data(task: Task, operands: Operands, x: jax.Array) -> jax.Array:
@@ -67,7 +68,8 @@ class Dropout(Task):
             terms.append(_on_other_data(Dropout(self.mask, dtype), operands, sum(others, first)))
         return [sum(terms[1:], terms[0]).astype(y.dtype)]
 
-    def cotangents(self, operands: Operands, cotangent: jax.Array) -> Operands:
+    def cotangents(self, operands: Operands, cotangents: Results) -> Operands:
+        (cotangent,) = cotangents
         data = {name: array for name, array in operands.items() if name not in PER_EXAMPLE}
         if data.keys() == {"x"}:
             return {"x": _on_other_data(self, operands, cotangent)}
@@ -90,9 +92,7 @@ class ApplyBits(Task):
         return [operands["x"]]
 
     def formula(self, operands: Operands) -> Results:
-        bits = operands["bits"]
-        flat = jnp.unpackbits(bits, axis=-1, count=math.prod(self.shape), bitorder="little")
-        keep = flat.reshape(bits.shape[:-1] + self.shape) != 0
+        keep = unpack(operands["bits"], self.shape, operands["x"].ndim)
         return [_formulas.apply_mask(XP, operands["x"], keep, self.p)]
 
     def kernel(self, operands: Operands) -> Results:
@@ -102,8 +102,8 @@ class ApplyBits(Task):
     def tangents(self, operands: Operands, results: Results, tangents: Operands) -> Results:
         return [_on_other_data(self, operands, tangents["x"])]
 
-    def cotangents(self, operands: Operands, cotangent: jax.Array) -> Operands:
-        return {"x": _on_other_data(self, operands, cotangent)}
+    def cotangents(self, operands: Operands, cotangents: Results) -> Operands:
+        return {"x": _on_other_data(self, operands, cotangents[0])}
 
 
 @dataclass(frozen=True)

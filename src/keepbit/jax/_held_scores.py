@@ -56,11 +56,11 @@ def _heads_last(rows: jax.Array, dtype: Any) -> jax.Array:
 @one_step("scale")
 def _log_sum_exp(scores: jax.Array, visible: jax.Array, bias: jax.Array | None, *, scale: float) -> jax.Array:
     logits = form_logits(XP, scores, visible, bias, scale)
-    return jax.nn.logsumexp(jax.lax.stop_gradient(logits), axis=-1).swapaxes(-1, -2)
+    return jax.nn.logsumexp(jax.lax.stop_gradient(logits), axis=-1)
 
 
 class HeldScores:
-    """`q`, `k` and `v` are `attention`'s, and `masks` are from `visibility_operands`.
+    """`q`, `k` and `v` are `attention`'s, and `masks` are from `score_operands`.
 
     The einsums get the axis order and the type that Linen would give them.
     """
@@ -94,5 +94,5 @@ class HeldScores:
 
     @standard_promotion()
     def log_sum_exp(self) -> jax.Array:
-        """`jax.nn`'s residual: `(..., T, N)`, with no gradient."""
+        """`(..., H, Q)`, with no gradient."""
         return _log_sum_exp(self._scores, self._visible, self._bias, scale=self._options.scale)

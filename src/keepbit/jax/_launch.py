@@ -13,7 +13,7 @@ from keepbit._cpu.program import Launch
 from keepbit._cpu.threads.teams import get_num_threads
 from keepbit._cpu.xla.launch import handler_address, make_request
 from keepbit._strides.axes import Strided, contiguous
-from keepbit.jax._task import Operands, Results
+from keepbit.jax._task import WHERE_BITS, Operands, Results
 
 _NUMBERS = ("seed", "first_index", "query_start")
 
@@ -47,6 +47,7 @@ def launch(kernel: Kernel, options: Any, operands: Operands, heads_last: Collect
     def swapped(arrays: Operands) -> Operands:
         return {name: x.swapaxes(-2, -3) if name in heads_last else x for name, x in arrays.items()}
 
+    operands = {"where" if name == WHERE_BITS else name: x for name, x in operands.items()}
     infos = {name: ArrayInfo(x.shape, x.dtype.name) for name, x in operands.items() if name not in _NUMBERS}
     results = {name: ArrayInfo(x.shape, x.dtype) for name, x in kernel.describe(options, **infos).items()}
     layouts = {

@@ -75,6 +75,7 @@ def _digest(task: Task, names: tuple[str, ...]) -> np.ndarray:
 
 
 def partitioned(locally: Callable[[Task, Operands], Results], task: Task, operands: Operands) -> Results:
+    operands = task.unpacked(operands)
     names = tuple(operands)
     shapes = [aligned_shape(name, array.shape) for name, array in operands.items()]
     rank = len(shapes[0])

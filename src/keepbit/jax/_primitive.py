@@ -83,11 +83,11 @@ def _jvp(primals: Results, tangents: Results, *, task: Task, names: Names) -> tu
 
 
 def _transpose(cotangents: Results, *arrays: Any, task: Task, names: Names) -> Results:
-    (cotangent,) = cotangents
-    if isinstance(cotangent, ad.Zero):
+    nonzero = [None if isinstance(cotangent, ad.Zero) else cotangent for cotangent in cotangents]
+    if all(cotangent is None for cotangent in nonzero):
         return [None] * len(arrays)
     operands = _named(names, arrays)
-    found = task.cotangents(operands, cotangent)
+    found = task.cotangents(operands, nonzero)
     return [found[name] if ad.is_undefined_primal(array) else None for name, array in operands.items()]
 
 

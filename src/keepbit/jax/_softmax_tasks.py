@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import jax
-
 from keepbit import _formulas
 from keepbit._contract.masks import Band
 from keepbit._contract.softmax import SOFTMAX, SOFTMAX_BACKWARD, SoftmaxOptions
@@ -12,7 +10,8 @@ from keepbit._formulas.softmax import times
 from keepbit.jax._launch import launch
 from keepbit.jax._namespace import XP
 from keepbit.jax._primitive import run, spread
-from keepbit.jax._task import Operands, Results, Task
+from keepbit.jax._task import WHERE_BITS, Operands, Results, Task
+from keepbit.jax._visibility import with_where_unpacked
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,8 @@ class _AlongRows(Task):
     options: SoftmaxOptions  # but with `axis` counted from the end
 
     def options_for(self, operands: Operands) -> SoftmaxOptions:
-        return self.options._replace(axis=operands["x"].ndim + self.options.axis)
+        where_shape = self.options.where_shape if WHERE_BITS in operands else None
+        return self.options._replace(axis=operands["x"].ndim + self.options.axis, where_shape=where_shape)
 
     def result_types(self, operands: Operands) -> Results:
         return [operands["x"]]
@@ -35,7 +35,11 @@ class _AlongRows(Task):
 
 @dataclass(frozen=True)
 class Softmax(_AlongRows):
+    def unpacked(self, operands: Operands) -> Operands:
+        return with_where_unpacked(operands, self.options.where_shape)
+
     def formula(self, operands: Operands) -> Results:
+        operands = self.unpacked(operands)
         return [_formulas.softmax(XP, self.options_for(operands), **operands)]
 
     def kernel(self, operands: Operands) -> Results:
@@ -43,7 +47,7 @@ class Softmax(_AlongRows):
 
     def tangents(self, operands: Operands, results: Results, tangents: Operands) -> Results:
         y = results[0]
-        options = self.options._replace(band=Band())
+        options = self.options._replace(band=Band(), where_shape=None)
         if "bias" not in tangents:
             return run(Jacobian(options), {"x": tangents["x"], "y": y})
         compute = XP.compute_type(y)
@@ -73,6 +77,6 @@ class Jacobian(_AlongRows):
     def never_broadcast(self, operands: Operands) -> set[str]:
         return {"x", "y"}
 
-    def cotangents(self, operands: Operands, cotangent: jax.Array) -> Operands:
+    def cotangents(self, operands: Operands, cotangents: Results) -> Operands:
         transpose = replace(self, transposed=not self.transposed)
-        return {"x": run(transpose, {"x": cotangent, "y": operands["y"]})[0]}
+        return {"x": run(transpose, {"x": cotangents[0], "y": operands["y"]})[0]}

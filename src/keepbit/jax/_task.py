@@ -10,8 +10,9 @@ Operands = dict[str, Any]
 Results = Sequence[Any]
 Steps = Sequence[tuple[jax.Array, int, int]]
 
+WHERE_BITS = "where_bits"  # the operand `where`, if that is a `BitMask`
 # These say which mask an example gets. Their last axis holds words or bytes; any before it are vmap's.
-PER_EXAMPLE = frozenset({"seed", "first_index", "query_start", "bits"})
+PER_EXAMPLE = frozenset({"seed", "first_index", "query_start", "bits", WHERE_BITS})
 
 
 def types_of(operands: Operands) -> Operands:
@@ -46,6 +47,10 @@ class Task(ABC):
         """The axes along which devices can work apart. None leaves the splitting of the formula to XLA."""
         return None
 
+    def unpacked(self, operands: Operands) -> Operands:
+        """The operands with `WHERE_BITS` as a bool `where`, which broadcasts and splits as the data does."""
+        return operands
+
     def moved(self, operands: Operands, steps: Steps) -> Operands:
         """The operands of a part that lies `count * size` further on, for each `(count, size, axis)`."""
         return operands
@@ -54,6 +59,9 @@ class Task(ABC):
         """The results' tangents, each None if zero. None has JAX differentiate the formula instead."""
         return None
 
-    def cotangents(self, operands: Operands, cotangent: jax.Array) -> Operands:
-        """The transpose of a task that is linear in the operands that `tangents` gave it."""
+    def cotangents(self, operands: Operands, cotangents: Results) -> Operands:
+        """The transpose of a task that is linear in the operands that `tangents` gave it.
+
+        Each result has a cotangent, which is None if zero. They are never all None.
+        """
         raise NotImplementedError(f"{type(self).__name__} is not linear, so it has no transpose")
