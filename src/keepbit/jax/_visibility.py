@@ -49,9 +49,11 @@ def visibility_operands(masks: dict[str, Given], shape: Shape, axis: int, is_pac
 
 def unpack(bits: jax.Array, shape: Shape, rank: int) -> jax.Array:
     """A `BitMask` of `shape` as bools of `rank`. The axes that `vmap` gave its bytes come first."""
-    flat = jnp.unpackbits(bits, axis=-1, bitorder="little")[..., : math.prod(shape)]
     examples = bits.shape[:-1]
-    return flat.reshape(*examples, *(1,) * (rank - len(examples) - len(shape)), *shape) != 0
+    unpacked = (*examples, *(1,) * (rank - len(examples) - len(shape)), *shape)
+    if bits.size == 0:  # `unpackbits` fails on a batch of no examples
+        return jnp.zeros_like(bits, bool, unpacked)
+    return jnp.unpackbits(bits, axis=-1, count=math.prod(shape), bitorder="little").reshape(unpacked) != 0
 
 
 def with_where_unpacked(operands: Operands, where_shape: Shape | None) -> Operands:
