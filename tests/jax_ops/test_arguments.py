@@ -16,6 +16,14 @@ from tests.jax_ops.support import assert_equal, normal
 X = np.ones((4, 2, 4), np.float32)
 
 
+def packed(*shape):
+    return kb.BitMask.from_bool(jnp.ones(shape, bool))
+
+
+def attend_to_keys(keys, first, **options):
+    return kb.attention(X, X, X, causal="upper_left", shard=kb.Shard((4, 2, keys), (0, 0, first)), **options)
+
+
 def bits_for(seed):
     return kb.keep_mask(100, 0.3, seed=seed).bits
 
@@ -152,6 +160,31 @@ def test_plain_messages_while_tracing(call):
             "temperature is a traced",
         ),
         (lambda: kb.attention(X, X[:3], X[:3]), ValueError, "must divide"),
+        (lambda: kb.masked_softmax(X, starts=[1.0]), TypeError, "starts has type float"),
+        (lambda: kb.attention(X, X, X, starts=[0, 1]), ValueError, r"starts has shape \(2,\)"),
+        (lambda: kb.masked_softmax(X, packed(2, 4)), ValueError, "BitMask.from_bool"),
+        (lambda: kb.attention(X, X, X, packed(4)), ValueError, r"where has shape \(4,\)"),
+        (
+            lambda: kb.masked_softmax(X, jax.tree.map(lambda bits: bits[:1], packed(*X.shape))),
+            ValueError,
+            r"bits has shape \(1,\)",
+        ),
+        (lambda: kb.masked_softmax(X, bias=packed(4)), TypeError, "bias is a BitMask"),
+        *(
+            (lambda cap=cap: kb.attention(X, X, X, softcap=cap), ValueError, f"softcap is {cap}")
+            for cap in (0.0, -1.0, np.inf, np.nan)
+        ),
+        (lambda: jax.jit(lambda c: kb.attention(X, X, X, softcap=c))(1.0), TypeError, "softcap is a traced"),
+        (lambda: kb.attention(X, X, X, sinks=np.ones(2)), ValueError, r"sinks has shape.*must be \(4,\)"),
+        (lambda: kb.attention(X, X, X, sinks=np.arange(4)), TypeError, "sinks has type int"),
+        (
+            lambda: jax.jit(lambda on: kb.attention(X, X, X, return_lse=on))(True),
+            TypeError,
+            "return_lse is a traced",
+        ),
+        (lambda: attend_to_keys(4, 0, return_lse=False), NotImplementedError, "return_lse=True"),
+        (lambda: attend_to_keys(4, 3, return_lse=True), ValueError, "leaves the whole"),
+        (lambda: jax.jit(lambda at: attend_to_keys(2**31, at, return_lse=True))(0), ValueError, "x64"),
         (lambda: kb.dot_product_attention(X, X, X, implementation="flash"), ValueError, "'xla'"),
         (
             lambda: kb.dot_product_attention(X, X, X, query_seq_lengths=[1, 2]),
@@ -172,9 +205,10 @@ def test_a_bad_argument_is_named(call, error, message):
 
 
 @pytest.mark.parametrize(("lengths", "seen"), [([2**70, 1], [4, 1]), ([2**63, -1], [4, 0]), ([], [])])
-def test_python_integers_of_any_size_are_lengths(lengths, seen):
-    y = kb.masked_softmax(jnp.ones((len(seen), 4)), lengths=lengths)
-    assert jnp.count_nonzero(y, axis=1).tolist() == seen
+def test_python_integers_of_any_size_are_lengths_and_starts(lengths, seen):
+    x = jnp.ones((len(seen), 4))
+    assert jnp.count_nonzero(kb.masked_softmax(x, lengths=lengths), axis=1).tolist() == seen
+    assert (4 - jnp.count_nonzero(kb.masked_softmax(x, starts=lengths), axis=1)).tolist() == seen
 
 
 def test_a_broadcast_host_array_is_not_expanded():

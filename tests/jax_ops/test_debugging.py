@@ -16,6 +16,13 @@ SHAPE = (1, 4, 4, 4)
 P, SEED = 0.25, 7
 FIRST_ROW_EMPTY = np.tril(np.ones((1, 1, 4, 4), bool), -1)
 
+
+def attention_extras(x):
+    where, sinks = kb.BitMask.from_bool(FIRST_ROW_EMPTY), x.sum((0, 2, 3))
+    out, lse = kb.attention(x, x, x, where, starts=1, softcap=2.0, sinks=sinks, return_lse=True)
+    return out * jnp.expand_dims(lse, -1).astype(out.dtype)
+
+
 OPERATORS = {
     "dropout": lambda x: kb.dropout(x, P, seed=SEED),
     "dropout_add": lambda x: kb.dropout_add(x, x, P, bias=x, seed=SEED),
@@ -23,6 +30,7 @@ OPERATORS = {
     "softmax": lambda x: kb.masked_softmax(x, FIRST_ROW_EMPTY),
     "log_softmax": kb.masked_log_softmax,
     "attention": lambda x: kb.attention(x, x, x, FIRST_ROW_EMPTY),
+    "attention_extras": attention_extras,
     "dot_product_attention": lambda x: kb.dot_product_attention(x, x, x, mask=FIRST_ROW_EMPTY),
 }
 
@@ -66,7 +74,7 @@ def test_an_overflow_is_blamed_on_keepbit_at_every_call(jit_is_off):
 
 
 @pytest.mark.parametrize("jit_is_off", [False, True])
-@pytest.mark.parametrize("name", ["dropout_add", "softmax", "log_softmax", "attention"])
+@pytest.mark.parametrize("name", ["dropout_add", "softmax", "log_softmax", "attention", "attention_extras"])
 def test_finite_results_raise_no_alarm(name, jit_is_off):
     operator, x = OPERATORS[name], normal(*SHAPE)
     for function in (operator, tangent(operator), gradient(jitted(operator)), gradient(gradient(operator))):

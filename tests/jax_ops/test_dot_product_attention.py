@@ -119,6 +119,26 @@ def test_a_query_that_sees_nothing_gives_zeros():
     assert not out.any() and jnp.isneginf(residual).all()
 
 
+def test_the_residual_holds_no_scores():
+    def loss(q):
+        out, residual = kb.dot_product_attention(q, q, q, is_causal=True, return_residual=True)
+        return out.sum(), residual
+
+    backward = jax.jit(jax.grad(loss, has_aux=True)).lower(normal(1, 1024, 2, 8)).compile()
+    assert backward.memory_analysis().temp_size_in_bytes < 1024 * 1024
+
+
+@pytest.mark.parametrize(
+    "options", [{"dropout_rate": 1.0}, {"einsum_dot_general": jax.lax.dot_general}], ids=["dropout", "scores"]
+)
+def test_the_residual_is_the_same_under_dropout_and_linens_products(options):
+    def residual(attention, **options):
+        return attention(*inputs(groups=2), mask=MASK, return_residual=True, **options)[1]
+
+    ours, theirs = kb.dot_product_attention, jax.nn.dot_product_attention
+    assert_close(*jax.jit(lambda: (residual(ours, **options), residual(theirs)))())
+
+
 def test_the_result_has_the_querys_rank():
     q, k, v = inputs(batch=(1,))
     assert jax.eval_shape(kb.dot_product_attention, q[0], k, v).shape == q.shape[1:]

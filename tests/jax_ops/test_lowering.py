@@ -53,10 +53,29 @@ def test_other_platforms_get_plain_32_bit_operators(platform):
     assert "custom_call" not in program and "ui64" not in program
 
 
+@pytest.mark.parametrize(
+    "operator",
+    [
+        lambda x, where: kb.masked_softmax(x, where),
+        lambda x, where: kb.attention(x[:, :4], x[:, :4], x[:, :4], where),
+    ],
+    ids=["softmax", "attention"],
+)
+def test_the_kernels_read_a_bitmask_packed(operator):
+    x = jax.ShapeDtypeStruct((1024, 1024), "float32")
+    where = jax.eval_shape(lambda x: kb.BitMask.from_bool(x > 0), x)
+    gradient = jax.jit(jax.grad(lambda x, where: operator(x, where).sum()))
+    program = gradient.lower(x, where).as_text()
+    assert f"tensor<{where.nbytes}xui8>" in program and "1024xi1>" not in program
+
+
 def test_export_with_symbolic_sizes():
     def function(x):
         out = kb.dot_product_attention(x, x, x, is_causal=True, dropout_rate=0.2, dropout_rng=1)
-        return kb.masked_softmax(kb.dropout(out, 0.1, seed=2), axis=1, lengths=3)
+        where = kb.BitMask.from_bool(np.array([True, True, False]))
+        options = {"starts": 1, "softcap": 2.0, "sinks": x.sum((0, 2, 3)), "return_lse": True}
+        out, lse = kb.attention(out, x, x, where, **options)
+        return kb.masked_softmax(kb.dropout(out, 0.1, seed=2), axis=1, lengths=3), lse
 
     any_size = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, tokens, 3, 4"), "float32")
     x = normal(2, 5, 3, 4)

@@ -104,6 +104,13 @@ def attend(q, k, v, bias):
     return kb.attention(q, k, v, bias=bias, lengths=np.array([8, 5]), causal=True, dropout_p=P, seed=SEED)
 
 
+def attend_with_extras(q, k, sinks):
+    where = kb.BitMask.from_bool(reference.keep_mask((2, 4, 3, 3), P, seed=1))
+    options = {"starts": np.array([0, 1]), "softcap": 2.0, "dropout_p": P, "seed": SEED}
+    out, lse = kb.attention(q, k, k, where, sinks=sinks, return_lse=True, **options)
+    return out * lse[..., None]
+
+
 BITS = kb.BitMask.from_bool(reference.keep_mask((4, 6), P, seed=SEED))
 
 # name: (operator, each input's shape and split, whether its parts can work apart)
@@ -119,6 +126,11 @@ OPERATORS = {
         [((4, 6, 6), ("a", "b")), ((6, 6), ("b",))],
         True,
     ),
+    "softmax with a packed mask": (
+        lambda x: kb.masked_softmax(x, BITS, starts=np.arange(4)),
+        [((4, 6), (("a", "b"),))],
+        True,
+    ),
     "softmax split along its band": (
         lambda x: kb.masked_softmax(x, causal=True),
         [((3, 6, 6), (None, "a", "b"))],
@@ -127,6 +139,11 @@ OPERATORS = {
     "attention": (
         attend,
         [((2, 4, 8, 4), ("a", "b")), ((2, 2, 8, 4), ("a", "b")), ((2, 2, 8, 3), ("a", "b")), ((8, 8), ())],
+        True,
+    ),
+    "attention with extras": (
+        attend_with_extras,
+        [((2, 4, 3, 4), ("a", "b")), ((2, 2, 3, 4), ("a", "b")), ((4,), ("b",))],
         True,
     ),
     "attention with one group": (

@@ -16,6 +16,7 @@ SHAPE = (2, 5, 6)
 KEEP = reference.keep_mask(SHAPE, P, seed=SEED)
 BITS = kb.BitMask.from_bool(KEEP)
 WHERE = np.arange(6) != 2
+STARTS = np.array([0, 2])
 
 
 def plain_dropout(x):
@@ -24,6 +25,20 @@ def plain_dropout(x):
 
 def plain_attention(q, k, v, bias):
     return plain_dropout(jax.nn.softmax(q @ k.mT / 2 + bias, where=WHERE)) @ v
+
+
+def plain_extras(q, k, v, sinks):
+    shown = KEEP[0] & (np.arange(6) >= STARTS[:, None, None])
+    logits = jnp.where(shown, 1.5 * jnp.tanh(q @ k.mT / 2 / 1.5), -jnp.inf)
+    lse = jnp.log(jnp.exp(logits).sum(-1) + jnp.exp(sinks)[:, None])[..., None]
+    return jnp.concatenate([plain_dropout(jnp.exp(logits - lse)) @ v, lse], -1)
+
+
+def extras(q, k, v, sinks):
+    where = kb.BitMask.from_bool(KEEP[:1])
+    options = {"starts": STARTS, "softcap": 1.5, "sinks": sinks, "dropout_p": P, "seed": SEED}
+    out, lse = kb.attention(q, k, v, where, **options, return_lse=True)
+    return jnp.concatenate([out, lse[..., None]], -1)
 
 
 def softmax_options(bias):
@@ -54,6 +69,7 @@ OPERATORS = {
         plain_attention,
         [(2, 5, 4), (1, 6, 4), (1, 6, 3), (5, 6)],
     ),
+    "attention_extras": (extras, plain_extras, [(2, 5, 4), (1, 6, 4), (1, 6, 3), (2,)]),
 }
 
 
@@ -155,6 +171,35 @@ def test_a_bitmask_passes_through_vmap(compiled):
     for seed in range(3):
         assert_equal(keep[seed], reference.keep_mask(x.shape, P, seed=seed))
         assert_equal(y[seed], reference.dropout(np.asarray(x), P, seed=seed))
+
+
+def test_vmap_gives_each_example_its_packed_where(compiled):
+    q, k, v, where = normal(5, 4), normal(6, 4), normal(6, 3), KEEP[:, 0]  # 6 bits, in a byte each
+
+    def both(where):
+        return kb.masked_softmax(q @ k.T, where), kb.attention(q, k, v, where, return_lse=True)
+
+    found = compiled(jax.vmap(lambda where: both(kb.BitMask.from_bool(where))))(where)
+    assert_close(found, jax.jit(jax.vmap(both))(where))
+
+
+def test_vmap_over_no_packed_masks():
+    weigh = jax.vmap(lambda bits: kb.masked_softmax(jnp.ones(5), kb.BitMask(bits, (5,))))
+    assert weigh(jnp.zeros((0, 1), "uint8")).shape == (0, 5)
+
+
+@pytest.mark.parametrize("used", [0, 1], ids=["out", "lse"])
+def test_either_of_out_and_lse_may_go_unused(compiled, used):
+    inputs = [normal(*shape) for shape in OPERATORS["attention_extras"][2]]
+
+    def total(q, k, v, sinks):
+        return kb.attention(q, k, v, sinks=sinks, return_lse=True)[used].sum()
+
+    q, k, v, sinks = map(np.asarray, inputs)
+    dy, dlse = np.full((2, 5, 3), 1.0 - used), np.full((2, 5), float(used))
+    dq, dk, dv, _, dsinks = reference.attention_backward(dy, q, k, v, sinks=sinks, dlse=dlse)
+    expected = tuple(array.astype(np.float32) for array in (dq, dk, dv, dsinks))
+    assert_close(compiled(jax.grad(total, (0, 1, 2, 3)))(*inputs), expected)
 
 
 def test_attention_gradients_for_each_seed_and_length(compiled):
