@@ -1,7 +1,7 @@
 """Attention's tasks. Forward and backward have kernels; other derivatives hold the scores."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -156,7 +156,7 @@ class Tangent(_Derivative):
         given = {name: x for name, x in zip(("dy", "dlse"), cotangents, strict=False) if x is not None}
         if "dy" not in given:  # only `lse` was used
             given["dy"] = jnp.zeros_like(operands["out"])
-        task = Backward(**vars(self) | {"with_lse": "dlse" in given})
+        task = replace(Backward(**vars(self)), with_lse="dlse" in given)
         return dict(zip(linear, run(task, saved | given), strict=True))
 
 
