@@ -214,6 +214,8 @@ ATTENTION = [
     ),
     attention_case(19, 37, heads=(), sinks=Array((1,), "float64", fill="wide"), lengths=lengths((19,), 9)),
     *(attention_case(19, 37, return_lse=True, dropout_p=p, seed=3, quick=True) for p in (0.0, 0.3, 1.0)),
+    attention_case(19, 37, bias=Array((2, 19, 1)), return_lse=True, quick=True, **DROP),
+    attention_case(19, 300, bias=Array(()), sinks=Array((2,)), lengths=lengths((2, 1, 19), 300), quick=True),
     attention_case(19, 0, return_lse=True, quick=True),
     *(
         attention_case(

@@ -43,7 +43,7 @@ def test_attention_gradients_are_autograds():
     options = {"bias": arrays[3], "causal": "lower_right", "dropout_p": 0.25, "seed": 1}
     actual = (
         reference.attention(*arrays[:3], **options),
-        *reference.attention_backward(dy, *arrays[:3], **options),
+        *reference.attention_backward(dy, *arrays[:3], **options)[:4],
     )
     expected = out.detach(), *torch.autograd.grad(out, tensors, torch.from_numpy(dy))
     for ours, theirs in zip(actual, expected, strict=True):

@@ -31,7 +31,7 @@ from keepbit._cpu.attention.deltas import (
     delta_shares,
     takes_deltas_from_scores,
 )
-from keepbit._cpu.attention.gradients import clear_dbias, store_dsinks, sum_copies, target_of
+from keepbit._cpu.attention.gradients import clear_dbias, store_row_gradients, sum_copies, target_of
 from keepbit._cpu.attention.masks import Visible, visible_keys
 from keepbit._cpu.attention.reach import next_block, note_reach
 from keepbit._cpu.attention.records import AttentionCall, AttentionPlan, Splits
@@ -100,7 +100,7 @@ def _add_block(work: Work, block: Block, deltas_only: bool) -> None:
     if deltas_only:
         return
     keep_scale = convert(call.keep_scale, work.element)
-    # A bias that is constant along the keys changes nothing, so its gradient stays 0.
+    # A bias that is constant along the keys gets its gradient as each row is finished.
     wants_dbias = call.dbias != 0 and plan.dbias.target.column_stride != 0
     for row in range(block.rows.size):
         visible = visible_keys(rows, block, row)
@@ -220,8 +220,8 @@ def _backward_group(work: Work, group: int, split: Splits, turn: int, deltas_onl
     for first_row in range(0, row_count, plan.block_rows):
         span = _block_span(plan, group, split.rows, first_row)
         store_rows(work, rows_of(rows.dq, first_row, span.size), plan.dq.target, dq, span)
-        if call.dsinks != 0 and split.keys == 0:
-            store_dsinks(work, first_row, span)
+        if (call.sinks != 0 or call.dlse != 0) and split.keys == 0:
+            store_row_gradients(work, first_row, span)
 
 
 @routine

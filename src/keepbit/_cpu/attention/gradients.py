@@ -31,18 +31,33 @@ def clear_dbias(work: Work, chunk: int) -> None:
 
 
 @routine
-def store_dsinks(work: Work, first_row: int, span: Span) -> None:
-    """Each row's share. The span is the chunk's rows from `first_row` on."""
+def store_row_gradients(work: Work, first_row: int, span: Span) -> None:
+    """Each row's share of dsinks, and of the gradient of a bias that is constant along the keys.
+
+    The span is the chunk's rows from `first_row` on.
+    """
     plan, call, addresses = work.plan, work.call, address_list(work)
     rows = row_scratch(work, Range(first_row, span.size))
-    read_sinks(work, rows.sink, span)
+    if call.sinks != 0:
+        read_sinks(work, rows.sink, span)
+    dsinks = rows.sink
     for row in range(span.size):
         sink, row_sum = rows.sink[row], rows.row_sum[row]
         weight = exp_below(sink, rows.row_max[row]) / row_sum if row_sum != 0 else convert(1.0, work.element)
-        rows.sink[row] = select(sink == HIDDEN, 0.0, -weight * rows.delta[row])
-    locate(addresses, plan.row_numbers, call.dsinks, span)
-    for row in range(span.size):
-        pointer(rows.sink, addresses[row])[0] = rows.sink[row]
+        dsinks[row] = select((call.sinks == 0) | (sink == HIDDEN), 0.0, -weight * rows.delta[row])
+    if call.dsinks != 0:
+        locate(addresses, plan.row_numbers, call.dsinks, span)
+        for row in range(span.size):
+            pointer(dsinks, addresses[row])[0] = dsinks[row]
+    if call.dbias != 0 and plan.dbias.target.column_stride == 0:
+        # The gradients of all of a row's logits, its sink's included, sum to that of its lse.
+        locate(addresses, plan.row_numbers, call.dlse, span)
+        for row in range(span.size):
+            if rows.row_sum[row] != 0:
+                dbias = pointer(dsinks, rows.dbias_address[row])
+                dbias[0] -= dsinks[row]
+                if call.dlse != 0:
+                    dbias[0] += pointer(dsinks, addresses[row])[0]
 
 
 @hot_routine

@@ -54,7 +54,7 @@ def _add_weighted(
             step.prefetch(value.shifted(_KEYS_AHEAD * stride))
             # A hidden key has weight 0, but may hold NaN.
             total.value = select(
-                weight != 0, multiply_add(weight, step.load(value), total.value), total.value
+                step.splat(weight) != 0, multiply_add(weight, step.load(value), total.value), total.value
             )
         step.store(out, step.load(out) + total.value)
 
