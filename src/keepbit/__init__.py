@@ -8,6 +8,12 @@ from keepbit._contract.shard import Shard
 from keepbit._cpu.threads.teams import get_num_threads, set_num_threads
 from keepbit._numpy.attention import attention, attention_backward
 from keepbit._numpy.dropout import apply_mask, dropout, dropout_add, dropout_backward, keep_mask
+from keepbit._numpy.graph import (
+    graph_attention,
+    graph_attention_backward,
+    segment_softmax,
+    segment_softmax_backward,
+)
 from keepbit._numpy.softmax import (
     masked_log_softmax,
     masked_log_softmax_backward,
@@ -25,10 +31,14 @@ __all__ = [
     "dropout_add",
     "dropout_backward",
     "get_num_threads",
+    "graph_attention",
+    "graph_attention_backward",
     "keep_mask",
     "masked_log_softmax",
     "masked_log_softmax_backward",
     "masked_softmax",
     "masked_softmax_backward",
+    "segment_softmax",
+    "segment_softmax_backward",
     "set_num_threads",
 ]

@@ -54,6 +54,15 @@ class NumpyFrontEnd:
 
         return keepbit.attention(**arguments), backward
 
+    def segment_softmax(self, x, **segments):
+        y = keepbit.segment_softmax(x, **segments)
+        return y, lambda dy: (keepbit.segment_softmax_backward(dy, y, **segments),)
+
+    def graph_attention(self, **arguments):
+        return keepbit.graph_attention(**arguments), lambda dy: keepbit.graph_attention_backward(
+            dy, **arguments
+        )
+
 
 class TorchFrontEnd:
     module = keepbit.torch
@@ -91,6 +100,12 @@ class TorchFrontEnd:
 
     def attention(self, **arguments):
         return self._differentiate("attention", DIFFERENTIABLE, arguments)
+
+    def segment_softmax(self, **arguments):
+        return self._differentiate("segment_softmax", ["x"], arguments)
+
+    def graph_attention(self, **arguments):
+        return self._differentiate("graph_attention", ["scores", "values"], arguments)
 
 
 def saved_bytes(call):

@@ -5,7 +5,7 @@ import inspect
 import json
 from pathlib import Path
 
-MODULES = ["keepbit", "keepbit.torch", "keepbit.jax", "keepbit.flax", "keepbit.flax.linen"]
+MODULES = ["keepbit", "keepbit.torch", "keepbit.jax", "keepbit.flax", "keepbit.flax.linen", "keepbit.pyg"]
 STORED = Path(__file__).with_name("signatures.json")
 
 

@@ -3,10 +3,15 @@
 A judge gets the result, and copies of the arguments as they were before the call.
 """
 
+from functools import partial
+
 import numpy as np
 
 import keepbit
+from keepbit._contract import graph as kernels
+from keepbit._numpy.launch import launch
 from tests import cases, reference
+from tests.cases import graph
 from tests.cases.judges import check_bits
 
 # The campaign's arrays may be constant along a long axis, and then a sum's roundings all go one way.
@@ -147,8 +152,75 @@ def attention_backward(draw):
     return "attention_backward", arguments, judge
 
 
+def _index(draw, shape, count, is_hostile):
+    index = (np.abs(draw.noise(shape)) * count / 3).astype(np.int64) % max(count, 1)
+    if is_hostile:
+        index = np.where(draw.noise(shape) > 0.5, draw.pick((-1, count, 2**31 - 1, -(2**31))), index)
+    return index.astype(draw.pick(("int32", "int64")))
+
+
+def segment_softmax(draw):
+    shape, count = draw.shape(draw.random.randint(1, 3)), draw.size(300) + 1
+    arguments = {"x": draw.data(shape), "index": draw.arena.holding(_index(draw, shape[:1], count, False))}
+    return (
+        "segment_softmax",
+        arguments | {"num_segments": draw.pick((None, count))},
+        graph.check_segment_softmax,
+    )
+
+
+def _graph_arguments(draw):
+    edges, nodes, heads, channels = draw.size(1100), draw.size(60) + 1, draw.size(9), draw.size(40)
+    arguments = {"scores": draw.data((edges, heads)), "values": draw.data((nodes, heads, channels))}
+    arguments["edges"] = draw.arena.holding(_index(draw, (2, edges), nodes, False))
+    return arguments | {"dropout_p": draw.p(), "seed": draw.random.getrandbits(64)}
+
+
+def graph_attention(draw):
+    return (
+        "graph_attention",
+        _graph_arguments(draw),
+        partial(graph.check_graph_attention, slack=_ATTENTION_SLACK),
+    )
+
+
+def graph_attention_backward(draw):
+    arguments = _graph_arguments(draw)
+    arguments["dy"] = draw.data(arguments["values"].shape, arguments["values"].dtype)
+
+    def judge(gradients, given):
+        graph.check_graph_attention_backward(gradients, given["dy"], without(given, "dy"), _ATTENTION_SLACK)
+
+    return "graph_attention_backward", arguments, judge
+
+
+def _past_the_checks(draw):
+    """The graph kernels on indices that are out of range, as JAX's traced ones may be."""
+    edges, nodes, heads, channels = draw.size(1100), draw.size(60), draw.size(9), draw.size(40)
+
+    def guarded(values):
+        array = draw.arena.empty(values.shape, values.dtype)
+        array[...] = values
+        return array
+
+    sources, targets = (guarded(_index(draw, (edges,), nodes, True)) for _ in range(2))
+    x, values = guarded(draw.noise((edges, heads))), guarded(draw.noise((nodes, heads, channels)))
+    along, queries = {"values": values, "sources": sources, "targets": targets}, draw.pick((None, values))
+    launch(kernels.SEGMENT_SOFTMAX, kernels.SegmentOptions(nodes), x=x, index=targets)
+    launch(kernels.SEGMENT_SOFTMAX_BACKWARD, kernels.SegmentOptions(nodes), dy=x, y=x, index=targets)
+    launch(kernels.EDGE_SUM, kernels.EdgeOptions(nodes), weights=x, queries=queries, **along)
+    att = draw.pick((None, guarded(draw.noise((heads, channels)))))
+    launch(kernels.EDGE_DOT, kernels.EdgeOptions(nodes), queries=values, att=att, **along)
+
+
+def hostile_graph(draw):
+    _past_the_checks(draw)
+    return graph_attention(draw)
+
+
 DROPOUT = [dropout, dropout, keep_mask, apply_mask]
 ALL = [*DROPOUT, softmax, softmax, softmax_backward, attention, attention_backward]
+ALL += [segment_softmax, hostile_graph, graph_attention_backward]
 
 ODD_VALUES = [
     None,

@@ -24,6 +24,7 @@ def _adapted(draw_call):
 
 
 ALL = list(map(_adapted, [calls.dropout, calls.dropout, calls.apply_mask, calls.softmax, calls.attention]))
+ALL += [calls.segment_softmax, calls.graph_attention]
 
 
 def _shared(value):

@@ -113,6 +113,16 @@ def _varlen(q, k, v, *, seed, training):
     return kt.varlen_attn(q, k, v, offsets, offsets, 0, 0, window_size=(1, 0), dropout_p=p, seed=seed)
 
 
+def _segments(x, *, seed, training):
+    return kt.segment_softmax(x, torch.arange(x.shape[0]) % 3, num_segments=4)
+
+
+def _graph(scores, values, *, seed, training):
+    numbers = torch.arange(scores.shape[0])
+    edges = torch.stack([numbers * 2 % 3, numbers % 2])
+    return kt.graph_attention(scores, values, edges, dropout_p=0.3, seed=seed, training=training)
+
+
 def _sdpa(q, k, v, *, seed, training):
     p = 0.3 if training else 0.0
     return kt.scaled_dot_product_attention(q.transpose(1, 2), k, v, dropout_p=p, is_causal=True, seed=seed)
@@ -137,6 +147,8 @@ CALLS = [
     Call("capped", _capped, lambda n: [(2, n, 2), (1, n + 7, 2), (1, n + 7, 2), (2,)]),
     Call("packed_softmax", _packed_softmax, lambda n: [(n, n + 7)], drops=False),
     Call("varlen", _varlen, lambda n: [(2 * n + 1, 2, 2)] * 3),
+    Call("segments", _segments, lambda n: [(n + 4, 2)], drops=False),
+    Call("graph", _graph, lambda n: [(n + 4, 2), (n + 1, 2, 2)]),
     Call("sdpa", _sdpa, lambda n: [(2, n, 2, 2), (2, 1, n, 2), (n, 2)]),
 ]
 

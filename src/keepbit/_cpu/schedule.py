@@ -42,7 +42,7 @@ def schedule(chunks: Sequence[int], own_bytes: int, shared_bytes: int = 0) -> Sc
     return Schedule(len(ends), ends, round_up(own_bytes, CACHE_LINE), round_up(shared_bytes, CACHE_LINE))
 
 
-def carve(offsets: Callable[..., _Offsets], **sizes: int) -> tuple[_Offsets, int]:
+def carve(offsets: Callable[..., _Offsets], /, **sizes: int) -> tuple[_Offsets, int]:
     """Lay buffers of the given sizes one after another. Return their offsets, and the total size."""
     starts, total = {}, 0
     for name, size in sizes.items():

@@ -30,6 +30,14 @@ class Namespace(ABC):
     def positions(self, count: int, like: Array) -> Array:
         """`0 .. count - 1` in a signed integer type, on the device of `like`."""
 
+    @abstractmethod
+    def segment_sum(self, rows: Array, index: Array, count: int) -> Array:
+        """`count` sums of the rows, by an index that is in range."""
+
+    @abstractmethod
+    def segment_max(self, rows: Array, index: Array, count: int) -> Array:
+        """As `segment_sum`. An empty segment gives -inf."""
+
     def fence(self, array: Array) -> Array:
         """The same values, rounded to their type: a compiler may not merge the steps before and after."""
         return array

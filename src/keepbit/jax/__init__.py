@@ -8,6 +8,7 @@ with _needs_extra("jax", "jax"):
     from keepbit.jax._attention import attention
     from keepbit.jax._dot_product_attention import dot_product_attention
     from keepbit.jax._dropout import apply_mask, dropout, dropout_add, keep_mask
+    from keepbit.jax._graph import graph_attention, segment_softmax
     from keepbit.jax._softmax import masked_log_softmax, masked_softmax
 
 __all__ = [
@@ -18,7 +19,9 @@ __all__ = [
     "dot_product_attention",
     "dropout",
     "dropout_add",
+    "graph_attention",
     "keep_mask",
     "masked_log_softmax",
     "masked_softmax",
+    "segment_softmax",
 ]

@@ -21,6 +21,12 @@ class _JaxNamespace(Namespace):
     def positions(self, count: int, like: jax.Array) -> jax.Array:
         return jnp.arange(count)
 
+    def segment_sum(self, rows: jax.Array, index: jax.Array, count: int) -> jax.Array:
+        return jax.ops.segment_sum(rows, index, count)
+
+    def segment_max(self, rows: jax.Array, index: jax.Array, count: int) -> jax.Array:
+        return jax.ops.segment_max(rows, index, count)
+
     def fence(self, array: jax.Array) -> jax.Array:
         # XLA would fold `(x * a) * s` into one constant, which changes bits.
         return jax.lax.optimization_barrier(array)

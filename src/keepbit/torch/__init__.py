@@ -7,6 +7,7 @@ with _needs_extra("torch", "torch"):
     from keepbit.torch._attention import attention
     from keepbit.torch._channels import drop_path, dropout1d, dropout2d, dropout3d
     from keepbit.torch._dropout import dropout, dropout_add, dropout_linear
+    from keepbit.torch._graph_attention import graph_attention, segment_softmax
     from keepbit.torch._masks import apply_mask, keep_mask
     from keepbit.torch._models import Site, coverage, mc_dropout, patch, unpatch
     from keepbit.torch._modules import Dropout, Dropout1d, Dropout2d, Dropout3d, DropPath
@@ -36,12 +37,14 @@ __all__ = [
     "dropout_add",
     "dropout_linear",
     "get_num_threads",
+    "graph_attention",
     "keep_mask",
     "masked_log_softmax",
     "masked_softmax",
     "mc_dropout",
     "patch",
     "scaled_dot_product_attention",
+    "segment_softmax",
     "set_num_threads",
     "unpatch",
     "varlen_attn",

@@ -8,7 +8,7 @@ from torch import Tensor
 from keepbit._contract.arrays import INTEGERS
 from keepbit._contract.scalars import check_flag, check_integer
 from keepbit.torch._attention import attention
-from keepbit.torch._internals import are_bare, is_bare_call
+from keepbit.torch._indices import is_on_host
 from keepbit.torch._modes import drops
 from keepbit.torch._seeds import Seed
 from keepbit.torch._tensors import check_beside, check_tensor, type_name
@@ -25,13 +25,9 @@ def _check_counts(name: str, counts: Any, size: int | None = None) -> Tensor:
     return counts.to(torch.int64)
 
 
-def _is_on_host(tensor: Tensor) -> bool:
-    return tensor.is_cpu and is_bare_call() and are_bare((tensor,))
-
-
 def _check_offsets(name: str, offsets: Any, data: Tensor, size: int | None = None) -> Tensor:
     offsets, tokens = _check_counts(name, offsets, size), data.shape[0]
-    if _is_on_host(offsets):
+    if is_on_host(offsets):
         values = offsets.tolist()
         if values[0] != 0 or values[-1] > tokens or values != sorted(values):
             raise ValueError(

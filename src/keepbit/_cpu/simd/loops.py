@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 from keepbit._cpu.simd.bridge import hot_routine, traced
-from keepbit._cpu.simd.lanes import lanes_within, minimum, splat
+from keepbit._cpu.simd.lanes import align_down, lanes_within, minimum, splat
 from keepbit._cpu.simd.memory import load_like, prefetch_like, put, store
-from keepbit._cpu.simd.values import I64, Element, Index, Pointer, Scalar, Value, as_value, builder
+from keepbit._cpu.simd.values import I64, Element, Index, Pointer, Scalar, Value, as_value, builder, spread
 
 _Work = TypeVar("_Work")
 
@@ -126,3 +126,26 @@ def vector_steps(
             yield Step(position, wide)
     for position in _count_up(at, end, narrow.lanes):
         yield Step(position if limit is None else minimum(position, limit - narrow.lanes), narrow)
+
+
+def exact_runs(kind: Element | Pointer, count: Index) -> Iterator[tuple[Value, Value, Value]]:
+    """Cut `count` elements into runs, of vectors that narrow from a whole register to a single lane.
+
+    The caller's body gets zeros of that width, and the run's start and end. It is skipped for an empty run.
+    """
+    register, start = splat(0.0, kind), as_value(0)
+    for width in sorted({min(register.lanes, lanes) for lanes in (16, 8, 4, 1)}, reverse=True):
+        end = align_down(count, width)
+        with when(start < end):
+            yield spread(0.0, register.element, width), start, end
+        start = end
+
+
+def exact_steps(kind: Element | Pointer, count: Index) -> Iterator[Step]:
+    """Cover `count` elements once each, and no others.
+
+    This suits short rows of arrays that have no padding.
+    """
+    for zeros, start, end in exact_runs(kind, count):
+        for at in count_up(start, end, zeros.lanes):
+            yield Step(at, zeros)

@@ -1,6 +1,7 @@
 """Pointers, loads, stores and records."""
 
 import typing
+from typing import Any
 
 from llvmlite import binding, ir
 
@@ -219,6 +220,14 @@ def read_field(record: Record, name: str) -> Value | Pointer | Record:
     if hasattr(kind, "_fields"):
         return Record(kind, Pointer(U8, record.raw).shifted(value).raw)
     return value
+
+
+def read_fields(record: Any) -> Any:
+    """A flat record's values.
+
+    LLVM would read a field again after every store, which might have changed it.
+    """
+    return record.layout._make(read_field(record, name) for name in record.layout._fields)
 
 
 def write_field(record: Record, name: str, value: Scalar) -> None:

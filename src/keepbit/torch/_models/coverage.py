@@ -17,7 +17,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from keepbit.torch import _graph
+from keepbit.torch import _nodes
 from keepbit.torch._models import calls, checkpoints, dropped_copies, lora
 from keepbit.torch._models.blocks.watches import choices_of, watches_of
 from keepbit.torch._models.calls import Args, Kwargs
@@ -68,7 +68,7 @@ def _note_on_scores(dropped: Any) -> str:
     """Attention that is written out drops the result of a softmax over each query's keys."""
     if not isinstance(dropped, torch.Tensor) or dropped.ndim < 3:
         return ""
-    return _HOLDS_SCORES if "Softmax" in _graph.kind_of(_graph.source_of(dropped.grad_fn)[0]) else ""
+    return _HOLDS_SCORES if "Softmax" in _nodes.kind_of(_nodes.source_of(dropped.grad_fn)[0]) else ""
 
 
 class _Watcher(TorchFunctionMode):

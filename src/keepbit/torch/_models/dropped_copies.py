@@ -17,8 +17,8 @@ from torch import Tensor, UntypedStorage
 from torch.compiler import is_dynamo_compiling
 
 from keepbit._contract.dropout import DropoutOptions
-from keepbit.torch import _graph, _internals
-from keepbit.torch._graph import Node, Rearrange, Slot
+from keepbit.torch import _internals, _nodes
+from keepbit.torch._nodes import Node, Rearrange, Slot
 from keepbit.torch._operators.attention import ATTENTION
 from keepbit.torch._operators.autograd import WriteWatch
 from keepbit.torch._operators.dropout import DROPOUT
@@ -46,7 +46,7 @@ class _Original:
     def __init__(self, input: Tensor) -> None:
         self.storage = weakref.ref(input.untyped_storage())
         self.dtype, self.layout, self.watch = input.dtype, _layout(input), WriteWatch(input)
-        self.order = _graph.order_of(_graph.base_of(input).grad_fn or input.grad_fn)
+        self.order = _nodes.order_of(_nodes.base_of(input).grad_fn or input.grad_fn)
         self.copies: list[weakref.ref[UntypedStorage]] = []  # those that slots have given up
         self.retries = 4  # for a later layer to save it, if its own node does not
 
@@ -120,7 +120,7 @@ def note(input: Any) -> None:
             return
         if _is_plain_call() and not (_internals.has_saved_tensor_hooks() or _internals.is_in_backward()):
             release(input)
-            LEDGER.originals[_graph.order_of(input.grad_fn), input.output_nr] = _Original(input)
+            LEDGER.originals[_nodes.order_of(input.grad_fn), input.output_nr] = _Original(input)
 
 
 @_internals.runs_uncompiled
@@ -134,7 +134,7 @@ def release(results: Any) -> None:
     with _internals.without_function_modes():
         oldest = min(each.order for each in originals.values())
         for tensor in _tensors_in(results):
-            _search(_new_nodes(_graph.node_of(tensor), oldest))
+            _search(_new_nodes(_nodes.node_of(tensor), oldest))
 
 
 def _tensors_in(results: Any) -> Iterator[Tensor]:
@@ -149,7 +149,7 @@ def _new_nodes(root: Node, oldest: int) -> list[Node]:
     found, roots = [], [root]
     while roots:
         node = roots.pop()
-        if node is not None and _graph.order_of(node) >= oldest and _SEARCHED not in node.metadata:
+        if node is not None and _nodes.order_of(node) >= oldest and _SEARCHED not in node.metadata:
             node.metadata[_SEARCHED] = True
             roots.extend(earlier for earlier, _ in node.next_functions)
             found.append(node)
@@ -158,7 +158,7 @@ def _new_nodes(root: Node, oldest: int) -> list[Node]:
 
 def _large_slots(nodes: Iterable[Node]) -> Iterator[tuple[Slot, Tensor]]:
     for node in nodes:
-        for slot, saved in _graph.plain_slots(node):
+        for slot, saved in _nodes.plain_slots(node):
             if _internals.are_bare((saved,)) and saved.untyped_storage().nbytes() >= FEWEST_ELEMENTS:
                 yield slot, saved
 
@@ -172,14 +172,14 @@ def _guarded(nodes: Iterable[Node]) -> set[UntypedStorage]:
 def _search(nodes: list[Node]) -> None:
     """The nodes lead to one tensor, so a backward pass that runs one of them will run them all."""
     for slot, saved in _large_slots(nodes):
-        dropout, steps = _graph.source_of(_graph.node_of(saved))
+        dropout, steps = _nodes.source_of(_nodes.node_of(saved))
         if not isinstance(dropout, DROPOUT.node_type):
             continue
         producer, place = dropout.next_functions[0]
-        if not (original := producer and LEDGER.originals.get((_graph.order_of(producer), place))):
+        if not (original := producer and LEDGER.originals.get((_nodes.order_of(producer), place))):
             continue
         storage = original.storage()
-        if storage in _guarded([_graph.source_of(producer)[0]]) or storage in _guarded(nodes):
+        if storage in _guarded([_nodes.source_of(producer)[0]]) or storage in _guarded(nodes):
             _replace(slot, saved, dropout, steps, original)
         elif original.retries > 0:
             original.retries -= 1
@@ -197,8 +197,8 @@ def _are_equal(first: Tensor, second: Tensor) -> bool:
 
 
 def _replace(slot: Slot, saved: Tensor, dropout: Node, steps: list[Rearrange], original: _Original) -> None:
-    base, bits = _graph.base_of(saved), [each for _, each in _graph.plain_slots(dropout)]
-    fits = original.layout.size == _graph.result_shape(dropout) and base.dtype == saved.dtype and saved.is_cpu
+    base, bits = _nodes.base_of(saved), [each for _, each in _nodes.plain_slots(dropout)]
+    fits = original.layout.size == _nodes.result_shape(dropout) and base.dtype == saved.dtype and saved.is_cpu
     if not (fits and bits) or original.watch.has_seen_a_write():
         return
     options = dropout.step.options

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from keepbit.torch._graph import node_of
 from keepbit.torch._internals import tree_leaves, without_function_modes
+from keepbit.torch._nodes import node_of
 
 
 def _storages(values: Any) -> Iterator[UntypedStorage]:

@@ -12,7 +12,7 @@ from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.utils.checkpoint import CheckpointPolicy
 
-from keepbit.torch import _graph
+from keepbit.torch import _nodes
 
 
 def _is_read_in_backward(node: fx.Node) -> bool:
@@ -24,8 +24,8 @@ def _is_read_in_backward(node: fx.Node) -> bool:
 
 
 def _input_is_saved(dropout: Any) -> bool:
-    producer, _ = _graph.source_of(dropout.next_functions[0][0])
-    return _graph.saves_its_result(producer)
+    producer, _ = _nodes.source_of(dropout.next_functions[0][0])
+    return _nodes.saves_its_result(producer)
 
 
 def mark_dropped_copy(dropout: Any, bits: Tensor) -> None:

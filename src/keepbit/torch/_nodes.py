@@ -65,7 +65,8 @@ def kind_of(node: Node) -> str:
 
 
 def _signed(axis: int) -> int:
-    return (axis + 2**63) % 2**64 - 2**63
+    """A node gives it unsigned, in 32 bits on Windows and 64 elsewhere."""
+    return (axis + 2**31) % 2**32 - 2**31
 
 
 def _rearrangement(node: Node) -> Rearrange | None:

@@ -1,0 +1,75 @@
+"""A dot product for each edge and head, between the rows of its two nodes."""
+
+import operator
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from keepbit._cpu.graph.nodes import EDGES_AHEAD, prefetch_row, row_at, source_of, target_of
+from keepbit._cpu.graph.plan import EdgeCall, EdgeDotPlan
+from keepbit._cpu.simd.bridge import routine, traced
+from keepbit._cpu.simd.lanes import add_lanes, convert, item_size, minimum, multiply_add, select
+from keepbit._cpu.simd.loops import Step, Variable, count_up, either, exact_runs, when
+from keepbit._cpu.simd.memory import fill_bytes, pointer, read_fields
+from keepbit._cpu.simd.values import Element, Index, Pointer, Scalar, Vector
+from keepbit._cpu.threads.records import Scratch
+
+
+class _Rows(NamedTuple):
+    """One edge's, and the arguments that all edges share."""
+
+    query: Pointer
+    value: Pointer
+    att: Pointer | None
+    slope: Scalar
+
+    def factors(self, step: Step) -> tuple[Vector, Vector]:
+        query, value = step.load(self.query), step.load(self.value)
+        if self.att is None:
+            return query, value
+        both = query + value
+        return step.load(self.att), select(both > 0, both, both * self.slope)
+
+    def dot(self, zeros: Vector, start: Index, end: Index) -> Scalar:
+        sums = Variable(zeros)
+        for at in count_up(start, end, zeros.lanes):
+            sums.value = multiply_add(*self.factors(Step(at, zeros)), sums.value)
+        return add_lanes(sums.value) if zeros.lanes > 1 else sums.value
+
+
+@traced
+def _score_edges(plan: EdgeDotPlan, call: EdgeCall, first: int, end: int, element: Element) -> None:
+    graph, call = read_fields(plan.graph), read_fields(call)
+    scores, slope = pointer(element.compute, call.out), convert(call.negative_slope, element)
+
+    def edges(att: Pointer | None) -> Iterator[tuple[_Rows, Pointer]]:
+        """Each good one's rows and scores."""
+        for edge in count_up(first, end):
+            later = minimum(edge + EDGES_AHEAD, end - 1)
+            prefetch_row(graph, row_at(graph, element, call.values, source_of(graph, call, later)))
+            prefetch_row(graph, row_at(graph, element, call.queries, target_of(graph, call, later)))
+            source, target = source_of(graph, call, edge), target_of(graph, call, edge)
+            value, query = (
+                row_at(graph, element, call.values, source),
+                row_at(graph, element, call.queries, target),
+            )
+            with when((source < graph.sources) & (target < graph.targets)):
+                yield _Rows(query, value, att, slope), scores + edge * graph.heads
+
+    fill_bytes(scores + first * graph.heads, 0, (end - first) * graph.heads * item_size(scores))
+    for has_att in either(call.att != 0):
+        for lanes_are_heads in either(graph.channels == 1):
+            for zeros, start, stop in exact_runs(element, graph.heads if lanes_are_heads else graph.channels):
+                for rows, out in edges(pointer(element, call.att) if has_att else None):
+                    if lanes_are_heads:
+                        for at in count_up(start, stop, zeros.lanes):
+                            Step(at, zeros).store(out, operator.mul(*rows.factors(Step(at, zeros))))
+                        continue
+                    for head in count_up(0, graph.heads):
+                        offset = head * graph.channels
+                        out[head] += rows.dot(zeros, offset + start, offset + stop)
+
+
+@routine
+def edge_dot(plan: EdgeDotPlan, call: EdgeCall, chunk: int, scratch: Scratch, element: Element) -> None:
+    first = chunk * plan.chunk_edges
+    _score_edges(plan, call, first, minimum(first + plan.chunk_edges, plan.graph.edges), element)

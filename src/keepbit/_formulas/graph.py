@@ -1,0 +1,98 @@
+"""The operators on graphs. The sums and dot products hold a row for each edge."""
+
+import math
+
+from keepbit._contract.graph import EdgeOptions, SegmentOptions
+from keepbit._formulas.namespace import Array, Namespace
+
+
+def _fitted(xp: Namespace, index: Array, count: int) -> Array:
+    """`count` stands for anything out of range."""
+    return xp.where((index >= 0) & (index < count), index, count)
+
+
+def _by_row(flags: Array, like: Array) -> Array:
+    return flags.reshape((flags.shape[0], *(1,) * (like.ndim - 1)))
+
+
+def index_from_offsets(xp: Namespace, offsets: Array, elements: int) -> Array:
+    """Each element's segment.
+
+    Those before the first offset, or past the last, get one that is out of range.
+    """
+    steps = xp.segment_sum(xp.ones_like(offsets), xp.clip(offsets, 0, elements), elements + 1)
+    return xp.cast(xp.cumsum(steps[:-1], 0) - 1, offsets.dtype)
+
+
+def renumbered(xp: Namespace, index: Array) -> Array:
+    """The same segments, under numbers that are below the number of elements. Negative ones stay."""
+    return xp.where(index < 0, -1, xp.searchsorted(index[xp.argsort(index)], index))
+
+
+def segment_softmax(xp: Namespace, options: SegmentOptions, x: Array, index: Array) -> Array:
+    rows, index = options.segments + 1, _fitted(xp, index, options.segments)
+    logits = xp.where(_by_row(index < options.segments, x), xp.cast(x, xp.compute_type(x)), -math.inf)
+    visible = logits != -math.inf
+    shifted = xp.where(visible, logits - xp.segment_max(xp.detach(logits), index, rows)[index], 0.0)
+    weights = xp.where(visible, xp.exp(shifted), 0.0)
+    total = xp.where(visible, xp.segment_sum(weights, index, rows)[index], 1.0)
+    y = xp.cast(weights / total, x.dtype)
+    return xp.where(y == 0.0, 0.0, y)  # so that backward ignores `dy` there
+
+
+def segment_softmax_backward(
+    xp: Namespace, options: SegmentOptions, dy: Array, y: Array, index: Array
+) -> Array:
+    index, stored = _fitted(xp, index, options.segments), xp.cast(y, xp.compute_type(y))
+    dy = xp.where(stored != 0.0, xp.cast(dy, stored.dtype), 0.0)
+    dx = stored * (dy - xp.segment_sum(dy * stored, index, options.segments + 1)[index])
+    return xp.cast(xp.where(stored != 0.0, dx, 0.0), y.dtype)
+
+
+def _rows(xp: Namespace, nodes: Array, index: Array, is_good: Array) -> Array:
+    """A row for each edge, in the compute type. A bad edge's is 0."""
+    if nodes.shape[0] == 0:
+        nodes = xp.sum(nodes, axis=0, keepdims=True)
+    rows = xp.cast(nodes[xp.where(is_good, index, 0)], xp.compute_type(nodes))
+    return xp.where(is_good[:, None, None], rows, 0.0)
+
+
+def good_edges(sources: Array, targets: Array, num_sources: int, num_targets: int) -> Array:
+    return (sources >= 0) & (sources < num_sources) & (targets >= 0) & (targets < num_targets)
+
+
+def edge_sum(
+    xp: Namespace,
+    options: EdgeOptions,
+    values: Array,
+    weights: Array,
+    sources: Array,
+    targets: Array,
+    queries: Array | None = None,
+) -> Array:
+    """In the compute type."""
+    count, weights = options.num_targets, weights[..., None]
+    is_good = good_edges(sources, targets, values.shape[0], count)
+    terms = _rows(xp, values, sources, is_good)
+    if queries is not None:
+        is_positive = terms + _rows(xp, queries, targets, is_good) > 0.0
+        terms = xp.where(is_positive, xp.ones_like(terms), options.negative_slope)
+    terms = weights * xp.where((weights != 0.0) | xp.isfinite(terms), terms, 0.0)
+    return xp.segment_sum(terms, xp.where(is_good, targets, count), count + 1)[:-1]
+
+
+def edge_dot(
+    xp: Namespace,
+    options: EdgeOptions,
+    values: Array,
+    queries: Array,
+    sources: Array,
+    targets: Array,
+    att: Array | None = None,
+) -> Array:
+    is_good = good_edges(sources, targets, values.shape[0], options.num_targets)
+    left, right = _rows(xp, queries, targets, is_good), _rows(xp, values, sources, is_good)
+    if att is not None:
+        both = left + right
+        left, right = xp.cast(att, both.dtype), xp.where(both > 0.0, both, both * options.negative_slope)
+    return xp.sum(left * right, axis=-1)
