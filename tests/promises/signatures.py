@@ -5,7 +5,15 @@ import inspect
 import json
 from pathlib import Path
 
-MODULES = ["keepbit", "keepbit.torch", "keepbit.jax", "keepbit.flax", "keepbit.flax.linen", "keepbit.pyg"]
+MODULES = [
+    "keepbit",
+    "keepbit.torch",
+    "keepbit.jax",
+    "keepbit.flax",
+    "keepbit.flax.linen",
+    "keepbit.pyg",
+    "keepbit.transformers",
+]
 STORED = Path(__file__).with_name("signatures.json")
 
 

@@ -1,0 +1,130 @@
+"""The attention function: from transformers' arguments to `keepbit.torch.attention`'s."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from keepbit._contract.bitmask import BitMask
+from keepbit.torch._attention import attention
+from keepbit.torch._tensors import autocast_type, with_rank
+from keepbit.transformers._keywords import check_keywords
+from keepbit.transformers._mask import CompactMask
+from keepbit.transformers._mask_builder import can_read
+from keepbit.transformers._ranges import Range, everything
+
+
+def _read_mask(mask: Any, key: Tensor) -> tuple[Range | None, Tensor | BitMask | None, Tensor | None]:
+    """Each query's range of keys, `where` and `bias`."""
+    if isinstance(mask, CompactMask):
+        if mask.may_be_edited():
+            return None, None, mask.dense()
+        if mask.shape[-1] != key.shape[-2]:
+            raise ValueError(f"attention_mask is for {mask.shape[-1]} keys, but there are {key.shape[-2]}")
+        return mask.seen, mask.holes, None
+    if not isinstance(mask, Tensor) or not (mask.is_floating_point() or mask.dtype == torch.bool):
+        kind = f"a tensor of type {mask.dtype}" if isinstance(mask, Tensor) else f"a {type(mask).__name__}"
+        raise TypeError(f"attention_mask is {kind}; it must be a bool tensor, or an additive float one")
+    mask = with_rank(mask, key.ndim)
+    return (None, None, mask) if mask.is_floating_point() else (None, mask, None)
+
+
+def _range_by_flags(query: Tensor, key: Tensor, is_causal: bool, window: int | None) -> Range | None:
+    """What the flags say where there is no mask. They are read as "sdpa" and FlashAttention read them."""
+    queries, keys = query.shape[-2], key.shape[-2]
+    if not is_causal and (window is None or queries != keys):
+        return None
+    # One query is the newest token. Several start a static cache, whose later keys are not yet written.
+    own = torch.arange(queries, device=query.device)[None] + (keys - 1 if queries == 1 else 0)
+    seen = everything(query.device) if window is None else Range(own - window + 1, own + window)
+    return seen._replace(end=own + 1) if is_causal else seen
+
+
+def _check_offsets(name: str, offsets: Any, tokens: int) -> None:
+    if not isinstance(offsets, Tensor) or offsets.dtype not in (torch.int32, torch.int64):
+        kind = f"a tensor of type {offsets.dtype}" if isinstance(offsets, Tensor) else repr(offsets)
+        raise TypeError(f"{name} is {kind}; it must be a tensor of int32 or int64")
+    if offsets.ndim != 1 or offsets.shape[0] == 0:
+        raise ValueError(f"{name} has shape {tuple(offsets.shape)}; it must be (sequences + 1,)")
+    is_visible = offsets.is_cpu and can_read(offsets)
+    if is_visible and (offsets[0] != 0 or offsets[-1] > tokens or (offsets.diff() < 0).any()):
+        raise ValueError(f"{name} is {offsets}; it must rise from 0 to at most the {tokens} tokens")
+
+
+def _range_by_offsets(query: Tensor, key: Tensor, of_queries: Any, of_keys: Any, has_diagonal: bool) -> Range:
+    """Each query sees its own sequence. One past the last offset sees nothing."""
+    queries, keys = query.shape[-2], key.shape[-2]
+    _check_offsets("cu_seq_lens_q", of_queries, queries)
+    _check_offsets("cu_seq_lens_k", of_keys, keys)
+    if query.shape[0] != 1 or of_queries.shape != of_keys.shape:
+        raise ValueError(
+            f"cu_seq_lens_q and cu_seq_lens_k have {of_queries.shape[0]} and {of_keys.shape[0]} offsets, for "
+            f"a batch of {query.shape[0]}; they must have as many, for sequences packed into a batch of 1"
+        )
+    can_compare = of_queries.is_cpu and of_keys.is_cpu and can_read(of_keys)
+    if has_diagonal and (queries != keys or (can_compare and (of_queries != of_keys).any())):
+        raise NotImplementedError(
+            "cu_seq_lens_q and cu_seq_lens_k pack queries and keys differently, beside a mask or a causal "
+            "pattern; leave them out, or pass no cache"
+        )
+    of_queries, of_keys = of_queries.to(query.device, torch.int64), of_keys.to(query.device, torch.int64)
+    after = torch.searchsorted(of_queries, torch.arange(queries, device=query.device)[None], right=True)
+    last = of_keys.shape[0] - 1
+    return Range(of_keys[(after - 1).clamp(min=0)], of_keys[after.clamp(max=last)])
+
+
+def attention_forward(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | CompactMask | None,
+    dropout: float = 0.0,
+    scaling: float | Tensor | None = None,
+    is_causal: bool | None = None,
+    position_bias: Tensor | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    sliding_window: int | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
+    **keywords: Any,
+) -> tuple[Tensor, None]:
+    """Takes `(B, H, Q, D)` and gives `(B, Q, H, E)`, as all of transformers' attention functions do."""
+    check_keywords(module, keywords)
+    where = bias = None
+    if attention_mask is not None:  # As in "eager", it has the last word on causality and windows.
+        seen, where, bias = _read_mask(attention_mask, key)
+    else:
+        if is_causal is None:
+            by_config = getattr(getattr(module, "config", None), "is_causal", True)
+            is_causal = bool(by_config and getattr(module, "is_causal", False))
+        seen = _range_by_flags(query, key, is_causal, sliding_window)
+    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+        has_diagonal = attention_mask is not None or seen is not None
+        own = _range_by_offsets(query, key, cu_seq_lens_q, cu_seq_lens_k, has_diagonal)
+        seen = own if seen is None else seen.meet(own)
+    if position_bias is not None:
+        bias = position_bias if bias is None else bias + position_bias
+    if isinstance(scaling, Tensor):
+        query, scaling = query * scaling, 1.0
+
+    dtype = autocast_type(value)
+    if not autocast_type(query) == autocast_type(key) == dtype:  # some models keep q and k in float32
+        widest = torch.promote_types(torch.promote_types(query.dtype, key.dtype), value.dtype)
+        query, key, value = query.to(widest), key.to(widest), value.to(widest)
+    out = attention(
+        query,
+        key,
+        value,
+        where,
+        starts=None if seen is None else seen.start[:, None],
+        lengths=None if seen is None else seen.end[:, None],
+        bias=bias,
+        scale=scaling,
+        softcap=softcap,
+        sinks=s_aux,
+        dropout_p=dropout,
+        training=module.training,
+    )
+    return out.to(dtype).transpose(1, 2).contiguous(), None

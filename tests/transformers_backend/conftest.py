@@ -1,0 +1,8 @@
+import pytest
+
+import keepbit.transformers
+
+
+@pytest.fixture(autouse=True, scope="package")
+def registered():
+    keepbit.transformers.register()
