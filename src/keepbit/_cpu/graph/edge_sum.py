@@ -8,10 +8,10 @@ pass adds those.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from keepbit._cpu.graph.nodes import EDGES_AHEAD, prefetch_row, row_at, source_of, target_of
+from keepbit._cpu.graph.nodes import EDGES_AHEAD, in_range, prefetch_row, row_at, source_of, target_of
 from keepbit._cpu.graph.plan import EdgeCall, EdgeSumPlan
 from keepbit._cpu.simd.bridge import hot_routine, routine, traced
-from keepbit._cpu.simd.lanes import clamp, convert, item_size, maximum, minimum, multiply_add, select, splat
+from keepbit._cpu.simd.lanes import convert, item_size, maximum, minimum, multiply_add, select, splat
 from keepbit._cpu.simd.loops import Step, count_up, either, exact_runs, when
 from keepbit._cpu.simd.memory import fill_bytes, pointer, prefetch, read_fields
 from keepbit._cpu.simd.values import I64, Element, Pointer, Vector
@@ -42,7 +42,8 @@ def _count_or_place(work: _Work, part: int, places: bool) -> None:
         counts[target] = place + 1
         if places:
             # `order` is written and read within bounds even if another thread changes the index meanwhile.
-            work.order[minimum(place, graph.edges - 1)] = edge
+            entry = work.order + 2 * minimum(place, graph.edges - 1)
+            entry[0], entry[1] = edge, source_of(graph, work.call, edge)
 
 
 @routine
@@ -80,13 +81,10 @@ def _add_edges(work: _Work, sums: Pointer, target: int, first: int, end: int) ->
     def edges() -> Iterator[tuple[Pointer, Pointer]]:
         """Each good one's weights and value."""
         for place in count_up(first, end):
-            edge, soon, later = (
-                clamp(work.order[minimum(place + n * EDGES_AHEAD, last)], 0, last) for n in range(3)
-            )
-            prefetch(weights + later * graph.heads)
-            prefetch(call.sources + later * select(graph.sources_are_wide, 8, 4))
-            prefetch_row(graph, row_at(graph, element, call.values, source_of(graph, call, soon)))
-            source = source_of(graph, call, edge)
+            entry, later = work.order + 2 * place, work.order + 2 * minimum(place + EDGES_AHEAD, last)
+            prefetch(weights + later[0] * graph.heads)
+            prefetch_row(graph, row_at(graph, element, call.values, later[1]))
+            edge, source = in_range(entry[0], last), in_range(entry[1], graph.sources)
             with when(source < graph.sources):
                 yield weights + edge * graph.heads, row_at(graph, element, call.values, source)
 
@@ -105,10 +103,10 @@ def _add_edges(work: _Work, sums: Pointer, target: int, first: int, end: int) ->
                         for at in count_up(start, stop, zeros.lanes):
                             add(Step(at, zeros), Step(at, zeros).load(own_weights), value, is_slope)
                         continue
-                    for head in count_up(0, graph.heads):
-                        weight, offset = splat(own_weights[head], zeros), head * graph.channels
-                        for at in count_up(offset + start, offset + stop, zeros.lanes):
-                            add(Step(at, zeros), weight, value, is_slope)
+                    for at in count_up(start, stop, zeros.lanes):
+                        for head in count_up(0, graph.heads):
+                            step = Step(head * graph.channels + at, zeros)
+                            add(step, splat(own_weights[head], zeros), value, is_slope)
 
 
 @routine

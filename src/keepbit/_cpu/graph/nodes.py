@@ -3,22 +3,27 @@
 from keepbit._cpu.graph.plan import EdgeCall, Graph
 from keepbit._cpu.schedule import CACHE_LINE
 from keepbit._cpu.simd.bridge import traced
-from keepbit._cpu.simd.lanes import item_size, minimum, select
+from keepbit._cpu.simd.lanes import item_size, minimum
 from keepbit._cpu.simd.loops import Variable, count_up, either
 from keepbit._cpu.simd.memory import address, pointer, prefetch
-from keepbit._cpu.simd.values import I32, I64, Element, Index, Pointer, Value, as_value
+from keepbit._cpu.simd.values import I32, I64, U64, Element, Index, Pointer, Value, as_value
 
 EDGES_AHEAD = 8  # rows lie anywhere, so the processor cannot foresee them
 _MOST_PREFETCHED = 1024  # bytes of a row; it foresees the rest
 
 
 @traced
+def in_range(index: Value, count: Index) -> Value:
+    """`count` stands for anything out of range, as a negative index is once it is read as unsigned."""
+    return minimum(index.view(U64), as_value(count).view(U64)).view(I64)
+
+
+@traced
 def index_at(array: int, is_wide: bool, position: Index, count: Index) -> Value:
-    """`count` stands for anything out of range."""
     index = Variable(as_value(0))
     for wide in either(is_wide):
         index.value = pointer(I64 if wide else I32, array)[position].to(I64)
-    return select((index.value >= 0) & (index.value < count), index.value, count)
+    return in_range(index.value, count)
 
 
 @traced

@@ -7,6 +7,7 @@ from keepbit._strides.axes import ceil_div
 
 _CHUNK = 2**15  # elements of light work
 _ROW_CHUNK = 2**18  # elements of the rows that a chunk's edges read
+_BLOCK = 2**10  # elements that stay in L1
 _MOST_PARTS = 16
 
 
@@ -30,9 +31,18 @@ class Tables(NamedTuple):
     sums: int
 
 
+class Buffers(NamedTuple):
+    """Offsets in a thread's scratch, for one block of rows."""
+
+    places: int
+    gathered: int
+    terms: int
+
+
 class SegmentPlan(NamedTuple):
     schedule: Schedule
     tables: Tables
+    buffers: Buffers
     rows: int
     columns: int
     segments: int
@@ -40,6 +50,7 @@ class SegmentPlan(NamedTuple):
     parts: int  # runs of rows, each with tables of its own
     part_rows: int
     chunk_rows: int
+    block_rows: int
 
 
 def plan_segments(
@@ -52,9 +63,12 @@ def plan_segments(
     tables, shared_bytes = carve(Tables, maxima=entries * item_size * (not backward), sums=entries * 8)
     scan_and_join = [parts, ceil_div(segments + 1, chunk_rows)]
     chunks = [*([0, 0] if backward else scan_and_join), *scan_and_join, ceil_div(rows, chunk_rows)]
-    passes = schedule(chunks, 0, shared_bytes)
+    block_rows = max(min(_BLOCK // max(columns, 1), rows), 1)
+    block_bytes = block_rows * columns * item_size
+    buffers, own_bytes = carve(Buffers, places=8 * block_rows, gathered=block_bytes, terms=block_bytes)
+    sizes = parts, ceil_div(rows, parts), chunk_rows, block_rows
     return SegmentPlan(
-        passes, tables, rows, columns, segments, is_wide, parts, ceil_div(rows, parts), chunk_rows
+        schedule(chunks, own_bytes, shared_bytes), tables, buffers, rows, columns, segments, is_wide, *sizes
     )
 
 
@@ -100,7 +114,7 @@ class Lists(NamedTuple):
 
     counts: int  # for each part and target: its edges, and then where the next of them goes in `order`
     offsets: int  # where each target's edges start in `order`
-    order: int  # the edges' numbers, sorted by target
+    order: int  # each edge's number and its source, sorted by target
     partials: int  # two rows for each chunk: its shares of the targets that it starts and ends inside
 
 
@@ -122,7 +136,7 @@ def plan_edge_sum(graph: Graph, item_size: int, threads: int) -> EdgeSumPlan:
         Lists,
         counts=8 * parts * rows,
         offsets=8 * rows,
-        order=8 * graph.edges,
+        order=16 * graph.edges,
         partials=2 * chunks * row_bytes,
     )
     passes = schedule([parts, 1, parts, chunks, chunks - 1 if chunks else 0], row_bytes, shared_bytes)

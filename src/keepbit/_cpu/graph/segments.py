@@ -5,20 +5,23 @@
 
 A maximum or a sum takes two passes. Each part of the rows scans into a table of its own, and then the tables
 are joined into the first. A last pass writes the results.
+
+Rows are often narrower than a vector. So a block of them gathers its segments' numbers into a buffer, and the
+arithmetic runs along the whole block.
 """
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from keepbit._cpu.graph.nodes import index_at
+from keepbit._cpu.graph.nodes import in_range
 from keepbit._cpu.graph.plan import SegmentCall, SegmentPlan
 from keepbit._cpu.logits import HIDDEN
 from keepbit._cpu.simd.bridge import routine, traced
 from keepbit._cpu.simd.exp import exp_below
-from keepbit._cpu.simd.lanes import maximum, minimum, select
-from keepbit._cpu.simd.loops import Step, count_up, either, exact_runs, exact_steps
-from keepbit._cpu.simd.memory import pointer
-from keepbit._cpu.simd.values import F64, Element, Index, Pointer, Value, Vector
+from keepbit._cpu.simd.lanes import any_lane, item_size, maximum, minimum, select
+from keepbit._cpu.simd.loops import Step, Variable, count_up, either, exact_runs, exact_steps, when
+from keepbit._cpu.simd.memory import fill_bytes, pointer
+from keepbit._cpu.simd.values import F64, I32, I64, Element, Index, Pointer, Value, Vector, as_value
 from keepbit._cpu.threads.records import Scratch
 
 
@@ -26,53 +29,82 @@ class _Work(NamedTuple):
     plan: SegmentPlan
     call: SegmentCall
     element: Element
-    shared: int
+    scratch: Scratch
 
 
-class _Row(NamedTuple):
-    """One row of the data, and its segment's rows in the tables."""
+class _Block(NamedTuple):
+    """A run of rows, in the arrays and in scratch."""
 
-    x: Pointer
-    dy: Pointer
-    y: Pointer
+    rows: Value
+    columns: Value
+    has_bad_index: Value
+    x: Pointer  # backward finds `y` here
+    dy: Pointer  # and forward `x` again
     out: Pointer
-    maxima: Pointer
-    sums: Pointer  # in float64, since a hub's are long
+    places: Pointer  # where each row's segment lies in a table
+    gathered: Pointer
+    terms: Pointer
+
+    @property
+    def inputs(self) -> tuple[Pointer, ...]:
+        return self.x, self.dy
+
+    def steps(self) -> Iterator[Step]:
+        return exact_steps(self.terms, self.rows * self.columns)
+
+    def beside_table(self, streams: tuple[Pointer, ...] = ()) -> Iterator[tuple[Step, Step]]:
+        """Each piece of a row, and the same piece of its segment's row in a table.
+
+        The next block of each of the `streams` is prefetched meanwhile.
+        """
+        for zeros, start, stop in exact_runs(self.terms, self.columns):
+            for at in count_up(start, stop, zeros.lanes):
+                for row in count_up(0, self.rows):
+                    own = Step(row * self.columns + at, zeros)
+                    own.prefetch(*(array + self.rows * self.columns for array in streams))
+                    yield own, Step(self.places[row] + at, zeros)
+
+    def gather(self, table: Pointer, streams: tuple[Pointer, ...] = ()) -> None:
+        for own, segment in self.beside_table(streams):
+            own.store(self.gathered, segment.load(table))
 
 
 def _tables(work: _Work, part: Index) -> tuple[Pointer, Pointer]:
-    plan = work.plan
+    """The maxima, and the sums. Those are in float64, since a hub's are long."""
+    plan, shared = work.plan, work.scratch.shared
     first = part * (plan.segments + 1) * plan.columns
-    maxima = pointer(work.element.compute, work.shared + plan.tables.maxima)
-    return maxima + first, pointer(F64, work.shared + plan.tables.sums) + first
+    maxima = pointer(work.element.compute, shared + plan.tables.maxima)
+    return maxima + first, pointer(F64, shared + plan.tables.sums) + first
 
 
-def _steps(
-    work: _Work, number: Index, size: Index, tables: tuple[Pointer, Pointer]
-) -> Iterator[tuple[_Row, Step, Value]]:
-    """Over the columns of each row in one run of `size` rows, with whether its index is in range."""
-    plan, call = work.plan, work.call
-    columns, segments, index, is_wide = plan.columns, plan.segments, call.index, plan.is_wide
-    arrays = [pointer(work.element, array) for array in (call.x, call.dy, call.y, call.out)]
-    first, end = number * size, minimum((number + 1) * size, plan.rows)
-    for zeros, start, stop in exact_runs(work.element, columns):
-        for row in count_up(first, end):
-            segment = index_at(index, is_wide, row, segments)
-            own = _Row(
-                *(array + row * columns for array in arrays), *(table + segment * columns for table in tables)
-            )
-            for at in count_up(start, stop, zeros.lanes):
-                yield own, Step(at, zeros), segment < segments
+def _blocks(work: _Work, number: Index, size: Index) -> Iterator[_Block]:
+    """Those of one run of `size` rows."""
+    plan, call, own = work.plan, work.call, work.scratch.own
+    columns, segments, places = plan.columns, plan.segments, pointer(I64, own + plan.buffers.places)
+    buffers = [pointer(work.element.compute, own + at) for at in (plan.buffers.gathered, plan.buffers.terms)]
+    end = minimum((number + 1) * size, plan.rows)
+    for first in count_up(number * size, end, plan.block_rows):
+        rows, has_bad_index = minimum(plan.block_rows, end - first), Variable(as_value(0) != 0)
+        for is_wide in either(plan.is_wide):
+            index = pointer(I64 if is_wide else I32, call.index) + first
+            for step in exact_steps(places, rows):
+                segment = in_range(step.load(index).to(I64), segments)
+                step.store(places, segment * columns)
+                step.prefetch(index + rows)
+                has_bad_index.value |= (
+                    any_lane(segment == segments) if segment.lanes > 1 else segment == segments
+                )
+        arrays = (
+            pointer(work.element, array) + first * columns
+            for array in (call.x | call.y, call.x | call.dy, call.out)
+        )
+        yield _Block._make((rows, columns, has_bad_index.value, *arrays, places, *buffers))
 
 
-def _weights(row: _Row, step: Step) -> Vector:
-    x = step.load(row.x)
-    return select(x == HIDDEN, 0.0, exp_below(x, step.load(row.maxima)))
-
-
-def _keeps_weights(work: _Work) -> bool:
-    """Whether they wait in `out` for their sum. A half type would round them twice."""
-    return work.element == work.element.compute
+def _weights(block: _Block, step: Step) -> Vector:
+    """The maxima have been gathered."""
+    x = step.load(block.x)
+    return select(x == HIDDEN, 0.0, exp_below(x, step.load(block.gathered)))
 
 
 def _fill(work: _Work, table: Pointer, value: float) -> None:
@@ -82,25 +114,28 @@ def _fill(work: _Work, table: Pointer, value: float) -> None:
 
 @traced
 def _scan_maxima(work: _Work, part: int) -> None:
-    maxima, sums = _tables(work, part)
+    maxima, _ = _tables(work, part)
     _fill(work, maxima, HIDDEN)
-    for row, step, _ in _steps(work, part, work.plan.part_rows, (maxima, sums)):
-        step.store(row.maxima, maximum(step.load(row.x), step.load(row.maxima)))
+    for block in _blocks(work, part, work.plan.part_rows):
+        for own, segment in block.beside_table((block.x,)):
+            segment.store(maxima, maximum(own.load(block.x), segment.load(maxima)))
 
 
 @traced
 def _scan_sums(work: _Work, part: int) -> None:
     (joined_maxima, _), (_, sums) = _tables(work, 0), _tables(work, part)
     _fill(work, sums, 0.0)
-    for is_forward in either(work.call.x != 0):
-        for row, step, _ in _steps(work, part, work.plan.part_rows, (joined_maxima, sums)):
-            if is_forward:
-                terms = _weights(row, step)
-                if _keeps_weights(work):
-                    step.store(row.out, terms)
-            else:
-                terms = select(step.load(row.y) == 0, 0.0, step.load(row.dy) * step.load(row.y))
-            step.store(row.sums, step.load(row.sums) + terms.to(F64))
+    for block in _blocks(work, part, work.plan.part_rows):
+        with when(work.call.x != 0):
+            block.gather(joined_maxima)
+            for step in block.steps():
+                step.store(block.terms, _weights(block, step))
+        with when(work.call.x == 0):
+            for step in block.steps():
+                y = step.load(block.x)
+                step.store(block.terms, select(y == 0, 0.0, step.load(block.dy) * y))
+        for own, segment in block.beside_table(block.inputs):
+            segment.store(sums, segment.load(sums) + own.load(block.terms).to(F64))
 
 
 def _join(work: _Work, chunk: Index, which: int) -> Iterator[tuple[Vector, Vector, Step, Pointer]]:
@@ -128,22 +163,32 @@ def _join_sums(work: _Work, chunk: int) -> None:
 
 @traced
 def _write_results(work: _Work, chunk: int) -> None:
-    for is_forward in either(work.call.x != 0):
-        for row, step, is_in_range in _steps(work, chunk, work.plan.chunk_rows, _tables(work, 0)):
-            total = step.load(row.sums).to(work.element.compute)
-            if is_forward:
-                weights = step.load(row.out) if _keeps_weights(work) else _weights(row, step)
-                is_hidden, results = step.load(row.x) == HIDDEN, weights / total
-            else:
-                is_hidden, results = step.load(row.y) == 0, step.load(row.y) * (step.load(row.dy) - total)
-            step.store(row.out, select(is_in_range, select(is_hidden, 0.0, results), 0.0))
+    maxima, sums = _tables(work, 0)
+    for block in _blocks(work, chunk, work.plan.chunk_rows):
+        with when(work.call.x != 0):  # to keep the weights in memory would cost more
+            block.gather(maxima)
+            for step in block.steps():
+                step.store(block.terms, _weights(block, step))
+        block.gather(sums, (*block.inputs, block.out))
+        for is_forward in either(work.call.x != 0):
+            for step in block.steps():
+                total = step.load(block.gathered)
+                if is_forward:
+                    is_hidden, results = step.load(block.x) == HIDDEN, step.load(block.terms) / total
+                else:
+                    y = step.load(block.x)
+                    is_hidden, results = y == 0, y * (step.load(block.dy) - total)
+                step.store(block.out, select(is_hidden, 0.0, results))
+        for row in count_up(0, select(block.has_bad_index, block.rows, 0)):
+            with when(block.places[row] == work.plan.segments * block.columns):
+                fill_bytes(block.out + row * block.columns, 0, block.columns * item_size(block.out))
 
 
 @routine
 def segment_softmax(
     plan: SegmentPlan, call: SegmentCall, chunk: int, scratch: Scratch, element: Element
 ) -> None:
-    work, ends = _Work(plan, call, element, scratch.shared), plan.schedule.pass_ends
+    work, ends = _Work(plan, call, element, scratch), plan.schedule.pass_ends
     if chunk < ends[0]:
         _scan_maxima(work, chunk)
     elif chunk < ends[1]:

@@ -128,13 +128,15 @@ def vector_steps(
         yield Step(position if limit is None else minimum(position, limit - narrow.lanes), narrow)
 
 
-def exact_runs(kind: Element | Pointer, count: Index) -> Iterator[tuple[Value, Value, Value]]:
+def exact_runs(
+    kind: Element | Pointer, count: Index, narrower: tuple[int, ...] = (8, 4, 1)
+) -> Iterator[tuple[Value, Value, Value]]:
     """Cut `count` elements into runs, of vectors that narrow from a whole register to a single lane.
 
     The caller's body gets zeros of that width, and the run's start and end. It is skipped for an empty run.
     """
     register, start = splat(0.0, kind), as_value(0)
-    for width in sorted({min(register.lanes, lanes) for lanes in (16, 8, 4, 1)}, reverse=True):
+    for width in (register.lanes, *(lanes for lanes in narrower if lanes < register.lanes)):
         end = align_down(count, width)
         with when(start < end):
             yield spread(0.0, register.element, width), start, end
@@ -142,10 +144,7 @@ def exact_runs(kind: Element | Pointer, count: Index) -> Iterator[tuple[Value, V
 
 
 def exact_steps(kind: Element | Pointer, count: Index) -> Iterator[Step]:
-    """Cover `count` elements once each, and no others.
-
-    This suits short rows of arrays that have no padding.
-    """
-    for zeros, start, end in exact_runs(kind, count):
+    """Cover `count` elements once each, and no others: by registers, and the rest one by one."""
+    for zeros, start, end in exact_runs(kind, count, (1,)):
         for at in count_up(start, end, zeros.lanes):
             yield Step(at, zeros)
