@@ -7,6 +7,13 @@ from keepbit._contract.bitmask import BitMask
 from keepbit._contract.shard import Shard
 from keepbit._cpu.threads.teams import get_num_threads, set_num_threads
 from keepbit._numpy.attention import attention, attention_backward
+from keepbit._numpy.choice import (
+    masked_entropy,
+    masked_entropy_backward,
+    masked_log_prob,
+    masked_log_prob_backward,
+    masked_sample,
+)
 from keepbit._numpy.dropout import apply_mask, dropout, dropout_add, dropout_backward, keep_mask
 from keepbit._numpy.graph import (
     graph_attention,
@@ -34,8 +41,13 @@ __all__ = [
     "graph_attention",
     "graph_attention_backward",
     "keep_mask",
+    "masked_entropy",
+    "masked_entropy_backward",
+    "masked_log_prob",
+    "masked_log_prob_backward",
     "masked_log_softmax",
     "masked_log_softmax_backward",
+    "masked_sample",
     "masked_softmax",
     "masked_softmax_backward",
     "segment_softmax",

@@ -54,6 +54,17 @@ class NumpyFrontEnd:
 
         return keepbit.attention(**arguments), backward
 
+    def masked_log_prob(self, **arguments):
+        """Gives the entropy too."""
+        return keepbit.masked_log_prob(**arguments, return_entropy=True), lambda dy: (
+            keepbit.masked_log_prob_backward(dy[0], **arguments, dentropy=dy[1]),
+        )
+
+    def masked_entropy(self, **arguments):
+        return keepbit.masked_entropy(**arguments), lambda dy: (
+            keepbit.masked_entropy_backward(dy, **arguments),
+        )
+
     def segment_softmax(self, x, **segments):
         y = keepbit.segment_softmax(x, **segments)
         return y, lambda dy: (keepbit.segment_softmax_backward(dy, y, **segments),)
@@ -100,6 +111,12 @@ class TorchFrontEnd:
 
     def attention(self, **arguments):
         return self._differentiate("attention", DIFFERENTIABLE, arguments)
+
+    def masked_log_prob(self, **arguments):
+        return self._differentiate("masked_log_prob", ["x"], arguments | {"return_entropy": True})
+
+    def masked_entropy(self, **arguments):
+        return self._differentiate("masked_entropy", ["x"], arguments)
 
     def segment_softmax(self, **arguments):
         return self._differentiate("segment_softmax", ["x"], arguments)

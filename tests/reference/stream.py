@@ -20,7 +20,7 @@ def philox(counter, key):
     return c0, c1, c2, c3
 
 
-def _planes(words, seed):
+def planes(words, seed):
     """The 64 planes of each of `words`, as (64, len(words))."""
     seed = int(seed) % 2**64
     calls = np.arange(16)[:, None]
@@ -31,14 +31,14 @@ def _planes(words, seed):
 def uniform_at(index, seed):
     """The 64-bit number that element `index` compares with the threshold."""
     word, lane = divmod(index, 32)
-    planes = _planes(np.array([word], np.uint64), seed)[:, 0].tolist()
-    return sum((plane >> lane & 1) << (63 - i) for i, plane in enumerate(planes))
+    own = planes(np.array([word], np.uint64), seed)[:, 0].tolist()
+    return sum((plane >> lane & 1) << (63 - i) for i, plane in enumerate(own))
 
 
 def _keep_words(words, threshold, seed):
     # `u >= threshold` for 32 lanes at once, from the lowest bit up, so that each higher bit overrules.
     keep = np.full(len(words), LOW, np.uint64)
-    for bit, plane in enumerate(_planes(words, seed)[::-1]):
+    for bit, plane in enumerate(planes(words, seed)[::-1]):
         keep = keep & plane if threshold >> bit & 1 else keep | plane
     return keep
 

@@ -11,8 +11,9 @@ import keepbit
 from keepbit._contract import graph as kernels
 from keepbit._numpy.launch import launch
 from tests import cases, reference
-from tests.cases import graph
+from tests.cases import choice, graph
 from tests.cases.judges import check_bits
+from tests.reference.choice import uniform
 
 # The campaign's arrays may be constant along a long axis, and then a sum's roundings all go one way.
 _ATTENTION_SLACK = 16
@@ -218,9 +219,47 @@ def hostile_graph(draw):
     return graph_attention(draw)
 
 
+def _choice_arguments(draw):
+    x = draw.data(draw.shape(draw.random.randint(1, 3)))
+    where = draw.masks(x.shape, x.ndim - 1).get("where")
+    return {"x": x, "where": where, "temperature": draw.pick((1.0, 0.25))}
+
+
+def _with_index(draw, arguments):
+    *rows, length = arguments["x"].shape
+    index = np.asarray(_index(draw, tuple(rows), length + 1, False) - 1)
+    return arguments | {"index": draw.arena.holding(index)}
+
+
+def log_prob(draw):
+    return "masked_log_prob", _with_index(draw, _choice_arguments(draw)), choice.check_log_prob
+
+
+def entropy(draw):
+    return "masked_entropy", _choice_arguments(draw), choice.check_entropy
+
+
+def log_prob_backward(draw):
+    arguments = _with_index(draw, _choice_arguments(draw))
+    arguments |= {name: draw.data(arguments["index"].shape, "float32") for name in ("dlog_prob", "dentropy")}
+
+    def judge(dx, given):
+        choice.check_gradient(dx, given["dlog_prob"], given["dentropy"], given)
+
+    return "masked_log_prob_backward", arguments, judge
+
+
+def sample(draw):
+    def judge(result, given):
+        choice.check_sample(result, uniform(result.shape, given["seed"]), given)
+
+    return "masked_sample", _choice_arguments(draw) | {"seed": draw.random.getrandbits(64)}, judge
+
+
 DROPOUT = [dropout, dropout, keep_mask, apply_mask]
 ALL = [*DROPOUT, softmax, softmax, softmax_backward, attention, attention_backward]
 ALL += [segment_softmax, hostile_graph, graph_attention_backward]
+ALL += [log_prob, entropy, log_prob_backward, sample]
 
 ODD_VALUES = [
     None,

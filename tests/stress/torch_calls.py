@@ -24,7 +24,7 @@ def _adapted(draw_call):
 
 
 ALL = list(map(_adapted, [calls.dropout, calls.dropout, calls.apply_mask, calls.softmax, calls.attention]))
-ALL += [calls.segment_softmax, calls.graph_attention]
+ALL += [calls.segment_softmax, calls.graph_attention, calls.log_prob, calls.entropy, calls.sample]
 
 
 def _shared(value):

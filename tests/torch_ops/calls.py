@@ -123,6 +123,18 @@ def _graph(scores, values, *, seed, training):
     return kt.graph_attention(scores, values, edges, dropout_p=0.3, seed=seed, training=training)
 
 
+def _log_prob(x, *, seed, training):
+    index = torch.arange(x.shape[0]) % 4 - 1  # ignored, visible, hidden and visible
+    log_prob, entropy = kt.masked_log_prob(
+        x, index, _every_other(x.shape[-1]), temperature=0.8, return_entropy=True
+    )
+    return log_prob.clamp(min=-50.0) + 2 * entropy
+
+
+def _entropy(x, *, seed, training):
+    return kt.masked_entropy(x, kt.BitMask.from_bool(_every_other(x.shape[-1])))
+
+
 def _sdpa(q, k, v, *, seed, training):
     p = 0.3 if training else 0.0
     return kt.scaled_dot_product_attention(q.transpose(1, 2), k, v, dropout_p=p, is_causal=True, seed=seed)
@@ -149,6 +161,8 @@ CALLS = [
     Call("varlen", _varlen, lambda n: [(2 * n + 1, 2, 2)] * 3),
     Call("segments", _segments, lambda n: [(n + 4, 2)], drops=False),
     Call("graph", _graph, lambda n: [(n + 4, 2), (n + 1, 2, 2)]),
+    Call("log_prob", _log_prob, lambda n: [(n + 2, n + 3)], drops=False),
+    Call("entropy", _entropy, lambda n: [(2, n, n + 7)], drops=False),
     Call("sdpa", _sdpa, lambda n: [(2, n, 2, 2), (2, 1, n, 2), (n, 2)]),
 ]
 

@@ -39,6 +39,11 @@ def check_float(name: str, dtype: str) -> None:
         raise TypeError(f"{name} has type {dtype}; convert it to float16, bfloat16, float32 or float64")
 
 
+def check_integers(name: str, array: ArrayInfo) -> None:
+    if array.dtype not in INTEGERS:
+        raise TypeError(f"{name} has type {array.dtype}; convert it to an integer type")
+
+
 def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
     extra = len(target) - len(shape)
     return extra >= 0 and all(size == target[extra + axis] or size == 1 for axis, size in enumerate(shape))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from keepbit._contract.arrays import Shape, is_masked_array, type_name
-from keepbit._contract.scalars import check_shape, is_fixed
+from keepbit._contract.scalars import check_integer, check_shape, is_fixed
 
 
 def packed_size(shape: Shape) -> int:
@@ -33,7 +33,7 @@ def check_bits(bits: Any, shape: Shape) -> None:
 
 
 class BitMask:
-    """A dropout mask at one bit an element.
+    """A mask at one bit an element: dropout's, or a `where`.
 
     `bits` is uint8, row-major, lowest bit first, with 1 for a kept element and spare bits 0:
     `numpy.packbits(keep, bitorder="little")`.
@@ -87,6 +87,24 @@ class BitMask:
             bits = functools.reduce(operator.or_, places)  # ONNX has no sum of bytes
         return cls(bits, array.shape)
 
+    @classmethod
+    def from_words(cls, words: Any, length: int) -> "BitMask":
+        """Copy a token mask, as xgrammar and llguidance make them, to a mask of shape `(..., length)`.
+
+        Args:
+            words: int32 or uint32 of shape `(..., W)`, lowest bit first; 1 means visible.
+            length: The logits in a row. Those past `32 * W` are hidden.
+        """
+        if (dtype := _dtype_name("words", words)) not in ("int32", "uint32"):
+            raise TypeError(f"words has type {dtype}; it must be int32 or uint32")
+        if words.ndim == 0:
+            raise ValueError("words has no axes; it must be (..., W), with 32 elements in each word")
+        if (length := check_integer("length", length, "an int")) < 0:
+            raise ValueError(f"length is {length}; it must be 0 or more")
+        rows, row_bytes = tuple(words.shape[:-1]), packed_size((length,))
+        padded = cls(_bytes_of(words, row_bytes).reshape(-1), (*rows, 8 * row_bytes))
+        return padded if length % 8 == 0 else cls.from_bool(padded.to_bool()[..., :length])
+
     def __reduce__(self) -> tuple[Any, ...]:
         return BitMask, (self._bits, self._shape)
 
@@ -99,6 +117,19 @@ def rebuild_bitmask(bits: Any, shape: Shape) -> BitMask:
     mask = object.__new__(BitMask)
     mask._bits, mask._shape = bits, shape
     return mask
+
+
+def _bytes_of(words: Any, count: int) -> Any:
+    """The first `count` bytes of each row of words, and zeros past its end."""
+    shape = (*words.shape[:-1], 4 * words.shape[-1])
+    missing = (*shape[:-1], max(count - shape[-1], 0))
+    if hasattr(words, "__array_namespace__"):
+        xp = words.__array_namespace__()
+        own = xp.stack([(words >> shift).astype("uint8") for shift in (0, 8, 16, 24)], axis=-1)
+        return xp.concat([own.reshape(shape)[..., :count], xp.zeros(missing, "uint8")], axis=-1)
+    torch = sys.modules["torch"]
+    own = (words.view(torch.int32)[..., None] >> 8 * _positions(4, words).int()).byte()
+    return torch.cat([own.reshape(shape)[..., :count], own.new_zeros(missing)], dim=-1)
 
 
 def _positions(count: int, like: Any) -> Any:

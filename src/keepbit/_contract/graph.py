@@ -6,7 +6,7 @@ gradients. No kernel follows an index that is out of range: that element gives 0
 
 from typing import Any, NamedTuple
 
-from keepbit._contract.arrays import INTEGERS, ArrayInfo, check_float, compute_type
+from keepbit._contract.arrays import ArrayInfo, check_float, check_integers, compute_type
 from keepbit._contract.kernel import Kernel, Result
 from keepbit._contract.scalars import check_flag, check_integer, check_probability
 
@@ -18,11 +18,6 @@ class SegmentOptions(NamedTuple):
 class EdgeOptions(NamedTuple):
     num_targets: int
     negative_slope: float = 1.0  # of the leaky ReLU in a graph attention layer's scores
-
-
-def _check_integers(name: str, array: ArrayInfo) -> None:
-    if array.dtype not in INTEGERS:
-        raise TypeError(f"{name} has type {array.dtype}; convert it to an integer type")
 
 
 def check_count(name: str, value: Any) -> int:
@@ -41,7 +36,7 @@ def check_segments(
         raise ValueError("x has no axes; it needs one element along axis 0 for each index")
     count = None if num_segments is None else check_count("num_segments", num_segments)
     if index is not None and offsets is None:
-        _check_integers("index", index)
+        check_integers("index", index)
         if tuple(index.shape) != tuple(x.shape[:1]):
             raise ValueError(
                 f"index has shape {tuple(index.shape)}; it must be ({x.shape[0]},), as x's axis 0 is"
@@ -51,7 +46,7 @@ def check_segments(
         raise ValueError(
             f"index and offsets are both {'None' if index is None else 'given'}; pass one of them"
         )
-    _check_integers("offsets", offsets)
+    check_integers("offsets", offsets)
     if (
         len(offsets.shape) != 1
         or offsets.shape[0] == 0
@@ -68,7 +63,7 @@ def check_graph_attention(
     """Return the number of targets, and the chance to drop."""
     check_float("scores", scores.dtype)
     check_float("values", values.dtype)
-    _check_integers("edges", edges)
+    check_integers("edges", edges)
     if len(edges.shape) != 2 or edges.shape[0] != 2:
         raise ValueError(f"edges has shape {tuple(edges.shape)}; it must be (2, E), with the sources first")
     if len(values.shape) != 3:

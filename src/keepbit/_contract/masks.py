@@ -5,7 +5,15 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from keepbit._contract.arrays import FLOATS, INTEGERS, ArrayInfo, Shape, broadcasts_to, check_addend
+from keepbit._contract.arrays import (
+    FLOATS,
+    INTEGERS,
+    ArrayInfo,
+    Shape,
+    broadcasts_to,
+    check_addend,
+    check_integers,
+)
 from keepbit._contract.bitmask import BitMask
 from keepbit._contract.scalars import MAX_ELEMENTS, check_flag, check_integer
 
@@ -78,8 +86,7 @@ def mask_operands(masks: Mapping[str, Any], rank: int, axis: int) -> dict[str, A
 
 
 def _check_bounds(own_name: str, bounds: ArrayInfo, name: str, shape: Shape, axis: int) -> None:
-    if bounds.dtype not in INTEGERS:
-        raise TypeError(f"{own_name} has type {bounds.dtype}; convert it to an integer type")
+    check_integers(own_name, bounds)
     if len(bounds.shape) >= len(shape) or not broadcasts_to(
         aligned_bounds_shape(bounds.shape, len(shape), axis), shape
     ):

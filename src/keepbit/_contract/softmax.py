@@ -20,9 +20,8 @@ class SoftmaxOptions(NamedTuple):
     band: Band = Band()
     log: bool = False
     accumulate: bool = False  # backward adds to `out`
-    where_shape: Shape | None = (
-        None  # if given, the operand `where` is the bytes of a `BitMask` of this shape
-    )
+    # If given, the operand `where` is the bytes of a `BitMask` of this shape.
+    where_shape: Shape | None = None
 
 
 def check_softmax(

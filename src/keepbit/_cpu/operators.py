@@ -5,6 +5,7 @@ from typing import Any
 
 from keepbit._contract.kernel import Kernel
 from keepbit._cpu.attention import launch as attention
+from keepbit._cpu.choice import launch as choice
 from keepbit._cpu.dropout import launch as dropout
 from keepbit._cpu.graph import launch as graph
 from keepbit._cpu.linear import launch as linear
@@ -12,7 +13,14 @@ from keepbit._cpu.program import Launch
 from keepbit._cpu.softmax import launch as softmax
 from keepbit._strides.axes import Strided
 
-OPERATORS = {"dropout": dropout, "linear": linear, "softmax": softmax, "attention": attention, "graph": graph}
+OPERATORS = {
+    "dropout": dropout,
+    "linear": linear,
+    "softmax": softmax,
+    "attention": attention,
+    "graph": graph,
+    "choice": choice,
+}
 
 
 def prepare(kernel: Kernel, options: Any, threads: int, layouts: Mapping[str, Strided]) -> Launch:

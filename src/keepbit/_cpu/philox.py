@@ -90,6 +90,14 @@ def _philox_planes(index: Vector, groups: Sequence[Index], seed: Value, interlud
     return [plane for group in zip(*(word.split() for word in words), strict=True) for plane in group]
 
 
+def planes_of_word(word: Value, seed: Value) -> list[Vector]:
+    """All 64 planes of one word. Plane `4 * group + n` is lane `group` of vector `n`."""
+    like = splat(0, U64, 16 // U64.lanes)
+    index = splat(word.view(U64), like)
+    counter = [index, index >> 32, positions(like).view(U64), splat(_TAG, like)]
+    return philox4x32_10(counter, [seed.view(U64), seed.view(U64) >> 32])
+
+
 @traced
 def stream_in(buffers: StreamBuffers, scratch: int) -> Stream:
     return Stream(

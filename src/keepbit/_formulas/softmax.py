@@ -31,7 +31,7 @@ def form_logits(xp: Namespace, x: Array, visible: Array, bias: Array | None, sca
     return logits if bias is None else xp.where(visible, logits + bias, -math.inf)
 
 
-def _exponentiate(xp: Namespace, logits: Array, options: SoftmaxOptions) -> tuple[Array, Array, Array, Array]:
+def exponentiate(xp: Namespace, logits: Array, options: SoftmaxOptions) -> tuple[Array, Array, Array, Array]:
     """Each row's maximum, the logits less that, their exponentials, and each row's sum (1 if empty)."""
     visible = logits != -math.inf
     row_max = xp.amax(xp.detach(logits), axis=options.axis, keepdims=True)
@@ -45,7 +45,7 @@ def normalize(xp: Namespace, logits: Array, options: SoftmaxOptions) -> Array:
     """Softmax of logits in the compute type, of which the hidden ones are -inf."""
     if logits.shape[options.axis] == 0:
         return logits
-    _, shifted, weights, row_sum = _exponentiate(xp, logits, options)
+    _, shifted, weights, row_sum = exponentiate(xp, logits, options)
     results = shifted - xp.log(row_sum) if options.log else weights / row_sum
     return xp.where(logits != -math.inf, results, _hidden_result(options.log))
 
@@ -54,7 +54,7 @@ def log_sum_exp(xp: Namespace, logits: Array) -> Array:
     """Along the last axis. An empty row gives -inf, and no gradient."""
     if logits.shape[-1] == 0:
         return xp.sum(logits, axis=-1) - math.inf
-    row_max, _, _, row_sum = _exponentiate(xp, logits, SoftmaxOptions(logits.ndim - 1, 1.0, 1.0))
+    row_max, _, _, row_sum = exponentiate(xp, logits, SoftmaxOptions(logits.ndim - 1, 1.0, 1.0))
     return (row_max + xp.log(row_sum))[..., 0]
 
 

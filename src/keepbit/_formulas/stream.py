@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from keepbit._contract.arrays import Shape
+from keepbit._contract.choice import PART_BITS
 from keepbit._contract.dropout import threshold
 from keepbit._formulas import wide
 from keepbit._formulas.namespace import Array, Namespace
@@ -57,6 +58,18 @@ def _keep_words(xp: Namespace, repeat: Repeat, word: Wide, p: float, seed: Wide)
         return keep
 
     return repeat(calls, compare, ~xp.zeros_like(word.low ^ seed.low))
+
+
+def uniform(xp: Namespace, repeat: Repeat, count: int, seed: Wide) -> Array:
+    """The stream's first `count` numbers, as `(count, 2)` in the form that `SAMPLE` takes."""
+    words = xp.arange((count + 31) // 32, dtype=np.uint32)[:, None]
+    calls = xp.arange(2 * PART_BITS // _PLANES_PER_CALL, dtype=np.uint32)
+    planes = xp.stack(
+        _philox(xp, repeat, (words, np.uint32(0), calls + 0 * words, _STREAM_TAG), seed), axis=-1
+    )
+    bits = planes.reshape(-1, 1, 2, PART_BITS) >> xp.arange(32, dtype=np.uint32)[:, None, None] & 1
+    place_values = 0.5 ** np.arange(1, 2 * PART_BITS + 1, dtype=np.float32).reshape(2, PART_BITS)
+    return xp.sum(bits.astype(np.float32) * place_values, axis=-1).reshape(-1, 2)[:count]
 
 
 def _split_into_runs(shape: Shape, whole: Shape) -> int:

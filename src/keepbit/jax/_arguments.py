@@ -73,3 +73,13 @@ def broadcastable(array: Given, rank: int) -> jax.Array:
 def largest_int() -> int:
     """Of JAX's default integer type, which 64-bit mode chooses."""
     return int(np.iinfo(jax.dtypes.canonicalize_dtype(int)).max)
+
+
+def on_host(array: Given) -> Given:
+    """A NumPy array, unless it is traced or on an accelerator."""
+    if isinstance(array, jax.core.Tracer):
+        return array
+    is_readable = isinstance(array, np.ndarray) or (
+        array.is_fully_addressable and all(device.platform == "cpu" for device in array.devices())
+    )
+    return np.asarray(array) if is_readable else array

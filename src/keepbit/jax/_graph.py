@@ -11,22 +11,12 @@ from keepbit._contract import graph
 from keepbit._contract.arrays import compute_type, promoted_type
 from keepbit._contract.graph import EdgeOptions, SegmentOptions
 from keepbit._formulas.graph import good_edges, index_from_offsets, renumbered
-from keepbit.jax._arguments import Given, given, info, static
+from keepbit.jax._arguments import given, info, on_host, static
 from keepbit.jax._dropout import dropout
 from keepbit.jax._graph_tasks import EdgeSum, SegmentSoftmax
 from keepbit.jax._mask import Seed
 from keepbit.jax._namespace import XP, standard_promotion
 from keepbit.jax._primitive import run
-
-
-def _on_host(array: Given) -> Given:
-    """A NumPy array, unless it is traced or on an accelerator."""
-    if isinstance(array, jax.core.Tracer):
-        return array
-    is_readable = isinstance(array, np.ndarray) or (
-        array.is_fully_addressable and all(device.platform == "cpu" for device in array.devices())
-    )
-    return np.asarray(array) if is_readable else array
 
 
 def _in_range(name: str, index: Any, count: int | None) -> jax.Array:
@@ -57,7 +47,7 @@ def segment_softmax(
     """
     x = given("x", x)
     index, offsets = (
-        None if each is None else _on_host(given(name, each))
+        None if each is None else on_host(given(name, each))
         for name, each in (("index", index), ("offsets", offsets))
     )
     index_info, offsets_info = (None if each is None else info(each) for each in (index, offsets))
@@ -98,7 +88,7 @@ def graph_attention(
         num_targets: By default, the number of sources. It is static.
         dropout_p: The chance to drop a weight. `seed` and `training` are `dropout`'s.
     """
-    scores, values, edges = given("scores", scores), given("values", values), _on_host(given("edges", edges))
+    scores, values, edges = given("scores", scores), given("values", values), on_host(given("edges", edges))
     settings = (
         static("num_targets", num_targets),
         static("dropout_p", dropout_p),

@@ -23,7 +23,7 @@ from keepbit.jax._task import Operands, Steps
 
 Seed = int | jax.Array | np.ndarray | np.integer
 
-_SEED_SOURCES = "one key, such as jax.random.key(0), or an int"
+SEED_SOURCES = "one key, such as jax.random.key(0), or an int"
 
 
 def to_words(number: Any) -> Any:
@@ -61,7 +61,7 @@ def _key_words(name: str, key: jax.Array | np.ndarray) -> jax.Array:
     is_typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
     if key.shape != () or not is_typed:
         raise (ValueError if is_typed or key.dtype == jnp.uint32 else TypeError)(
-            f"{name} has type {key.dtype} and shape {key.shape}; it must be {_SEED_SOURCES} "
+            f"{name} has type {key.dtype} and shape {key.shape}; it must be {SEED_SOURCES} "
             "(use jax.vmap to give each example a key of its own)"
         )
     words = jax.random.key_data(key)
@@ -77,13 +77,13 @@ def seed_words(name: str, seed: Any, p: float, shard: Shard | None = None) -> An
         if 0.0 < p < 1.0:
             raise ValueError(
                 f"{name} is None, but dropout at a rate of {p} needs a mask, and JAX has no global "
-                f"random state; pass {_SEED_SOURCES}"
+                f"random state; pass {SEED_SOURCES}"
             )
         if p > 0.0:
             check_shard_has_seed(shard, seed)
         return to_words(0)
     if not isinstance(seed, (jax.Array, np.ndarray)):
-        return to_words(check_seed(check_integer(name, seed, _SEED_SOURCES)))
+        return to_words(check_seed(check_integer(name, seed, SEED_SOURCES)))
     if seed.ndim == 0 and jnp.issubdtype(seed.dtype, jnp.integer):
         return to_words(seed if isinstance(seed, jax.Array) else int(seed))
     return _key_words(name, seed)

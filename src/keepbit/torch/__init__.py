@@ -5,7 +5,9 @@ from keepbit._contract.extras import needs_extra as _needs_extra
 
 with _needs_extra("torch", "torch"):
     from keepbit.torch._attention import attention
+    from keepbit.torch._categorical import MaskedCategorical
     from keepbit.torch._channels import drop_path, dropout1d, dropout2d, dropout3d
+    from keepbit.torch._choice import masked_entropy, masked_log_prob, masked_sample
     from keepbit.torch._dropout import dropout, dropout_add, dropout_linear
     from keepbit.torch._graph_attention import graph_attention, segment_softmax
     from keepbit.torch._masks import apply_mask, keep_mask
@@ -23,6 +25,7 @@ __all__ = [
     "Dropout1d",
     "Dropout2d",
     "Dropout3d",
+    "MaskedCategorical",
     "Shard",
     "Site",
     "apply_mask",
@@ -39,7 +42,10 @@ __all__ = [
     "get_num_threads",
     "graph_attention",
     "keep_mask",
+    "masked_entropy",
+    "masked_log_prob",
     "masked_log_softmax",
+    "masked_sample",
     "masked_softmax",
     "mc_dropout",
     "patch",

@@ -1,7 +1,5 @@
 """Softmax within segments, and graph attention."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -17,22 +15,12 @@ from keepbit.torch._operators.plain import XP
 from keepbit.torch._seeds import Seed
 from keepbit.torch._tensors import (
     DTYPES,
-    check_beside,
     check_tensor,
+    check_whole_tensors,
     info,
-    is_dtensor,
     optional_info,
     type_name,
 )
-
-
-def _check_tensors(name: str, data: Any, **others: Any) -> None:
-    check_tensor(name, data)
-    if is_dtensor(data):
-        raise TypeError(
-            f"{name} is a DTensor, which the operators on graphs do not take; pass {name}.full_tensor()"
-        )
-    check_beside(name, data, **others)
 
 
 def segment_softmax(
@@ -50,11 +38,11 @@ def segment_softmax(
         num_segments: Each index must be below it. By default any from 0 up will do, but under a compiler or
             on CUDA the index is then sorted, which is slower.
     """
-    _check_tensors("x", x, index=index, offsets=offsets)
+    check_whole_tensors("x", x, index=index, offsets=offsets)
     count = graph.check_segments(info(x), optional_info(index), optional_info(offsets), num_segments)
     if index is None:
         assert offsets is not None
-        index = index_from_offsets(XP, checked("offsets", offsets, x.shape[0]), x.shape[0])
+        index = index_from_offsets(XP, checked("offsets", offsets, x.shape[0], "offsets"), x.shape[0])
     else:
         index = checked("index", index, count)
         if is_on_host(index):
@@ -98,7 +86,7 @@ def graph_attention(
     """
     check_tensor("values", values)
     check_tensor("edges", edges)
-    _check_tensors("scores", scores, values=values, edges=edges)
+    check_whole_tensors("scores", scores, values=values, edges=edges)
     count, _ = graph.check_graph_attention(
         info(scores), info(values), info(edges), num_targets, dropout_p, training
     )

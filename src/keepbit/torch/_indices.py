@@ -1,11 +1,13 @@
 """Checking an index's values wherever the host can see them, as it can a compiled program's on the CPU."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from keepbit._contract.choice import check_below
 from keepbit._contract.graph import check_in_range, check_offsets
+from keepbit._contract.scalars import MAX_ELEMENTS
 from keepbit.torch._internals import are_bare, is_bare_call
 from keepbit.torch._operators.plain import exports_plainly
 
@@ -15,38 +17,55 @@ def is_on_host(tensor: Tensor) -> bool:
     return is_bare_call() and tensor.is_cpu and are_bare((tensor,))
 
 
-def _check(index: Tensor, name: str, count: int | None) -> None:
-    if name == "offsets":
+def is_known_below(index: Tensor, x: Any) -> bool:
+    """A quick test that `index` is within the last axis of `x`. If it fails, `checked` says why."""
+    is_plain = index.dtype == torch.int64 and type(x) is Tensor and is_on_host(index)
+    return is_plain and index.numel() > 0 and x.ndim > 0 and int(index.max()) < x.shape[-1]
+
+
+def _check(index: Tensor, name: str, count: int | None, rule: str) -> None:
+    if rule == "offsets":
         check_offsets(index, count or 0)
+    elif rule == "below" and index.numel():
+        check_below(name, int(index.max()), count or 0)
     elif index.numel():
         lowest, highest = torch.aminmax(index)
         check_in_range(name, int(lowest), int(highest), count)
 
 
 @torch.library.custom_op("keepbit::checked_index", mutates_args=())
-def _checked_copy(index: Tensor, name: str, count: int | None) -> Tensor:
+def _checked_copy(index: Tensor, name: str, count: int | None, rule: str) -> Tensor:
     """A compiler would remove a check whose result is not used."""
-    _check(index, name, count)
+    _check(index, name, count, rule)
     return index.clone(memory_format=torch.contiguous_format)
 
 
-def _checked_batch(info: Any, dims: Any, index: Tensor, name: str, count: int | None) -> tuple[Tensor, int]:
-    examples = [_checked_copy(each, name, count) for each in index.unbind(dims[0])]
-    return torch.stack(examples) if examples else index.movedim(dims[0], 0).clone(), 0
+def _checked_batch(
+    info: Any, dims: Any, index: Tensor, name: str, count: Any, rule: str
+) -> tuple[Tensor, int]:
+    index = index.movedim(dims[0], 0)
+    if rule == "offsets" and len(index):
+        return torch.stack([_checked_copy(each, name, count, rule) for each in index]), 0
+    return index.clone() if rule == "offsets" else _checked_copy(index, name, count, rule), 0
 
 
-_checked_copy.register_fake(lambda index, name, count: index.new_empty(index.shape))
+_checked_copy.register_fake(lambda index, *_: index.new_empty(index.shape))
 _checked_copy.register_vmap(_checked_batch)
 
 
-def checked(name: str, index: Tensor, count: int | None) -> Tensor:
-    """`index` as int32 or int64, each below `count`.
+def checked(
+    name: str, index: Tensor, count: int | None, rule: Literal["in range", "below", "offsets"] = "in range"
+) -> Tensor:
+    """`index` as int32 or int64.
 
-    With the name "offsets", they must rise from 0 to `count`.
+    By the rule, each is from 0 and below `count`; or only below it; or they rise from 0 to `count`.
     """
-    index = index if index.dtype == torch.int32 else index.to(torch.int64)
+    if index.dtype == torch.uint64:  # the largest would wrap round
+        index = index.long().where(index.long() >= 0, MAX_ELEMENTS)
+    elif index.dtype not in (torch.int32, torch.int64):
+        index = index.long()
     if is_on_host(index):
-        _check(index, name, count)
+        _check(index, name, count, rule)
     elif index.is_cpu and not exports_plainly():
-        return _checked_copy(index, name, count)
+        return _checked_copy(index, name, count, rule)
     return index

@@ -109,6 +109,14 @@ def check_beside(model_name: str, model: Tensor, **others: Any) -> None:
                 )
 
 
+def check_whole_tensors(name: str, data: Any, **others: Any) -> None:
+    """For the operators that take no `DTensor`."""
+    check_tensor(name, data)
+    if is_dtensor(data):
+        raise TypeError(f"{name} is a DTensor, which this operator does not take; pass {name}.full_tensor()")
+    check_beside(name, data, **others)
+
+
 def autocast_type(tensor: Tensor) -> torch.dtype:
     """The type in which `tensor` enters a matrix product."""
     device = "cuda" if tensor.is_cuda else "cpu"

@@ -21,6 +21,11 @@ def bits_beside(x: Tensor, mask: BitMask) -> Tensor:
     return torch.tensor(np.ascontiguousarray(bits), device=x.device) if isinstance(bits, np.ndarray) else bits
 
 
+def split_mask(where: Any) -> tuple[Any, tuple[int, ...] | None]:
+    """A `BitMask`'s bytes and shape, by which a call can be recognised. Anything else has no shape."""
+    return (where.bits, tuple(where.shape)) if type(where) is BitMask else (where, None)
+
+
 def given_masks(data_name: str, x: Tensor, **masks: Any) -> dict[str, Any]:
     """Those that are not None. Python's integers become tensors."""
     given = {name: mask for name, mask in masks.items() if mask is not None}

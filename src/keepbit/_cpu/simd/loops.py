@@ -91,18 +91,24 @@ class Step(NamedTuple):
             prefetch_like(source + self.at, self.like)
 
 
-def _count_up(at: Variable, end: Value, stride: Index) -> Iterator[Value]:
-    """Trace the caller's body once, as a loop that runs while `at` is below `end`."""
+@contextlib.contextmanager
+def as_long_as(condition: Callable[[], Value]) -> Iterator[None]:
+    """`while`, on a condition that is known only when the kernel runs."""
     test, body, after = (builder().append_basic_block() for _ in range(3))
     builder().branch(test)
     builder().position_at_end(test)
-    position = at.value
-    builder().cbranch((position < end).registers[0], body, after)
+    builder().cbranch(condition().registers[0], body, after)
     builder().position_at_end(body)
-    yield position
-    at.value = position + stride
+    yield
     builder().branch(test)
     builder().position_at_end(after)
+
+
+def _count_up(at: Variable, end: Value, stride: Index) -> Iterator[Value]:
+    """Trace the caller's body once, as a loop that runs while `at` is below `end`."""
+    with as_long_as(lambda: at.value < end):
+        yield (position := at.value)
+        at.value = position + stride
 
 
 def count_up(start: Index, end: Index, stride: Index = 1) -> Iterator[Value]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from keepbit._cpu.simd.lanes import add_lanes, add_registers
 from keepbit._cpu.simd.loops import Variable
-from keepbit._cpu.simd.memory import load_like, store
+from keepbit._cpu.simd.memory import load_like, pointer, store
 from keepbit._cpu.simd.values import F64, Element, Index, Pointer, Value, Vector, spread
 
 
@@ -53,3 +53,8 @@ class StoredSums(NamedTuple):
     def total(self, at: Index, like: Value) -> Value:
         sums = load_like(self.sums + at, like)
         return sums + load_like(self.errors + at, like) if self.errors else sums
+
+
+def stored_sums(sums: Index, errors: Index, element: Element) -> StoredSums:
+    """From two addresses, for terms of this type."""
+    return StoredSums(pointer(F64, sums), pointer(F64, errors) if element == F64 else None)

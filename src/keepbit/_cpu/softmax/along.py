@@ -1,25 +1,46 @@
 """Forward's three sweeps, with the lanes along each row."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from keepbit._cpu.logits import HIDDEN, Scores, form_logits
 from keepbit._cpu.simd.lanes import align_down, align_up, clamp, max_lanes, maximum, minimum, select
 from keepbit._cpu.simd.loops import Step, Variable, count_up, either, traced_apart, vector_steps, when
 from keepbit._cpu.simd.memory import address, pointer
-from keepbit._cpu.simd.sums import RunningSum
+from keepbit._cpu.simd.sums import RunningSum, StoredSums
 from keepbit._cpu.simd.values import FLAG, Index, Pointer, Value, as_value
 from keepbit._cpu.softmax.plan import ROWS_FOR_CAPS
-from keepbit._cpu.softmax.rows import Work, results_of, set_normalizers, set_origins, weights_of
+from keepbit._cpu.softmax.rows import (
+    Work,
+    log_weights_of,
+    results_of,
+    set_normalizers,
+    set_origins,
+    weights_of,
+)
 from keepbit._cpu.softmax.tiles import Lines
 
 
 @traced_apart
 def sweep_along(work: Work) -> None:
+    def normalize(first_row: Index, end_row: Index) -> None:
+        for is_log in either(work.is_log):
+            for row in count_up(first_row, end_row):
+                _normalize(work, row, is_log)
+
+    take_turns(work, normalize)
+
+
+def take_turns(
+    work: Work, third_sweep: Callable[[Index, Index], None], moments: StoredSums | None = None
+) -> None:
     """The sweeps take turns, a few rows at a time, so that reading, arithmetic and writing all overlap.
 
     Rows go in groups of at most one vector's lanes. While group g finds its maxima, g - 1 is exponentiated
     and g - 2 normalized, `turn_rows` rows at a time; two more rounds drain the pipeline. The lag leaves time
     to prepare a group's origins and normalizers together, in one vector.
+
+    `moments` gets each row's sum of `weights * (logits - row_max) / temperature`, which entropy needs.
     """
     work, group, turn = _with_caps(work), work.group_rows, work.turn_rows
 
@@ -31,38 +52,41 @@ def sweep_along(work: Work) -> None:
         all_quick = set_origins(work, *in_tile(newest_group - group, group))
         for newest in count_up(newest_group, newest_group + group, turn):
             with when(work.writes_out):
-                for is_log in either(work.is_log):
-                    for row in count_up(*in_tile(newest - 2 * group, turn)):
-                        _normalize(work, row, is_log)
+                third_sweep(*in_tile(newest - 2 * group, turn))
             with when(work.needs_weights):
                 for is_quick in either(all_quick):
                     for row in count_up(*in_tile(newest - group, turn)):
-                        _exponentiate(work, row, is_quick)
+                        _exponentiate(work, row, is_quick, moments)
             for row in count_up(*in_tile(newest, turn)):
                 _find_maximum(work, row)
 
 
 def _find_maximum(work: Work, row: Index) -> None:
     scores = Scores(work.x.line(row), work.bias.line(row), work.where.line(row), work.caps, work.scale)
-    lane_max = form_logits(_logits(work, row), scores, *_span(work, row), _width(work), nan_as_inf=True)
+    lane_max = form_logits(logits_of(work, row), scores, *_span(work, row), _width(work), nan_as_inf=True)
     work.state.row_max[row] = maximum(work.state.row_max[row], max_lanes(lane_max))
 
 
-def _exponentiate(work: Work, row: Index, is_quick: bool) -> None:
-    span, logits = _span(work, row), _logits(work, row)
+def _exponentiate(work: Work, row: Index, is_quick: bool, moments: StoredSums | None) -> None:
+    span, logits = _span(work, row), logits_of(work, row)
     origin, row_sum = work.state.origin(Step.single(row)), RunningSum(work.compute)
+    moment, row_max = (RunningSum(work.compute), work.state.row_max[row]) if moments else (None, None)
     for step in vector_steps(logits, span.aligned_start, span.end):
         work.prefetch(row, step)
         weights = weights_of(step.load(logits), origin, work.rate, is_quick)
+        if moment:
+            moment.add(weights * log_weights_of(step.load(logits), row_max, work.inverse_temperature))
         with when(~work.is_log):
             step.store(logits, weights)
         row_sum.add(weights)
     with when(work.adds_to_sum):
         work.state.row_sum.add(row, row_sum.total())
+        if moments and moment:
+            moments.add(row, moment.total())
 
 
 def _normalize(work: Work, row: Index, is_log: bool) -> None:
-    span, values, out = _span(work, row), _logits(work, row), work.out.line(row)
+    span, values, out = _span(work, row), logits_of(work, row), work.out.line(row)
     lanes, width, normalizer = work.compute.lanes, _width(work), work.state.normalizer_of(Step.single(row))
     end = Variable(width)
     with when(work.is_limited):
@@ -99,7 +123,7 @@ def _width(work: Work) -> Value:
     return maximum(work.tile.columns, work.compute.lanes)
 
 
-def _logits(work: Work, row: Index) -> Pointer:
+def logits_of(work: Work, row: Index) -> Pointer:
     """Two groups of rows are under way at once, so a new row takes the line that the oldest has just left."""
     return work.logits.line(row & (2 * work.group_rows - 1))
 

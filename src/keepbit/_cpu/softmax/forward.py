@@ -7,6 +7,8 @@
 `along` and `across` have the sweeps, for the two ways that lanes can run, and `rows` has their formulas.
 """
 
+from collections.abc import Callable
+
 from keepbit._cpu.logits import read_bound, visible_range
 from keepbit._cpu.simd.bridge import routine
 from keepbit._cpu.simd.exp import positive_in, rate_for_rows
@@ -44,11 +46,24 @@ def softmax(plan: SoftmaxPlan, call: SoftmaxCall, chunk: int, scratch: Scratch, 
     (first, end), state = tiles_of(plan, chunk), row_state(plan, scratch.own, element)
     for number in range(first, end):
         _start_rows(plan, call, tile_at(plan, number, 0), state)
-        first_goal = _RESULTS if plan.tiling.segment == plan.length else _MAXIMA
-        for goal in range(first_goal, _RESULTS + 1):
-            for first_column in range(0, plan.length, plan.tiling.segment):
-                _run_pass(plan, call, scratch.own, element, tile_at(plan, number, first_column), goal)
+        run_passes(plan, call, scratch.own, element, number, _sweep)
     fence()
+
+
+@routine
+def run_passes(
+    plan: SoftmaxPlan,
+    call: SoftmaxCall,
+    scratch: int,
+    element: Element,
+    number: int,
+    sweep: Callable[..., None],
+) -> None:
+    first_goal = _RESULTS if plan.tiling.segment == plan.length else _MAXIMA
+    for goal in range(first_goal, _RESULTS + 1):
+        for first_column in range(0, plan.length, plan.tiling.segment):
+            tile = tile_at(plan, number, first_column)
+            sweep(plan, call, scratch, element, _fetch_work(plan, call, scratch, element, tile, goal))
 
 
 @routine
@@ -67,16 +82,16 @@ def _start_rows(plan: SoftmaxPlan, call: SoftmaxCall, tile: Tile, state: RowStat
 
 
 @routine
-def _run_pass(
+def _fetch_work(
     plan: SoftmaxPlan, call: SoftmaxCall, scratch: int, element: Element, tile: Tile, goal: int
-) -> None:
+) -> Work:
     buffers, compute = plan.buffers, compute_type(element)
     x_stage, out_stage = pointer(element, scratch + buffers.x), pointer(element, scratch + buffers.out)
     bias_stage, where_stage = pointer(compute, scratch + buffers.bias), pointer(FLAG, scratch + buffers.where)
     out = destination(plan, call.out, tile, out_stage, element)
     where = flags_origin(call.where, plan.where.type_code)
     where_to_prefetch = where if where == call.where else 0  # bits have no address
-    work = Work(
+    return Work(
         tile=tile,
         x=fetch(plan, plan.x, call.x, tile, element, x_stage, gather_alike),
         bias=fetch(plan, plan.bias, call.bias, tile, element, bias_stage, gather_floats),
@@ -99,9 +114,13 @@ def _run_pass(
         writes_out=goal == _RESULTS,
         streams_out=can_stream(plan, out, tile) & (call.out != call.x) & (call.out != call.bias),
     )
+
+
+@routine
+def _sweep(plan: SoftmaxPlan, call: SoftmaxCall, scratch: int, element: Element, work: Work) -> None:
     if plan.across:
         sweep_across(work)
     else:
         sweep_along(work)
     if work.writes_out:
-        flush(plan, call.out, tile, out_stage, element)
+        flush(plan, call.out, work.tile, pointer(element, scratch + plan.buffers.out), element)

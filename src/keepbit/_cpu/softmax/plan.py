@@ -13,11 +13,13 @@ from keepbit._strides.axes import (
     ITEM_SIZES,
     Strided,
     Walk,
+    broadcast_strides,
     ceil_div,
     memory_order,
     merge_axes,
     pick,
     round_up,
+    row_major_strides,
     strides_of,
     type_code,
     walk,
@@ -57,7 +59,7 @@ class Tiling(NamedTuple):
     stage_lines: int
     logit_lines: int
     rows_ahead: int  # how far prefetching runs ahead of the exponentials
-    # Powers of 2, for `sweep_along`.
+    # Powers of 2, for `take_turns`.
     group_rows: int = 0
     turn_rows: int = 0
 
@@ -83,6 +85,11 @@ class Buffers(NamedTuple):
     floor: int
     normalizer_high: int
     normalizer_low: int
+    # And for `_cpu/choice`.
+    position: int
+    picked: int
+    moment: int
+    moment_errors: int
 
 
 class SoftmaxPlan(NamedTuple):
@@ -106,17 +113,18 @@ class SoftmaxPlan(NamedTuple):
     lengths: TileAccess
     starts: TileAccess
     query: TileAccess  # its offset is the row's position on the axis before the last
+    row_number: TileAccess  # and this one's is its place among all rows, if the plan is for choosing
 
 
 def _choose_direction(
-    sizes: tuple[int, ...], strides: tuple[int, ...], length: int, column_stride: int
+    sizes: tuple[int, ...], strides: tuple[int, ...], length: int, column_stride: int, may_cross: bool
 ) -> tuple[bool, int]:
     """Whether lanes run across the rows, and the axis that tiles cut. Axes are in memory order."""
     inner = len(sizes) - 1
-    if sizes[inner] >= _LANES and abs(strides[inner]) < abs(column_stride):
+    if may_cross and sizes[inner] >= _LANES and abs(strides[inner]) < abs(column_stride):
         return True, inner
     longest = max(range(len(sizes)), key=lambda axis: (min(sizes[axis], WIDEST_STEP), axis))
-    if length < _LANES:
+    if may_cross and length < _LANES:
         return True, longest
     return False, inner if sizes[inner] * length >= _TILE // 8 else longest
 
@@ -149,7 +157,9 @@ def _tile_along(rows: int, length: int, item_size: int, must_fit_cache: bool) ->
     )
 
 
-def _carve_scratch(tiling: Tiling, stages: dict[str, str], logit_type: str | None) -> tuple[Buffers, int]:
+def _carve_scratch(
+    tiling: Tiling, stages: dict[str, str], logit_type: str | None, choosing: bool
+) -> tuple[Buffers, int]:
     """`stages` has the type of each array that needs one. Backward has no logits, and keeps only sums."""
 
     def size_of(lines: int, dtype: str) -> int:
@@ -164,6 +174,8 @@ def _carve_scratch(tiling: Tiling, stages: dict[str, str], logit_type: str | Non
         sizes |= dict.fromkeys(("start", "end"), 8 * entries)
         sizes["logits"] = size_of(tiling.logit_lines, logit_type)
         sizes["caps"] = size_of(1, logit_type) if tiling.tile_rows >= ROWS_FOR_CAPS else 0
+    if choosing:
+        sizes |= dict.fromkeys(("position", "picked", "moment", "moment_errors"), 8 * entries)
     return carve(Buffers, **sizes)
 
 
@@ -177,7 +189,9 @@ def plan_softmax(
     axis: int,
     banded: bool,
     backward: bool,
+    choosing: bool = False,
 ) -> SoftmaxPlan:
+    """A plan for `choosing` among the last axis runs along the rows, and visits empty ones too."""
     rank, length = len(x.shape), x.shape[axis]
     compute = "float64" if x.dtype == "float64" else "float32"
     if where and ITEM_SIZES[where.dtype] == 1:
@@ -187,10 +201,12 @@ def plan_softmax(
 
     strides = {name: strides_of(array, rank) for name, array in arrays.items()}
     strides["query"] = tuple(int(banded and other == rank - 2) for other in range(rank))
+    numbering = broadcast_strides(x.shape, (*row_major_strides(x.shape[:-1]), 0), rank)
+    strides["row_number"] = numbering if choosing else (0,) * rank
     others = [other for other in memory_order(out.strides) if other != axis]
     sizes, merged = merge_axes(pick(x.shape, others), *(pick(own, others) for own in strides.values()))
     sizes, row_strides = sizes or (1,), {name: own or (0,) for name, own in zip(strides, merged, strict=True)}
-    across, cut = _choose_direction(sizes, row_strides["out"], length, out.strides[axis])
+    across, cut = _choose_direction(sizes, row_strides["out"], length, out.strides[axis], not choosing)
     rows, outside = sizes[cut], [other for other in range(len(sizes)) if other != cut]
 
     def access(name: str) -> TileAccess:
@@ -213,11 +229,13 @@ def plan_softmax(
     if across:
         tiling = _tile_across(rows, length)
     else:
-        tiling = _tile_along(rows, length, ITEM_SIZES[x.dtype], must_fit_cache=backward or bool(stages))
-    buffers, own_bytes = _carve_scratch(tiling, stages, None if backward else compute)
+        tiling = _tile_along(
+            rows, max(length, 1), ITEM_SIZES[x.dtype], must_fit_cache=backward or bool(stages)
+        )
+    buffers, own_bytes = _carve_scratch(tiling, stages, None if backward else compute, choosing)
 
     tiles_in_axis = ceil_div(rows, tiling.tile_rows)
-    tiles = math.prod(pick(sizes, outside)) * tiles_in_axis if length else 0
+    tiles = math.prod(pick(sizes, outside)) * tiles_in_axis if length or choosing else 0
     tile_size = max(min(tiling.tile_rows, rows) * length, 1)
     tiles_in_chunk = max(_CHUNK // tile_size, min(tiles // 64, 8 * _CHUNK // tile_size), 1)
     is_large = math.prod(x.shape) * ITEM_SIZES[x.dtype] >= STREAMING_BYTES

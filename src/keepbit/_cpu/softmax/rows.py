@@ -3,10 +3,11 @@
 import math
 from typing import NamedTuple
 
+from keepbit._contract.choice import LOWEST_LOG
 from keepbit._cpu.logits import HIDDEN
 from keepbit._cpu.simd.bridge import traced
 from keepbit._cpu.simd.exp import Origin, Rate, exp_from, exp_origin, log, quick_exp_from
-from keepbit._cpu.simd.lanes import any_lane, fma, select
+from keepbit._cpu.simd.lanes import any_lane, fma, maximum, select
 from keepbit._cpu.simd.loops import Step, Variable, either, vector_steps, when
 from keepbit._cpu.simd.memory import pointer
 from keepbit._cpu.simd.sums import StoredSums
@@ -64,7 +65,7 @@ class Work(NamedTuple):
     scale: Value
     rate: Rate
     inverse_temperature: Value
-    group_rows: int  # see `sweep_along`
+    group_rows: int  # see `take_turns`
     turn_rows: int
     is_log: bool
     is_limited: bool  # by the state's `start` and `end`
@@ -126,6 +127,11 @@ def weights_of(logits: Vector, origin: Origin, rate: Rate, is_quick: bool) -> Ve
     if is_quick:
         return quick_exp_from(logits, origin, rate)
     return select(logits == HIDDEN, 0.0, exp_from(logits, origin, rate))  # in a row with a NaN too
+
+
+def log_weights_of(logits: Vector, row_max: Value, inverse_temperature: Value) -> Vector:
+    """Always finite, so that a weight of 0 times this is 0."""
+    return maximum((logits - row_max) * inverse_temperature, LOWEST_LOG)
 
 
 def set_normalizers(work: Work, first_row: Index, end_row: Index) -> None:

@@ -8,8 +8,8 @@ from keepbit._cpu.simd.bridge import hot_routine, routine, traced
 from keepbit._cpu.simd.lanes import divide, item_size, minimum, select
 from keepbit._cpu.simd.loops import Variable, count_up, either
 from keepbit._cpu.simd.memory import address, pointer, shifted
-from keepbit._cpu.simd.sums import StoredSums
-from keepbit._cpu.simd.values import F64, Element, Index, Pointer, as_value
+from keepbit._cpu.simd.sums import StoredSums, stored_sums
+from keepbit._cpu.simd.values import Element, Index, Pointer, as_value
 from keepbit._cpu.softmax.plan import SoftmaxPlan, TileAccess
 from keepbit._cpu.stages import copy_run, transpose_square
 from keepbit._cpu.walks import offset_of
@@ -56,8 +56,7 @@ def tile_at(plan: SoftmaxPlan, number: int, first_column: int) -> Tile:
 
 @traced
 def row_sums_in(plan: SoftmaxPlan, scratch: int, element: Element) -> StoredSums:
-    errors = pointer(F64, scratch + plan.buffers.row_sum_errors) if element == F64 else None
-    return StoredSums(pointer(F64, scratch + plan.buffers.row_sum), errors)
+    return stored_sums(scratch + plan.buffers.row_sum, scratch + plan.buffers.row_sum_errors, element)
 
 
 @routine

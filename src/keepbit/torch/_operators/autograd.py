@@ -22,21 +22,20 @@ def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Any]:
 
 
 class Gradient(NamedTuple):
-    """Backward as one call. It takes what was saved by name, and the gradient of the first result."""
+    """Backward as one call. It takes what was saved by name, and the gradients of the first results."""
 
     operator: Any
     options: Any
-    incoming: str  # the operand that takes that gradient
-    found: dict[str, str]  # for each forward operand's gradient: a result of the call, or else `incoming`
+    incoming: tuple[str, ...]  # the operands that take those gradients
+    found: dict[str, str]  # for each forward operand's gradient: a result of the call, or an incoming one
     renamed: dict[str, str] | None = None  # saved tensors that the call knows by another name
 
     def operand_names(self, saved: Iterable[str]) -> list[str]:
-        """For the gradient, and then for each saved tensor."""
-        return [self.incoming, *((self.renamed or {}).get(name, name) for name in saved)]
+        """For the gradients, and then for each saved tensor."""
+        return [*self.incoming, *((self.renamed or {}).get(name, name) for name in saved)]
 
-    def run(self, saved: Named, grads: Named) -> Named:
-        (dy,) = grads.values()
-        operands = dict(zip(self.operand_names(saved), (dy, *saved.values()), strict=True))
+    def run(self, saved: Named, grads: Sequence[Tensor | None]) -> Named:
+        operands = _named(self.operand_names(saved), (*grads[: len(self.incoming)], *saved.values()))
         known = operands | _named(self.operator.kernel.results, self.operator(self.options, **operands))
         return {name: known.get(source) for name, source in self.found.items()}
 
@@ -67,12 +66,13 @@ class Step:
         self.repeated: Callable[..., Any] | None = None  # backward, once it has been checked and prepared
 
 
-def _prepare_backward(step: Step, values: Operands) -> Callable[..., Any] | None:
-    """Backward for a gradient and saved tensors like `values`. For any others it returns None."""
+def _prepare_backward(step: Step, grads: Operands, saved: Operands) -> Callable[..., Any] | None:
+    """Backward for gradients and saved tensors like these. For any others it returns None."""
     gradient = step.operator.gradient(step.options, step.needs)
     if gradient is None or not step.is_plain:
         return None
     operator, names = gradient.operator, gradient.operand_names(step.saved)
+    values = (*grads[: len(gradient.incoming)], *saved)
     given = dict(zip(names, values, strict=True))
     if (launcher := operator.launcher(gradient.options, tuple(map(given.get, operator.operands)))) is None:
         return None
@@ -83,7 +83,9 @@ def _prepare_backward(step: Step, values: Operands) -> Callable[..., Any] | None
         f"    {listed(operator.kernel.results)} = launcher({listed(operands)})",
         f"    return None, {listed(found)}",
     ]
-    return define("backward", names, Code(lines, {"guard": guard_for(values), "launcher": launcher}))
+    unused = [f"_{place}" for place in range(len(gradient.incoming), len(grads))]
+    parameters = [*gradient.incoming, *unused, *names[len(gradient.incoming) :]]
+    return define("backward", parameters, Code(lines, {"guard": guard_for(values), "launcher": launcher}))
 
 
 class WriteWatch:
@@ -162,12 +164,12 @@ class Recorded(_internals.OneLevelFunction):
         if grads[0] is None and all(grad is None for grad in grads):
             return (None,) * (1 + len(step.operator.operands))
         tensors, is_eager = ctx.saved_tensors, not (is_grad_enabled() or is_traced())
-        if is_eager and (repeated := step.repeated) and (gradients := repeated(grads[0], *tensors)):
+        if is_eager and (repeated := step.repeated) and (gradients := repeated(*grads, *tensors)):
             return gradients
         operator, saved = step.operator, _named(step.saved, tensors)
         check_unchanged(tensors, grads, step.expected if step.is_plain else ctx.expected)
         if is_eager:
-            step.repeated = _prepare_backward(step, (grads[0], *tensors))
+            step.repeated = _prepare_backward(step, grads, tensors)
         operator.note_backward(ctx, saved)
         if not step.is_plain:
             saved |= _restore_the_rest(ctx, step, saved)

@@ -86,7 +86,7 @@ class Operator(ABC):
     def backward(self, options: Any, needs: Collection[str], saved: Named, grads: Named) -> Named:
         """The operands' gradients. Autograd sums and casts each to its operand's shape and type."""
         if (gradient := self.gradient(options, needs)) is not None:
-            return gradient.run(saved, grads)
+            return gradient.run(saved, [grads.get(name) for name in self.kernel.results])
         return pull_back(self.formula, options, needs, saved, grads)
 
     def note_backward(self, node: Any, saved: Named) -> None:  # noqa: B027
@@ -107,6 +107,10 @@ class Operator(ABC):
 
     def schema_for(self, options: Any) -> Schema:
         return self.schemas[0]
+
+    def drawing_rate(self, options: Any) -> float | None:
+        """A seed is drawn if this is above 0. It is None for an operator that takes none."""
+        return options.p if "seed" in self.operands else None
 
     def seed(self, seed: Any, like: Tensor, p: float, shard: Any) -> Tensor | int | None:
         """The operand for a public call's `seed=`."""
@@ -164,7 +168,7 @@ class Operator(ABC):
         return launcher
 
     def _remembered(self, launcher: Launcher, options: Any) -> _Checked:
-        return _Checked(launcher, options.p if "seed" in self.operands else None, autocast_state())
+        return _Checked(launcher, self.drawing_rate(options), autocast_state())
 
     def all_results(self, results: Results) -> Results:
         """An autograd node leaves out the last results if they are not wanted."""

@@ -48,7 +48,7 @@ class Dropout(Operator):
         if not self.saves(options, needs)[1]:
             return None
         given = MaskOptions(options.box.shape, options.p)
-        return Gradient(APPLY_MASK, given, "x", {"x": "out", "bias": "out", "residual": "x"})
+        return Gradient(APPLY_MASK, given, ("x",), {"x": "out", "bias": "out", "residual": "x"})
 
     def backward(self, options: DropoutOptions, needs: Collection[str], saved: Named, grads: Named) -> Named:
         return super().backward(options, needs, saved, grads) if saved else dict.fromkeys(needs, grads["out"])

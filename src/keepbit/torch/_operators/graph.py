@@ -57,7 +57,7 @@ class SegmentSoftmax(_OnGraph):
         return options, ("out", "index")
 
     def gradient(self, options: SegmentOptions, needs: Collection[str]) -> Gradient:
-        return Gradient(SEGMENT_SOFTMAX_BACKWARD, options, "dy", {"x": "out"}, {"out": "y"})
+        return Gradient(SEGMENT_SOFTMAX_BACKWARD, options, ("dy",), {"x": "out"}, {"out": "y"})
 
     def jvp(self, options: SegmentOptions, operands: Named, results: Named, tangents: Named) -> Named:
         # The Jacobian is symmetric.

@@ -127,7 +127,7 @@ class DropoutLinear(_Linear):
         return (
             None
             if "bias" in needs
-            else Gradient(DROPOUT_LINEAR_BACKWARD, options, "dy", {"x": "dx", "weight": "dweight"})
+            else Gradient(DROPOUT_LINEAR_BACKWARD, options, ("dy",), {"x": "dx", "weight": "dweight"})
         )
 
     def backward(self, options: LinearOptions, needs: Collection[str], saved: Named, grads: Named) -> Named:

@@ -87,7 +87,7 @@ class ApplyMask(Operator):
         return options, ("bits",)
 
     def gradient(self, options: MaskOptions, needs: Collection[str]) -> Gradient:
-        return Gradient(self, options, "x", {"x": "out"})
+        return Gradient(self, options, ("x",), {"x": "out"})
 
     def jvp(self, options: MaskOptions, operands: Named, results: Named, tangents: Named) -> Named:
         return {"out": self(options, x=tangents["x"], bits=operands["bits"])[0]}

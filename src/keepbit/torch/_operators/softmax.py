@@ -43,7 +43,7 @@ class MaskedSoftmax(_AlongRows):
         return (
             None
             if "bias" in needs
-            else Gradient(MASKED_SOFTMAX_BACKWARD, options, "dy", {"x": "out"}, {"out": "y"})
+            else Gradient(MASKED_SOFTMAX_BACKWARD, options, ("dy",), {"x": "out"}, {"out": "y"})
         )
 
     def backward(self, options: SoftmaxOptions, needs: Collection[str], saved: Named, grads: Named) -> Named:
