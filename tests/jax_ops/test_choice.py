@@ -42,7 +42,9 @@ def assert_close(actual, expected):
         np.testing.assert_allclose(ours, theirs, atol=2e-6)
 
 
-@pytest.mark.parametrize("exported", [False, True], ids=["kernels", "formulas"])
+@pytest.mark.parametrize(
+    "exported", [pytest.param(False, marks=pytest.mark.stress), True], ids=["kernels", "formulas"]
+)
 @pytest.mark.parametrize("case", cases.quick(choice.CHOICE), ids=str)
 def test_cases(case, exported):
     arguments = case.arguments()

@@ -38,7 +38,7 @@ def _philox(xp: Namespace, repeat: Repeat, counter: tuple[Array, ...], key: Wide
         return second.high ^ words[1] ^ keys[0], second.low, first.high ^ words[3] ^ keys[1], first.low
 
     # A loop's state keeps one type, so each word starts with the type that mixing them all gives.
-    zeros = xp.zeros_like(counter[0] ^ key.low)
+    zeros = xp.zeros_like(counter[0] ^ counter[2] ^ key.low)
     return repeat(_ROUNDS, one_round, tuple(word ^ zeros for word in counter), straight=True)
 
 
@@ -64,9 +64,7 @@ def uniform(xp: Namespace, repeat: Repeat, count: int, seed: Wide) -> Array:
     """The stream's first `count` numbers, as `(count, 2)` in the form that `SAMPLE` takes."""
     words = xp.arange((count + 31) // 32, dtype=np.uint32)[:, None]
     calls = xp.arange(2 * PART_BITS // _PLANES_PER_CALL, dtype=np.uint32)
-    planes = xp.stack(
-        _philox(xp, repeat, (words, np.uint32(0), calls + 0 * words, _STREAM_TAG), seed), axis=-1
-    )
+    planes = xp.stack(_philox(xp, repeat, (words, np.uint32(0), calls, _STREAM_TAG), seed), axis=-1)
     bits = planes.reshape(-1, 1, 2, PART_BITS) >> xp.arange(32, dtype=np.uint32)[:, None, None] & 1
     place_values = 0.5 ** np.arange(1, 2 * PART_BITS + 1, dtype=np.float32).reshape(2, PART_BITS)
     return xp.sum(bits.astype(np.float32) * place_values, axis=-1).reshape(-1, 2)[:count]
