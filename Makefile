@@ -7,7 +7,7 @@ WORKERS ?= 2
 SEED ?= $(shell date +%s)
 BIN := $(VENV)/bin
 
-.PHONY: test stress compat compat-oldest compat-newest windows-check lock install-check demo bench lint format gpu-check
+.PHONY: test stress compat compat-oldest compat-newest windows-check lock install-check demo docs bench lint format gpu-check
 
 test: $(VENV)/dev-installed
 	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
@@ -38,6 +38,9 @@ install-check:
 
 demo: $(VENV)/demo-installed
 	$(BIN)/python examples/demo.py $(ARGS)
+
+docs: $(VENV)/dev-installed
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
 
 bench: $(VENV)/dev-installed
 	$(BIN)/python -m benchmarks $(ARGS)

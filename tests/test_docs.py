@@ -1,6 +1,5 @@
 """The documentation is true: its code runs, its links lead somewhere, and its tables match the product."""
 
-import inspect
 import os
 import re
 import subprocess
@@ -11,11 +10,11 @@ import numpy as np
 import pytest
 
 import keepbit
-import keepbit.torch
 from tests import cases
+from tests.promises.signatures import MODULES
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 ANY_BLOCK = re.compile(r"^```.*?^```$", re.DOTALL | re.MULTILINE)
 
@@ -76,24 +75,14 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
-@pytest.mark.parametrize("module", [keepbit, keepbit.torch], ids=lambda module: module.__name__)
-def test_api_page_has_every_public_name_with_its_signature(module):
-    section = prose("api.md").split(f"## `{module.__name__}`")[1].split("\n## ")[0]
-    listed = dict(re.findall(r"(?:^\| |(?<=`), )`(\w+)\((.*?)\)`", section, re.MULTILINE))
-    re_exported = {name for name in keepbit.__all__ if getattr(module, name, None) is getattr(keepbit, name)}
-    assert listed.keys() == set(module.__all__) - (set() if module is keepbit else re_exported)
-    for name, written in listed.items():
-        if "..." not in written:
-            parameters = inspect.signature(getattr(module, name)).parameters.values()
-            bare = inspect.Signature(
-                [parameter.replace(annotation=parameter.empty) for parameter in parameters]
-            )
-            assert f"({written})" == str(bare).replace(" /,", ""), name
+def test_the_reference_has_every_public_module():
+    pages = "".join(read(page) for page in PAGES)
+    assert sorted(re.findall(r"automodule:: (.*)", pages)) == sorted(MODULES)
 
 
 def test_softmax_page_pictures_what_is_visible():
     rows = re.findall(
-        r"^\| `(.*)` \| `([x.]+)` \| `([x.]+)` \| `([x.]+)` \|$", read("softmax.md"), re.MULTILINE
+        r"^\| `(.*)` \| `([x.]+)` \| `([x.]+)` \| `([x.]+)` \|$", read("guides/softmax.md"), re.MULTILINE
     )
     assert rows
     for options, *pictures in rows:
@@ -102,6 +91,6 @@ def test_softmax_page_pictures_what_is_visible():
 
 
 def test_stream_page_has_the_known_answers():
-    assert re.findall(r"`([0-9a-f ]{23})`", read("mask-stream.md")) == [
+    assert re.findall(r"`([0-9a-f ]{23})`", read("reference/mask-stream.md")) == [
         mask[-1] for mask in cases.KNOWN_MASKS
     ]

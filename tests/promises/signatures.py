@@ -1,9 +1,14 @@
-"""The public signatures as data. `python -m tests.promises.signatures` stores today's additions."""
+"""The public signatures and schemas as data.
+
+Once the tests pass, `python -m tests.promises.signatures` stores today's additions.
+"""
 
 import importlib
 import inspect
 import json
 from pathlib import Path
+
+import torch
 
 MODULES = [
     "keepbit",
@@ -15,6 +20,7 @@ MODULES = [
     "keepbit.transformers",
 ]
 STORED = Path(__file__).with_name("signatures.json")
+STORED_SCHEMAS = STORED.with_name("schemas.json")
 
 
 def public_objects(module_name):
@@ -62,6 +68,16 @@ def is_compatible(old, new):
     )
 
 
+def schemas():
+    """Those of `torch.ops.keepbit`, which saved programs name."""
+    importlib.import_module(
+        "keepbit.torch._budget"
+    )  # It defines `seed_like`, which only compiled graphs use.
+    found = (each for each in torch._C._jit_get_all_schemas() if each.name.startswith("keepbit::"))
+    return dict(sorted((each.name.removeprefix("keepbit::"), str(each)) for each in found))
+
+
 if __name__ == "__main__":
     today = {module: {name: describe(value) for name, value in public_objects(module)} for module in MODULES}
     STORED.write_text(json.dumps(today, indent=2) + "\n")
+    STORED_SCHEMAS.write_text(json.dumps(schemas(), indent=2) + "\n")

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-import keepbit.torch._budget  # noqa: F401  It defines `seed_like`, which only compiled graphs use.
 from tests.promises.drawn_masks import CALLS, fingerprint
+from tests.promises.signatures import STORED_SCHEMAS, schemas
 
 FOLDER = Path(__file__).parent
-SCHEMAS = json.loads((FOLDER / "schemas.json").read_text())
+SCHEMAS = json.loads(STORED_SCHEMAS.read_text())
 
 
 def extends(old, new):
@@ -25,7 +25,11 @@ def extends(old, new):
 
 @pytest.mark.parametrize("name", SCHEMAS)
 def test_a_schema_may_only_gain_defaults_at_its_end(name):
-    assert extends(SCHEMAS[name], str(getattr(torch.ops.keepbit, name).default._schema))
+    assert extends(SCHEMAS[name], schemas()[name])
+
+
+def test_every_schema_is_pinned():
+    assert schemas().keys() == SCHEMAS.keys()
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,8 @@ def masked_log_prob_backward(
     The other arguments are the forward call's, which runs again. A hidden or negative index has no gradient.
     """
     gradients = {"dlog_prob": dlog_prob} | ({} if dentropy is None else {"dentropy": dentropy})
-    return _backward(*_checked(x, where, temperature, as_input("index", index)), **gradients)
+    options, operands = _checked(x, where, temperature, as_input("index", index))
+    return _backward(options, operands, **gradients)
 
 
 def masked_entropy_backward(

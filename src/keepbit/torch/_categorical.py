@@ -69,12 +69,12 @@ class MaskedCategorical(Categorical):
         return softmax(x.to(XP.compute_type(x)), where, temperature=self._temperature)
 
     @lazy_property
-    def logits(self) -> Tensor:  # type: ignore[override]
+    def logits(self) -> Tensor:
         """The log-probabilities, with -inf where hidden."""
         return self._normalized(masked_log_softmax)
 
     @lazy_property
-    def probs(self) -> Tensor:  # type: ignore[override]
+    def probs(self) -> Tensor:
         """The probabilities, with 0 where hidden."""
         return self._normalized(masked_softmax)
 

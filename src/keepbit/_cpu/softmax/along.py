@@ -70,7 +70,7 @@ def _find_maximum(work: Work, row: Index) -> None:
 def _exponentiate(work: Work, row: Index, is_quick: bool, moments: StoredSums | None) -> None:
     span, logits = _span(work, row), logits_of(work, row)
     origin, row_sum = work.state.origin(Step.single(row)), RunningSum(work.compute)
-    moment, row_max = (RunningSum(work.compute), work.state.row_max[row]) if moments else (None, None)
+    moment, row_max = RunningSum(work.compute) if moments else None, work.state.row_max[row]
     for step in vector_steps(logits, span.aligned_start, span.end):
         work.prefetch(row, step)
         weights = weights_of(step.load(logits), origin, work.rate, is_quick)
