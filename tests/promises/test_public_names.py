@@ -49,6 +49,8 @@ def test_every_public_name_has_a_docstring_and_types(module):
         types = {each.name: each.annotation for each in signature(value).parameters.values()}
         if not inspect.isclass(value):
             types["the result"] = signature(value).return_annotation
+        elif not getattr(value.__init__, "__module__", "keepbit").startswith("keepbit"):
+            continue  # another library's constructor
         types.pop("self", None)
         faults += [f"{name}: {part} has no type" for part in types if types[part] is inspect.Parameter.empty]
     assert not faults

@@ -32,17 +32,22 @@ _HOLDS_SCORES = "attention holds its scores here; keepbit.torch.attention would 
 
 
 class Site(NamedTuple):
-    """One dropout in a forward pass."""
+    """One dropout in a forward pass.
+
+    Args:
+        module: The calling module's name in `model.named_modules()`; empty for the model itself.
+        op: The function that dropped.
+        p: The chance to drop; NaN for a mask made by hand that does not show it.
+        served_by: "keepbit" or "torch".
+        reason: Why PyTorch serves it, why a LoRA layer is not fused, or that attention holds its scores.
+            Otherwise it is empty.
+    """
 
     module: str
-    """The calling module's name in `model.named_modules()`; empty for the model itself."""
     op: str
-    """The function that dropped."""
     p: float
-    """The chance to drop; NaN for a mask made by hand that does not show it."""
     served_by: Literal["keepbit", "torch"]
     reason: str
-    """Why PyTorch serves it, why a LoRA layer is not fused, or that attention holds its scores; or empty."""
 
 
 Site.__module__ = "keepbit.torch"  # pickles name the public path
