@@ -39,17 +39,23 @@ def for_each(case_list):
     return pytest.mark.parametrize("case", marked, ids=str)
 
 
+def _each(convert, value):
+    """Attention's result may be `(out, lse)`."""
+    return tuple(map(convert, value)) if isinstance(value, tuple) else convert(value)
+
+
 def differentiate(name, arguments, inputs, **options):
     """Call an operator on a case's arrays. Returns its results, and a function from `dy` to the gradients."""
     tensors = to_tensors(arguments, DEVICE)
     leaves = [tensors[name].requires_grad_() for name in inputs if tensors.get(name) is not None]
     result = getattr(keepbit.torch, name)(tensors.pop(inputs[0]), **tensors, **options)
-    y, *rest = result if isinstance(result, tuple) else [result]
+    y, *rest = result if isinstance(result, tuple) and name != "attention" else [result]
 
     def backward(dy):
-        return [to_array(gradient) for gradient in torch.autograd.grad(y, leaves, to_tensor(dy, DEVICE))]
+        dy = _each(lambda array: to_tensor(array, DEVICE), dy)
+        return [to_array(gradient) for gradient in torch.autograd.grad(y, leaves, dy)]
 
-    return to_array(y), *rest, backward
+    return _each(to_array, y), *rest, backward
 
 
 def check_softmax(arguments, log):
@@ -62,7 +68,7 @@ def check_softmax(arguments, log):
 
 
 def check_attention(arguments):
-    out, backward = differentiate("attention", arguments, ["q", "k", "v", "bias"])
+    out, backward = differentiate("attention", arguments, ["q", "k", "v", "bias", "sinks"])
     cases.check_attention(out, arguments)
     dy = cases.output_gradient(out)
     gradients = backward(dy)

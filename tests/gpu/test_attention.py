@@ -9,7 +9,8 @@ from keepbit import Shard
 from keepbit._contract.attention import AttentionOptions
 from keepbit._contract.dropout import check_mask_box
 from keepbit._contract.masks import Band
-from keepbit._gpu.attention import launch, plan
+from keepbit._gpu.attention import blocks as plan
+from keepbit.torch._triton import blocks as launch
 from tests.cases import Array
 from tests.cases.attention import DROP, attention_case
 from tests.cases.case import mask
@@ -27,7 +28,19 @@ BLOCKED = {
         shard=Shard((2**40, 100), (2**40 - 12, 0)),
         **DROP,
     ),
-    "a block that the band hides": attention_case(14, 4, **ONE_HEAD, causal="lower_right"),
+    "a block that the band hides": attention_case(
+        14, 4, **ONE_HEAD, causal="lower_right", sinks=Array((1,)), return_lse=True
+    ),
+    "starts and a packed mask, past the first key": attention_case(
+        12,
+        100,
+        **ONE_HEAD,
+        causal="lower_right",
+        window=(20, 0),
+        starts=Array((12,), "uint64", fill=range(60, 90)),
+        where=Array((12, 100), "bit", fill="most"),
+        softcap=2.0,
+    ),
     "groups, a shared mask and a broadcast bias": attention_case(
         9, 33, heads=(1, 2), groups=(2, 1), sizes=(4, 3), bias=Array((33,)), shared_axes=1, **DROP
     ),
@@ -95,9 +108,8 @@ def tf32():
     torch.set_float32_matmul_precision(before)
 
 
-def test_tf32_does_not_reach_the_products(tf32):
-    assert product_types() == {torch.float64}
-    check_attention(attention_case(19, 37, heads=(1,), sizes=(64, 64)).arguments())
+def test_the_products_are_pytorchs_own_in_float32_and_so_follow_its_tf32_setting(tf32):
+    assert product_types() == {torch.float32}
     assert torch.get_float32_matmul_precision() == "high"
 
 

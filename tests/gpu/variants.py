@@ -25,8 +25,8 @@ def _dropout(x, seed, shared_axes=(), shard=None, **addends):
     )
 
 
-def _softmax(x, axis, log, band=(None, None), **masks):
-    options = SoftmaxOptions(axis, 0.3, 0.7, Band(*band), log)
+def _softmax(x, axis, log, band=(None, None), where_shape=None, **masks):
+    options = SoftmaxOptions(axis, 0.3, 0.7, Band(*band), log, where_shape=where_shape)
 
     def both_ways():
         softmax(options, x=x, out=x, **masks)
@@ -47,6 +47,14 @@ def calls():
     masks = {"where": meta((2, 1, 197), torch.bool), "lengths": meta((2, 1, 1), torch.uint64)}
     yield _softmax(
         meta((2, 9, 197), torch.float32), 2, False, (-5, 0), **masks, bias=meta((197,), torch.bfloat16)
+    )
+    yield _softmax(
+        meta((3, 20), torch.float16),
+        1,
+        False,
+        where_shape=(3, 20),
+        where=BITS,
+        starts=meta((3, 1), torch.int8),
     )
     yield _softmax(meta((2**16, 2**16), torch.float64), 0, log=True, where=meta((2**16,), torch.int32))
 

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from keepbit._contract.arrays import Shape
-from keepbit._strides.axes import merge_axes
+from keepbit._strides.axes import broadcast_strides, merge_axes, row_major_strides
 
 Strides = tuple[int, ...]
 
@@ -23,6 +24,19 @@ class Walk(NamedTuple):
     strides: Strides
 
 
+class RowWalk(NamedTuple):
+    """Over a stack of matrices, each of which is a sheet."""
+
+    sheets: Walk
+    row_stride: int
+    column_stride: int
+
+
+class Rows(NamedTuple):
+    pointer: tl.tensor
+    walk: RowWalk
+
+
 def is_wide(largest_index: int) -> bool:
     return largest_index >= NARROW_LIMIT
 
@@ -30,6 +44,13 @@ def is_wide(largest_index: int) -> bool:
 def needs_wide(shape: Shape, operands: Sequence[Strides]) -> bool:
     reaches = (sum((size - 1) * step for size, step in zip(shape, own, strict=True)) for own in operands)
     return is_wide(max(math.prod(shape), *reaches))
+
+
+def strides_in(rank: int, tensor: Tensor, packed_shape: Shape | None = None) -> Strides:
+    """Once broadcast to `rank` axes. For the bytes of a `BitMask` of `packed_shape`, they count bits."""
+    if packed_shape is None:
+        return broadcast_strides(tensor.shape, tensor.stride(), rank)
+    return broadcast_strides(packed_shape, row_major_strides(packed_shape), rank)
 
 
 def shortest_walk(shape: Shape, strides: Strides) -> Walk:
@@ -46,3 +67,13 @@ def offset_of(position: tl.tensor, walk: Walk) -> tl.tensor:
         offset += position % walk.sizes[axis] * walk.strides[axis]
         position = position // walk.sizes[axis]
     return offset + position * walk.strides[0]
+
+
+@triton.jit
+def offsets(walk: RowWalk, sheet: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    return offset_of(sheet, walk.sheets) + row * walk.row_stride + column * walk.column_stride
+
+
+@triton.jit
+def places(rows: Rows, sheet: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    return rows.pointer + offsets(rows.walk, sheet, row, column)

@@ -65,7 +65,8 @@ def _bind_on_gpu(kernel: Kernel, options: Any, arrays: Mapping[str, Tensor], has
 
 def _triton_operators() -> Mapping[str, Any]:
     try:
-        return importlib.import_module("keepbit._gpu").OPERATORS
+        operators = importlib.import_module("keepbit._gpu").OPERATORS
+        return operators | {"attention": importlib.import_module("keepbit.torch._triton.blocks")}
     except ModuleNotFoundError as error:
         if error.name != "triton":
             raise

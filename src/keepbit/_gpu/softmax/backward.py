@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 from keepbit._gpu.floats import load_float, store_float
-from keepbit._gpu.softmax.rows import Rows, locate_tile, places, sum_rows
+from keepbit._gpu.softmax.rows import locate_tile, sum_rows
+from keepbit._gpu.walks import Rows, places
 
 
 @triton.jit

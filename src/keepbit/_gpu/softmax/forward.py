@@ -8,7 +8,9 @@ import triton.language as tl
 
 from keepbit._gpu.exp import Rate, exp_below
 from keepbit._gpu.floats import load_float, store_float
-from keepbit._gpu.softmax.rows import Rows, locate_tile, places, sum_rows
+from keepbit._gpu.softmax.rows import locate_tile, sum_rows
+from keepbit._gpu.visibility import load_bound, load_where
+from keepbit._gpu.walks import Rows, places
 
 _HIDDEN = tl.constexpr(float("-inf"))
 _LOWEST_FLOAT32 = tl.constexpr(torch.finfo(torch.float32).min)
@@ -16,7 +18,7 @@ _LOWEST_FLOAT64 = tl.constexpr(torch.finfo(torch.float64).min)
 
 
 class Span(NamedTuple):
-    """A tile's rows, and the columns from `start` up to `stop` that `lengths` and the band let each see."""
+    """A tile's rows, and the columns from `start` up to `stop` that its bounds and band let each see."""
 
     sheet: tl.tensor
     row: tl.tensor
@@ -33,6 +35,7 @@ def _load_logits(
     span: Span,
     column: tl.tensor,
     length: tl.tensor,
+    PACKED: tl.constexpr,
 ) -> tl.tensor:
     # What the span hides is not read, in groups of 16 columns so that the loads stay vectors.
     near = (column >= span.start // 16 * 16) & (column < (span.stop + 15) // 16 * 16)
@@ -41,21 +44,12 @@ def _load_logits(
     visible = (column >= span.start) & (column < span.stop) & (values != _HIDDEN)
     logits = values * scale
     if where is not None:
-        visible &= tl.load(places(where, span.sheet, span.row, column), mask=in_bounds) != 0
+        visible &= load_where(where, span.sheet, span.row, column, in_bounds, PACKED)
     if bias is not None:
         addend = load_float(places(bias, span.sheet, span.row, column), in_bounds, scale.dtype)
         visible &= addend != _HIDDEN
         logits += addend
     return tl.where(visible, logits, _HIDDEN)
-
-
-@triton.jit
-def _load_stop(lengths: Rows, span: Span, first_column: tl.tensor) -> tl.tensor:
-    given = tl.load(places(lengths, span.sheet, span.row, 0), mask=span.stop > 0, other=0)
-    if given.dtype == tl.uint64:
-        given = tl.minimum(given, 2**63 - 1)
-    left = tl.maximum(given.to(tl.int64), first_column) - first_column
-    return tl.minimum(left, span.stop).to(span.stop.dtype)
 
 
 @triton.jit
@@ -87,17 +81,17 @@ def _normalize(
     return tl.where(logits == _HIDDEN, _HIDDEN if LOG else 0.0, results)
 
 
-@triton.jit(do_not_specialize=["first_program", "first_column", "low", "high"])
+@triton.jit(do_not_specialize=["first_program", "low", "high"])
 def softmax_kernel(
     first_program: tl.int64,
     x: Rows,
     out: Rows,
     where: Rows | None,
     lengths: Rows | None,
+    starts: Rows | None,
     bias: Rows | None,
     row_count: tl.tensor,
     length: tl.tensor,
-    first_column: tl.int64,
     low: tl.int64,
     high: tl.int64,
     scale: tl.float64,
@@ -105,6 +99,7 @@ def softmax_kernel(
     rate_low: tl.float64,
     LOG: tl.constexpr,
     BANDED: tl.constexpr,
+    PACKED: tl.constexpr,
     WHOLE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -122,24 +117,28 @@ def softmax_kernel(
         start = tl.maximum(start, row + low.to(INDEX))
         stop = tl.maximum(tl.minimum(stop, row + high.to(INDEX) + 1), 0)
     if lengths is not None:
-        stop = _load_stop(lengths, Span(sheet, row, start, stop), first_column.to(tl.int64))
+        stop = load_bound(lengths, sheet, row, stop)
+    if starts is not None:
+        start = tl.maximum(start, load_bound(starts, sheet, row, stop))
     span = Span(sheet, row, start, stop)
 
     # A maximum above -inf leaves the weights of a row that sees nothing at 0.
     row_max = tl.full((ROWS, 1), _LOWEST_FLOAT64 if COMPUTE.is_fp64() else _LOWEST_FLOAT32, COMPUTE)
     if WHOLE:
-        logits = _load_logits(x, where, bias, scale, span, column, length)
+        logits = _load_logits(x, where, bias, scale, span, column, length, PACKED)
         row_max = tl.maximum(row_max, tl.max(logits, 1, keep_dims=True))
         weights = exp_below(logits, row_max, rate, STORED)
         row_sum, rest = _sum_weights(weights, STORED)
         results = _normalize(logits, weights, row_max, row_sum + rest, rate, LOG)
         store_float(places(out, sheet, row, column), results, (row < row_count) & (column < length))
     else:
-        row_max, row_sum = _scan_rows(x, where, bias, scale, rate, span, column, length, row_max, STORED)
+        row_max, row_sum = _scan_rows(
+            x, where, bias, scale, rate, span, column, length, row_max, PACKED, STORED
+        )
         first = tl.full((), 0, INDEX)
         while first < length:
             step = first + column
-            logits = _load_logits(x, where, bias, scale, span, step, length)
+            logits = _load_logits(x, where, bias, scale, span, step, length, PACKED)
             results = _normalize(
                 logits, exp_below(logits, row_max, rate, STORED), row_max, row_sum, rate, LOG
             )
@@ -158,6 +157,7 @@ def _scan_rows(
     column: tl.tensor,
     length: tl.tensor,
     row_max: tl.tensor,
+    PACKED: tl.constexpr,
     STORED: tl.constexpr,
 ) -> tl.tuple:
     """The maximum and the sum of weights of rows that are longer than the tile."""
@@ -167,14 +167,14 @@ def _scan_rows(
         # Each rise of the maximum rounds the sum, which only a narrower type can afford.
         first = begin
         while first < end:
-            logits = _load_logits(x, where, bias, scale, span, first + column, length)
+            logits = _load_logits(x, where, bias, scale, span, first + column, length, PACKED)
             row_max = tl.maximum(row_max, tl.max(logits, 1, keep_dims=True))
             first += COLUMNS
     row_sum, rest = tl.zeros(row_max.shape, tl.float64), tl.zeros(row_max.shape, tl.float64)
     wide_rate = rate.high.to(tl.float64) + rate.low.to(tl.float64)
     first = begin
     while first < end:
-        logits = _load_logits(x, where, bias, scale, span, first + column, length)
+        logits = _load_logits(x, where, bias, scale, span, first + column, length, PACKED)
         new_max = tl.maximum(row_max, tl.max(logits, 1, keep_dims=True))
         shrink = tl.exp((row_max.to(tl.float64) - new_max.to(tl.float64)) * wide_rate)
         step_sum, step_rest = _sum_weights(exp_below(logits, new_max, rate, STORED), STORED)

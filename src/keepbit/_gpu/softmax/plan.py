@@ -5,14 +5,8 @@ import math
 from typing import NamedTuple
 
 from keepbit._contract.arrays import Shape
-from keepbit._gpu.walks import Strides, Walk, needs_wide, shortest_walk
+from keepbit._gpu.walks import RowWalk, Strides, needs_wide, shortest_walk
 from keepbit._strides.axes import memory_order, merge_axes, pick
-
-
-class RowWalk(NamedTuple):
-    sheets: Walk
-    row_stride: int
-    column_stride: int
 
 
 class RowPlan(NamedTuple):

@@ -7,20 +7,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from keepbit._contract.arrays import Shape
 from keepbit._gpu.floats import kernel_compute_type
 from keepbit._gpu.launch import index_type, launch, program_index
-from keepbit._gpu.softmax.plan import RowPlan, RowWalk, plan_rows
-from keepbit._gpu.walks import offset_of
+from keepbit._gpu.softmax.plan import RowPlan, plan_rows
+from keepbit._gpu.walks import Rows, strides_in
 
 # Elements of a tile: the fewest worth a program, those of one step along long rows, and the most that the
 # registers hold of a type below float64.
 SMALL_TILE, STEP_TILE, FULL_TILE = 2048, 4096, 16384
 WARP_ELEMENTS, MOST_WARPS = 512, 16
-
-
-class Rows(NamedTuple):
-    pointer: tl.tensor
-    walk: RowWalk
 
 
 class Tile(NamedTuple):
@@ -41,14 +37,21 @@ def _choose_tile(plan: RowPlan, capacity: int) -> Tile:
 
 
 def launch_rows(
-    kernel: Any, tensors: dict[str, Tensor | None], axis: int, capacity: int = FULL_TILE, **arguments: Any
+    kernel: Any,
+    tensors: dict[str, Tensor | None],
+    axis: int,
+    capacity: int = FULL_TILE,
+    where_shape: Shape | None = None,
+    **arguments: Any,
 ) -> None:
     """Run `kernel` on the rows along `axis` of the first of `tensors`, to which the others broadcast."""
     given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
     data = next(iter(given.values()))
     if data.numel() == 0:
         return
-    strides = [tensor.expand(data.shape).stride() for tensor in given.values()]
+    strides = [
+        strides_in(data.ndim, each, where_shape if name == "where" else None) for name, each in given.items()
+    ]
     plan = plan_rows(tuple(data.shape), tuple(strides), axis, banded=arguments.get("BANDED", False))
     operands = {name: Rows(given[name], walk) for name, walk in zip(given, plan.walks, strict=True)}
     tile = _choose_tile(plan, STEP_TILE if data.dtype == torch.float64 or plan.across else capacity)
@@ -91,14 +94,6 @@ def locate_tile(
     tiles = (row_count - 1) // ROWS + 1  # a count just below 2**31 arrives in 32 bits
     row = program % tiles * ROWS + _count_up(ROWS, STORED)[:, None]
     return program // tiles, row, _count_up(COLUMNS, STORED).to(INDEX)[None, :]
-
-
-@triton.jit
-def places(rows: Rows, sheet: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    walk = rows.walk
-    return rows.pointer + (
-        offset_of(sheet, walk.sheets) + row * walk.row_stride + column * walk.column_stride
-    )
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""Attention's scores, cut into blocks of whole rows for the GPU."""
+"""Attention's scores, cut into blocks of whole rows for the formulas."""
 
 import itertools
 import math
@@ -44,12 +44,6 @@ class Block(NamedTuple):
     def shape(self) -> Shape:
         return _sizes(self.of_scores)
 
-    @property
-    def grouped_shape(self) -> Shape:
-        """`(..., G, rows)`, where a group's rows are the queries of all its heads."""
-        *batch, groups, heads, queries = _sizes((*self.batch, self.groups, self.heads, self.queries))
-        return (*batch, groups, heads // groups * queries)
-
 
 def _sizes(box: Box) -> Shape:
     return tuple(cut.stop - cut.start for cut in box)
@@ -66,9 +60,12 @@ def _boxes(shape: Shape, limit: int) -> Iterator[Box]:
 
 
 def _visible_keys(band: Band, first_query: int, last_query: int, keys: int) -> slice:
-    """Cut on multiples of 32, which keeps aligned rows aligned, in memory and in the mask stream."""
-    start = 0 if band.low is None else max(first_query + band.low, 0)
-    stop = keys if band.high is None else last_query + band.high + 1
+    """At least one if there is any, so that a block that sees nothing is no special case.
+
+    Cuts lie on multiples of 32, which keeps aligned rows aligned, in memory and in the mask stream.
+    """
+    start = 0 if band.low is None else max(min(first_query + band.low, keys - 1), 0)
+    stop = keys if band.high is None else max(last_query + band.high, start) + 1
     return slice(start // 32 * 32, min(round_up(stop, 32), keys))
 
 
@@ -83,25 +80,23 @@ def _mask_of(mask: MaskBox, box: Box) -> MaskBox:
 
 
 def plan_blocks(options: AttentionOptions, groups: int, key_size: int) -> Iterator[Block]:
-    """Blocks that cover every score that the band shows. Scores without heads count as one head.
+    """Blocks that cover each row once, and all that the band shows of it.
 
-    `key_size` is the number of elements of one key and its value.
+    Scores without heads count as one head. `key_size` is the number of elements of one key and its value.
     """
-    if 0 in options.scores:
+    if 0 in options.scores[:-1]:
         return
     *batch, heads, queries, keys = options.scores if len(options.scores) > 2 else (1, *options.scores)
     group_size = heads // groups
-    block_queries = max(min(queries, BLOCK_QUERIES, BLOCK_ELEMENTS // (group_size * keys)), 1)
+    block_queries = max(min(queries, BLOCK_QUERIES, BLOCK_ELEMENTS // max(group_size * keys, 1)), 1)
     rows = group_size * block_queries
-    group_elements = rows * keys + (rows + keys) * key_size
+    group_elements = max(rows * keys + (rows + group_size * keys) * key_size, 1)
     for *batch_box, group_cut in _boxes((*batch, groups), BLOCK_ELEMENTS // group_elements):
         head_cut = slice(group_cut.start * group_size, group_cut.stop * group_size)
         for query_cut in _cuts(queries, block_queries):
             first_query = options.query_start + query_cut.start
             key_cut = _visible_keys(options.band, first_query, options.query_start + query_cut.stop - 1, keys)
-            if key_cut.start < key_cut.stop:
-                band = Band(
-                    *(None if side is None else side + first_query - key_cut.start for side in options.band)
-                )
-                mask = _mask_of(options.box, (*batch_box, head_cut, query_cut, key_cut))
-                yield Block(tuple(batch_box), group_cut, head_cut, query_cut, key_cut, band, mask)
+            shift = first_query - key_cut.start
+            band = Band(*(None if side is None else side + shift for side in options.band))
+            mask = _mask_of(options.box, (*batch_box, head_cut, query_cut, key_cut))
+            yield Block(tuple(batch_box), group_cut, head_cut, query_cut, key_cut, band, mask)
