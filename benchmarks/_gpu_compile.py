@@ -8,7 +8,7 @@ import contextlib
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
@@ -17,25 +17,32 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from keepbit._gpu.launch import Launch
+
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
+# What one program may have. Devices of sm_86 and sm_89 run sm_80's code, and have less than its own 163 KB.
+SHARED_BYTES = {"sm_80": 99 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
+DRAWN_SEED = torch.empty((), dtype=torch.int64, device="meta")
 
 
-class Launch(NamedTuple):
+class Compiled(NamedTuple):
     kernel: Any  # Triton's CompiledKernel
     arguments: dict[str, Any]
 
 
-def compile_launches(call: Callable[[], object], target: str) -> list[Launch]:
-    """Compile each kernel that `call` would launch."""
-    launches = []
+def compile_launches(launches: Iterable[Launch], target: str, seed: Any = DRAWN_SEED) -> list[Compiled]:
+    compiled = []
     run = triton.JITFunction.run
 
     def compile_only(function: Any, *, warmup: bool, **arguments: Any) -> None:
-        launches.append(Launch(run(function, warmup=True, **arguments), arguments))
+        kernel = run(function, warmup=True, **arguments)
+        if kernel.metadata.shared > SHARED_BYTES[target]:  # as a device's driver would find
+            raise triton.OutOfResources(kernel.metadata.shared, SHARED_BYTES[target], "shared memory")
+        compiled.append(Compiled(kernel, arguments))
 
     # Triton keeps compiled kernels by device, so each target poses as a device of its own.
     driver = SimpleNamespace(
@@ -48,15 +55,17 @@ def compile_launches(call: Callable[[], object], target: str) -> list[Launch]:
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(torch.cuda, "device", contextlib.nullcontext),
     ):
-        call()
-    return launches
+        for launch in launches:
+            launch.start(DRAWN_SEED.device, seed)
+    return compiled
 
 
 def _cuobjdump(kernel: Any, option: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True)
+        command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def registers_and_spills(kernel: Any) -> tuple[int, int]:
@@ -85,3 +94,15 @@ def instructions_run(listing: list[str], trips: int) -> int:
             count += (trips - 1) * (at + 1 - target)
         at = target if target > at and listing[at].startswith("BRA 0x") else at + 1
     return count + 1
+
+
+def tile_loop(listing: list[str]) -> list[str]:
+    """The first loop that holds a product on tensor cores, less the loops inside it.
+
+    In attention that is the loop over full tiles, without the rare further calls of Philox.
+    """
+    found = ((at, re.search(r"\bBRA\b.*0x([0-9a-f]+)$", line)) for at, line in enumerate(listing))
+    jumps = [(at, int(branch[1], 16) // 16) for at, branch in found if branch]
+    first, last = next((to, at) for at, to in jumps if any("MMA" in line for line in listing[to:at]))
+    skipped = {each for at, to in jumps if first < to <= at < last for each in range(to, at + 1)}
+    return [listing[at] for at in range(first, last + 1) if at not in skipped]

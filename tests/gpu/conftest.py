@@ -1,6 +1,9 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
+from keepbit.torch._guards import GuardedCache
 from tests.gpu.device import INTERPRETED, cpu_tensors_go_to
 
 
@@ -10,13 +13,40 @@ def triton_backend():
         yield
 
 
+@pytest.fixture(autouse=True)
+def quicker_interpreter(monkeypatch):
+    """Spare the interpreter two chores that change no result, and take half of its time."""
+    if not INTERPRETED:
+        return
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+
+    call = InterpretedFunction.__call__
+
+    def call_directly(function, *args, **kwargs):
+        # It patches `tl` anew at each inner call, though the launch has done so.
+        is_ours = function.fn.__module__.startswith("keepbit.")
+        return function.rewrite()(*args, **kwargs) if is_ours else call(function, *args, **kwargs)
+
+    monkeypatch.setattr(InterpretedFunction, "__call__", call_directly)
+    # It does each integer operation again in 64 bits, for a check that it makes only when debugging.
+    options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
+    monkeypatch.setattr(interpreter_builder, "options", options)
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
 
 
 @pytest.fixture
-def launches(monkeypatch):
+def unprepared(monkeypatch):
+    """Every call plans its launches anew, and leaves no launcher for a later test."""
+    monkeypatch.setattr(GuardedCache, "find", lambda self, key, tensors: None)
+    monkeypatch.setattr(GuardedCache, "keep", lambda self, key, tensors, value: value)
+
+
+@pytest.fixture
+def launches(monkeypatch, unprepared):
     """The names of the kernels that have been launched, in order."""
     from keepbit._gpu.dropout import kernels  # this file is loaded without Triton too
 
@@ -25,8 +55,9 @@ def launches(monkeypatch):
     run = kind.run
 
     def record(kernel, **arguments):
+        result = run(kernel, **arguments)
         names.append(kernel.__name__)
-        return run(kernel, **arguments)
+        return result
 
     monkeypatch.setattr(kind, "run", record)
     return names

@@ -12,6 +12,7 @@ import keepbit.torch
 from keepbit.torch._backend import backend_for
 from tests import cases
 from tests.cases.tensors import to_array, to_tensor, to_tensors
+from tests.gpu import half_products
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
@@ -31,12 +32,22 @@ def cpu_tensors_go_to(backend):
             backend_for.cache_clear()
 
 
-def for_each(case_list):
-    """Parametrize a test by the list's quick cases, or by all under `KEEPBIT_ALL_CASES=1`."""
-    chosen = case_list if os.environ.get("KEEPBIT_ALL_CASES") == "1" else cases.quick(case_list)
+def for_each(case_list, quick_step=1):
+    """Parametrize a test by the list's quick cases, or by all under `KEEPBIT_ALL_CASES=1`.
+
+    The interpreter leaves all but every `quick_step`-th of the quick ones to `-m stress`.
+    """
+    everything = os.environ.get("KEEPBIT_ALL_CASES") == "1"
     no_type = pytest.mark.skipif(not find_spec("ml_dtypes"), reason="NumPy has no bfloat16 without ml_dtypes")
-    marked = [pytest.param(case, marks=[no_type] * ("bfloat16" in str(case))) for case in chosen]
-    return pytest.mark.parametrize("case", marked, ids=str)
+
+    def marked(number, case):
+        is_left = INTERPRETED and not everything and number % quick_step != 0
+        return pytest.param(
+            case, marks=[no_type] * ("bfloat16" in str(case)) + [pytest.mark.stress] * is_left
+        )
+
+    chosen = case_list if everything else cases.quick(case_list)
+    return pytest.mark.parametrize("case", [marked(*each) for each in enumerate(chosen)], ids=str)
 
 
 def _each(convert, value):
@@ -67,10 +78,13 @@ def check_softmax(arguments, log):
     return y
 
 
-def check_attention(arguments):
+def check_attention(arguments, is_fused=True):
     out, backward = differentiate("attention", arguments, ["q", "k", "v", "bias", "sinks"])
-    cases.check_attention(out, arguments)
     dy = cases.output_gradient(out)
     gradients = backward(dy)
-    cases.check_attention_backward(gradients, dy, arguments)
+    if is_fused and arguments["q"].itemsize == 2:
+        half_products.check_attention(out, gradients, dy, arguments)
+    else:
+        cases.check_attention(out, arguments)
+        cases.check_attention_backward(gradients, dy, arguments)
     return out, *gradients

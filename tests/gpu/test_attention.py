@@ -1,133 +1,175 @@
-"""Attention's blocks, and the precision of its matrix products."""
+"""Fused attention: its tiles, what it skips, what it leaves to the formulas, and its settings."""
 
+import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import keepbit.torch as kb
 from keepbit import Shard
-from keepbit._contract.attention import AttentionOptions
-from keepbit._contract.dropout import check_mask_box
-from keepbit._contract.masks import Band
-from keepbit._gpu.attention import blocks as plan
-from keepbit.torch._triton import blocks as launch
+from keepbit._gpu.attention import plan
+from keepbit._gpu.launch import Launch
+from tests import reference
 from tests.cases import Array
 from tests.cases.attention import DROP, attention_case
 from tests.cases.case import mask
-from tests.gpu.device import DEVICE, check_attention
+from tests.gpu.device import DEVICE, INTERPRETED, check_attention, cpu_tensors_go_to
 
-ONE_HEAD = {"heads": (), "sizes": (4, 3)}
-BLOCKED = {
-    "a window, lengths and a box": attention_case(
-        12,
+FORWARD, BACKWARD = ["attention_kernel"], ["attention_dq_kernel", "attention_dk_dv_kernel"]
+ONE_HEAD = {"heads": (), "sizes": (5, 3)}
+TILED = {
+    "full tiles between edge tiles": attention_case(60, 110, **ONE_HEAD, causal="upper_left", window=(50, 0)),
+    "a mask whose rows start on words": attention_case(20, 64, **ONE_HEAD, dtype="bfloat16", **DROP),
+    "a far box, whose rows start inside words": attention_case(
+        17, 35, **ONE_HEAD, shard=Shard((2**40, 77), (2**40 - 17, 9)), return_lse=True, **DROP
+    ),
+    "queries that the band hides": attention_case(
+        40, 5, **ONE_HEAD, causal="lower_right", sinks=Array((1,)), return_lse=True
+    ),
+    "bounds that leave gaps": attention_case(
+        20,
         100,
         **ONE_HEAD,
+        starts=Array((20,), "uint64", fill=range(100)),
         causal="lower_right",
-        window=(20, 0),
-        lengths=Array((12,), "uint8", fill=range(70, 100)),
-        shard=Shard((2**40, 100), (2**40 - 12, 0)),
-        **DROP,
+        window=(70, 0),
+        lengths=Array((20,), "uint8", fill=range(110)),
     ),
-    "a block that the band hides": attention_case(
-        14, 4, **ONE_HEAD, causal="lower_right", sinks=Array((1,)), return_lse=True
+    "a packed mask and a soft cap": attention_case(
+        20, 40, **ONE_HEAD, where=Array((20, 40), "bit", fill="few"), softcap=2.0, scale=1.0
     ),
-    "starts and a packed mask, past the first key": attention_case(
-        12,
-        100,
-        **ONE_HEAD,
-        causal="lower_right",
-        window=(20, 0),
-        starts=Array((12,), "uint64", fill=range(60, 90)),
-        where=Array((12, 100), "bit", fill="most"),
-        softcap=2.0,
+    "a bias that heads and queries share": attention_case(
+        17, 33, heads=(2,), groups=(1,), dtype="float16", where=mask((33,)), bias=Array((33,))
     ),
-    "groups, a shared mask and a broadcast bias": attention_case(
-        9, 33, heads=(1, 2), groups=(2, 1), sizes=(4, 3), bias=Array((33,)), shared_axes=1, **DROP
-    ),
-    "half types, and keys that only some blocks see": attention_case(
-        12, 40, **ONE_HEAD, dtype="float16", where=mask((12, 40), "few"), bias=Array((12, 1), "float16")
-    ),
+    "a bias that keys share": attention_case(17, 33, **ONE_HEAD, bias=Array((17, 1)), return_lse=True),
+    "keys that the batch shares": attention_case(3, 5, heads=(2, 2), groups=(1, 1), bias=Array((2, 3, 5))),
 }
 
 
 @pytest.fixture
-def small_blocks(monkeypatch):
-    monkeypatch.setattr(plan, "BLOCK_QUERIES", 8)
-    monkeypatch.setattr(plan, "BLOCK_ELEMENTS", 1000)
+def small_tiles(monkeypatch, unprepared):
+    tiles = plan.Tiles(*[plan.Tile(16, 32, 4, 2)] * 3)
+    for table in ("HALF_TILES", "FLOAT32_TILES"):
+        monkeypatch.setattr(plan, table, {256: tiles})
 
 
-@pytest.mark.parametrize("name", BLOCKED)
-def test_several_blocks(small_blocks, name):
-    check_attention(BLOCKED[name].arguments())
+def leaves(*shapes, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator).to(DEVICE, dtype).requires_grad_() for shape in shapes]
 
 
-class Recorder(TorchDispatchMode):
-    """Notes the result of each PyTorch operator."""
-
-    def __init__(self):
-        super().__init__()
-        self.results = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor):
-            self.results.append((operator.overloadpacket.__name__, result.dtype, result.numel()))
-        return result
+def both_ways(q, k, v, **options):
+    out = kb.attention(q, k, v, **options)
+    return out, *torch.autograd.grad(out, (q, k, v), torch.ones_like(out))
 
 
-def recorded(queries=5, keys=7):
-    """What the back end asks of PyTorch, forward and backward."""
-    q, k = (torch.ones(1, size, 2, device=DEVICE) for size in (queries, keys))
-    scores = (1, queries, keys)
-    options = AttentionOptions(scores, 1.0, Band(), 0, 0.0, check_mask_box(scores, (), None))
-    arrays = {"q": q, "k": k, "v": k, "seed": 0, "out": torch.empty_like(q), "stats": torch.empty_like(q)}
-    with Recorder() as recorder:
-        launch.attention(options, **arrays)
-        launch.attention_backward(options, **arrays, dy=q, dq=q.clone(), dk=k.clone(), dv=k.clone())
-    return recorder.results
+@pytest.mark.parametrize("name", TILED)
+def test_several_tiles(small_tiles, launches, name):
+    check_attention(TILED[name].arguments())
+    assert launches[:3] == FORWARD + BACKWARD
 
 
-def product_types():
-    return {dtype for name, dtype, _ in recorded() if name == "bmm"}
+@pytest.mark.parametrize(
+    ("shapes", "dtype", "p", "expected"),
+    [
+        ([(3, 256)] * 3, torch.float16, 0.0, FORWARD + BACKWARD),
+        ([(3, 257)] * 3, torch.float16, 0.0, []),
+        ([(3, 4), (3, 4), (3, 129)], torch.float32, 0.0, []),
+        ([(3, 4)] * 3, torch.float64, 0.0, []),
+        ([(3, 4)] * 3, torch.float32, 1.0, ["keep_mask_kernel"] * 2),
+        ([(1, 1, 3, 4), (2, 1, 3, 4), (2, 1, 3, 4)], torch.float32, 0.0, FORWARD),
+        ([(2, 1, 3, 4), (1, 1, 3, 4), (2, 1, 3, 4)], torch.float32, 0.0, FORWARD),
+    ],
+    ids=["widest", "wide keys", "wide values", "float64", "p=1", "broadcast q", "k unlike v"],
+)
+def test_what_is_fused(launches, shapes, dtype, p, expected):
+    both_ways(*leaves(*shapes, dtype=dtype), dropout_p=p)
+    assert launches == expected
 
 
-def test_no_tensor_holds_all_the_scores(small_blocks):
-    assert max(size for _, dtype, size in recorded(24, 100) if dtype.is_floating_point) == 8 * 100
-
-
-def test_autocast_does_not_reach_the_products():
-    with torch.autocast(DEVICE, torch.bfloat16):
-        assert product_types() == {torch.float32}
-
-
-@pytest.fixture
-def tf32():
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high")
-    yield
-    torch.set_float32_matmul_precision(before)
-
-
-def test_the_products_are_pytorchs_own_in_float32_and_so_follow_its_tf32_setting(tf32):
-    assert product_types() == {torch.float32}
-    assert torch.get_float32_matmul_precision() == "high"
-
-
-def test_a_nan_reaches_no_blind_query_and_no_unseen_key():
-    q, k, v = (torch.ones(3, 4, device=DEVICE, requires_grad=True) for _ in range(3))
-    with torch.no_grad():
-        q[0] = v[0] = k[1] = torch.nan
-    where = torch.tensor([[1, 1, 0], [1, 1, 0], [0, 0, 0]], device=DEVICE)
-    out = kb.attention(q, k, v, where)
-    out.backward(torch.full_like(out, torch.nan))
-    assert out[:2].isnan().all()
-    for tensor in (out, q.grad, k.grad, v.grad):
-        assert not tensor[2].any()
-
-
-def test_the_mask_is_dropouts(small_blocks):
+def test_the_mask_is_dropouts(small_tiles):
     # Equal weights and an identity for `v` make the output the dropped weights themselves.
     q, k, v = torch.zeros(2, 11, 1), torch.zeros(1, 45, 1), torch.eye(45)[None]
     out = kb.attention(q.to(DEVICE), k.to(DEVICE), v.to(DEVICE), **DROP)
     keep = kb.keep_mask(out.shape, DROP["dropout_p"], seed=DROP["seed"], device=DEVICE).to_bool()
     assert torch.equal(out != 0, keep)
+
+
+@pytest.mark.parametrize("above", [False, True])
+def test_a_weight_that_the_sure_calls_leave_undecided(above):
+    # A draw that starts with 11 zeros is a float64, so `p` can meet it exactly.
+    index = int(np.argmin(reference.keep_at(np.arange(2**15), 2.0**-11, 3)))
+    p, one = (reference.uniform_at(index, 3) + above) / 2**64, torch.ones(1, 1, device=DEVICE)
+    out = kb.attention(one, one, one, dropout_p=p, seed=3, shard=Shard((2**15, 1), (index, 0)))
+    assert (out.item() == 0) == above
+
+
+@pytest.mark.parametrize("hidden_by", ["where", "bias", "lengths", "band"])
+def test_a_nan_reaches_no_blind_query_and_no_unseen_key(hidden_by):
+    """The first query sees nothing, and no query sees the last key."""
+    visible = torch.tensor([[0, 0, 0], [1, 0, 0], [1, 1, 0]], device=DEVICE)
+    options = {
+        "where": {"where": visible},
+        "bias": {"bias": visible.log()},
+        "lengths": {"lengths": visible.sum(1)},
+        "band": {"causal": True, "shard": Shard((4, 4), (0, 1)), "return_lse": True},
+    }[hidden_by]
+
+    def results(query, key):
+        q, k, v, dy = leaves(*[(3, 4)] * 4)
+        with torch.no_grad():
+            q[query] = dy[query] = k[key] = v[key] = torch.nan
+        out = kb.attention(q, k, v, **options)
+        out = out[0] if hidden_by == "band" else out
+        return out, *torch.autograd.grad(out, (q, k, v), dy)
+
+    torch.testing.assert_close(results(0, 2), results([], []), rtol=0, atol=0)
+    out, dq, dk, dv = results(1, 1)
+    assert out[1:].isnan().all()
+    assert not torch.cat([out[0], dq[0], dk[2], dv[2]]).any()
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="counts the interpreter's products")
+@pytest.mark.parametrize("hidden_by", ["window", "bounds", "where"])
+def test_hidden_tiles_are_skipped(small_tiles, monkeypatch, hidden_by):
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    products, multiply = [], InterpreterBuilder.create_dot
+    monkeypatch.setattr(
+        InterpreterBuilder, "create_dot", lambda *given: products.append(1) or multiply(*given)
+    )
+    starts = torch.arange(96) // 32 * 32
+    options = {
+        "window": {"window": (0, 0)},
+        "bounds": {"starts": starts, "lengths": starts + 32},
+        "where": {"where": starts[:, None] == starts},
+    }[hidden_by]
+    both_ways(*leaves(*[(96, 4)] * 3), **options)
+    assert len(products) == 6 * (2 + 3 + 4)  # 6 of the 18 tiles, in the three kernels
+
+
+@pytest.mark.parametrize("softcap", [None, 2.0])
+@pytest.mark.parametrize("scale", [1e300, 1e-60])
+def test_a_scale_that_float32_cannot_hold_is_clamped_as_on_the_cpu(scale, softcap):
+    def out(device):
+        q, k = torch.tensor([[0.0], [0.5]], device=device), torch.tensor([[0.0], [-1], [0]], device=device)
+        return kb.attention(q, k, torch.eye(3, device=device), scale=scale, softcap=softcap).cpu()
+
+    actual = out(DEVICE)
+    with cpu_tensors_go_to(""):
+        torch.testing.assert_close(actual, out("cpu"))
+
+
+@pytest.mark.skipif(torch.version.hip is not None, reason="AMD's float32 products never take TF32")
+def test_float32_follows_pytorchs_tf32_setting_at_each_call(monkeypatch):
+    precisions, before = [], torch.get_float32_matmul_precision()
+    monkeypatch.setattr(
+        Launch, "start", lambda launch, *_: precisions.append(launch.arguments["FORM"].precision)
+    )
+    inputs = leaves(*[(7, 11)] * 3)
+    try:
+        for setting in ("highest", "high", "highest"):
+            torch.set_float32_matmul_precision(setting)
+            both_ways(*inputs)
+    finally:
+        torch.set_float32_matmul_precision(before)
+    assert precisions == ["ieee"] * 3 + ["tf32"] * 3 + ["ieee"] * 3

@@ -42,6 +42,6 @@ def test_softmax(case, log):
     check_softmax(case.arguments(), log)
 
 
-@for_each(cases.ATTENTION)
+@for_each(cases.ATTENTION, quick_step=6)
 def test_attention(case):
     check_attention(case.arguments())

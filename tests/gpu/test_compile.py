@@ -1,19 +1,25 @@
 """Every kernel compiles ahead of time, with no GPU."""
 
+import multiprocessing
+import os
 import re
+from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
-from benchmarks._gpu_compile import TARGETS, instructions_run
-from benchmarks.gpu_kernels import MOST_INSTRUCTIONS, TARGETED
-from benchmarks.harness import in_fresh_process
+from benchmarks._gpu_compile import TARGETS, instructions_run, tile_loop
+from benchmarks.gpu_kernels import HEAD_SIZES, MOST_INSTRUCTIONS, TARGETED
 from keepbit import _gpu
 from tests.gpu import variants
 
 SOURCE = "".join(path.read_text() for path in Path(_gpu.__file__).parent.rglob("*.py"))
 KERNELS = set(re.findall(r"^def (\w+_kernel)\(", SOURCE, re.MULTILINE))
+ATTENTION_KERNELS = {name for name in KERNELS if name.startswith("attention")}
+ATOMIC = re.compile(r"\b(atom|red)\.|_atomic_")
+TENSOR_CORES = re.compile(r"\b(wgmma|mma)\.|v_mfma")
 FUSED = re.compile(r"\b((fma|mad)\.\S*f(32|64)|v_(pk_)?(fma|mac|mad)\w*_f(16|32|64))")
 # On AMD, integer division scales by 2**32 in floats, and a lone product or sum may widen a float16 so.
 HARMLESS = re.compile(r"0x[4c]f800000|v_fma_mix_f32 .*, (1\.0,|neg\(0\))")
@@ -23,21 +29,57 @@ def fuses(assembly):
     return any(FUSED.search(line) and not HARMLESS.search(line) for line in assembly.splitlines())
 
 
-@pytest.fixture(autouse=True)
-def compiler_in_new_processes(monkeypatch):
-    monkeypatch.setenv("TRITON_INTERPRET", "0")
+@pytest.fixture(scope="module")
+def compiler():
+    """Calls a function in a process that has Triton's compiler in place of its interpreter."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
+            process.submit(os.getpid).result()  # starts it
+        yield lambda function, *args: process.submit(function, *args).result()
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_every_kernel_compiles_and_dropout_fuses_nothing(target):
-    compiled = in_fresh_process(variants.compile_all, target)
-    assert {name for name, _, size in compiled if size > 0} == KERNELS
+def quick_for(values, *quick):
+    return [pytest.param(value, marks=[pytest.mark.stress] * (value not in quick)) for value in values]
+
+
+@pytest.mark.parametrize("target", quick_for(TARGETS, "sm_90", "gfx942"))
+def test_dropout_and_softmax_compile_and_dropout_fuses_nothing(compiler, target):
+    compiled = compiler(variants.compile_all, target)
+    assert {name for name, _, size in compiled if size > 0} == KERNELS - ATTENTION_KERNELS
     fusing = {name for name, assembly, _ in compiled if fuses(assembly)}
     assert fusing == {"softmax_kernel", "softmax_backward_kernel"}
 
 
-def test_the_main_bfloat16_kernels_spill_nothing_and_dropout_is_short():
-    costs = in_fresh_process(variants.main_costs)
+@pytest.mark.parametrize("target", quick_for(TARGETS, "sm_90"))
+def test_each_of_attentions_kernels_compiles(compiler, target):
+    assert {
+        name for name, _, size in compiler(variants.compile_attention, target) if size
+    } == ATTENTION_KERNELS
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", variants.ATTENTION)
+def test_every_variant_of_attention_fits_shared_memory_and_has_no_atomics(compiler, name, target):
+    compiled = compiler(variants.compile_attention, target, name)
+    assert len(compiled) >= 3
+    for _, assembly, _ in compiled:
+        assert not ATOMIC.search(assembly)
+        assert bool(TENSOR_CORES.search(assembly)) == ("float32" not in name or target == "gfx942")
+
+
+@pytest.mark.parametrize("head_size", quick_for(HEAD_SIZES, 128))
+@pytest.mark.parametrize("kernel", quick_for(["forward", "dq", "dk and dv"], "forward"))
+def test_attention_uses_tensor_cores_and_draws_each_word_once(compiler, kernel, head_size):
+    cost, tensor_core_instructions = compiler(variants.attention_cost, head_size, kernel)
+    assert tensor_core_instructions > 0
+    assert cost.spilled_bytes == 0 or kernel != "forward"
+    # Left to itself, the compiler draws a word in each of the 4 or more threads that need it: 56 and up.
+    assert cost.instructions < (50 if kernel == "dk and dv" else 32)
+
+
+def test_the_main_bfloat16_kernels_spill_nothing_and_dropout_is_short(compiler):
+    costs = compiler(variants.main_costs)
     spilled = {label: cost.spilled_bytes for label, cost in costs.items() if cost.spilled_bytes}
     if version("triton").startswith(("3.6.", "3.7.")):  # a limit that docs/gpu.md gives
         spilled.pop("masked softmax, rows of 32,768, bfloat16", None)
@@ -47,8 +89,8 @@ def test_the_main_bfloat16_kernels_spill_nothing_and_dropout_is_short():
     )
 
 
-def test_a_new_p_seed_start_scale_or_window_compiles_nothing():
-    assert in_fresh_process(variants.kernels_for_many_values) == 2
+def test_a_new_p_seed_start_scale_or_window_compiles_nothing(compiler):
+    assert compiler(variants.kernels_for_many_values) == 3
 
 
 def test_counting_instructions_follows_loops_and_jumps():
@@ -65,3 +107,8 @@ def test_counting_instructions_follows_loops_and_jumps():
         "NOP",
     ]
     assert instructions_run(listing, trips=3) == 2 + 3 * 2 + 2 + 2
+
+
+def test_the_tile_loop_is_the_first_with_a_product_and_leaves_out_inner_loops():
+    listing = ["A", "@P0 BRA 0x0", "B", "RARE", "@P1 BRA 0x30", "HGMMA", "@P2 BRA 0x20", "HGMMA", "BRA 0x70"]
+    assert tile_loop(listing) == ["B", "HGMMA", "@P2 BRA 0x20"]

@@ -141,7 +141,8 @@ def test_nothing_is_written_beside_unaligned_outputs(shape, shared_axes):
     bits = torch.full((1 + expected.size + 512,), 0xA5, dtype=torch.uint8, device=DEVICE)
     data = torch.full((1 + count + 4096,), 7.0, device=DEVICE)
     x = data[1 : 1 + count].view(shape)
-    dropout(DropoutOptions(box, 0.3), x=x, seed=1, out=x, bits=bits[1 : 1 + expected.size])
+    for launch in dropout(DropoutOptions(box, 0.3), x=x, out=x, bits=bits[1 : 1 + expected.size]):
+        launch.start(x.device, seed=1)
     assert bits.tolist() == [0xA5, *expected, *[0xA5] * 512]
     assert (data == 7).tolist() == [True, *[False] * count, *[True] * 4096]
 

@@ -20,6 +20,7 @@ def operators(x):
         kb.apply_mask(x, x > 0, 0.3),
         kb.masked_softmax(x, bias=x, causal="lower_right"),
         kb.masked_log_softmax(x, axis=0),
+        kb.attention(x, x, x, dropout_p=0.3, seed=1),
     ]
 
 

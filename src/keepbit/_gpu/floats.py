@@ -6,6 +6,9 @@ import triton.language as tl
 
 from keepbit._gpu.launch import INTERPRETED
 
+LOWEST_FLOAT32 = tl.constexpr(torch.finfo(torch.float32).min)
+LOWEST_FLOAT64 = tl.constexpr(torch.finfo(torch.float64).min)
+
 
 def compute_type(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
@@ -39,10 +42,15 @@ def already_rounded(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def store_float(pointers: tl.tensor, values: tl.tensor, in_bounds: tl.tensor | None) -> None:
+def narrow(values: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
     """Round to nearest, with ties to even."""
-    if INTERPRETED and pointers.dtype.element_ty == tl.bfloat16:  # the interpreter's own conversion truncates
+    if INTERPRETED and STORED.is_bf16():  # the interpreter's own conversion truncates
         pattern = values.to(tl.float32).to(tl.uint32, bitcast=True)
         rounded = (pattern + 0x7FFF + ((pattern >> 16) & 1)) >> 16
         values = tl.where(values != values, 0x7FC0, rounded).to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    tl.store(pointers, values.to(pointers.dtype.element_ty), mask=in_bounds)
+    return values.to(STORED)
+
+
+@triton.jit
+def store_float(pointers: tl.tensor, values: tl.tensor, in_bounds: tl.tensor | None) -> None:
+    tl.store(pointers, narrow(values, pointers.dtype.element_ty), mask=in_bounds)

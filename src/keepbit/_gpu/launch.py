@@ -1,4 +1,9 @@
-"""The one place from which kernels start."""
+"""Launches, and the one place from which they start.
+
+A back end's function starts nothing: it yields the `Launch`es for tensors like those that it is given. So the
+front end plans once for each layout, and a later call only brings its addresses and its seed. Any other
+tensor in a launch is scratch, which each call gets anew and uninitialised.
+"""
 
 import contextlib
 import threading
@@ -9,6 +14,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -25,14 +31,37 @@ def _in_interpreter() -> Iterator[None]:
         yield
 
 
-def launch(kernel: Any, programs: int, device: torch.device, **arguments: Any) -> None:
-    """Run `programs` programs of `kernel` on the current stream of `device`."""
-    # Triton launches on the current device, wherever the tensors are.
-    with _in_interpreter() if INTERPRETED else torch.cuda.device(device):
-        for first in range(0, programs, MAX_PROGRAMS):
-            grid = (min(MAX_PROGRAMS, programs - first),)
-            # A product and a sum each round, as on every other back end. Only `tl.fma` fuses.
-            kernel[grid](first_program=first, enable_fp_fusion=False, **arguments)
+class Launch:
+    """`programs` programs of `kernel`, with its arguments and Triton's options by name.
+
+    `start` supplies `first_program`, which every kernel takes, and `seed_pointer` and `seed` to one that
+    draws. All three belong in the kernel's `do_not_specialize`. Tensors may lie inside tuples.
+    """
+
+    def __init__(self, kernel: Any, programs: int, /, **arguments: Any) -> None:
+        self.kernel, self.programs, self.arguments = kernel, programs, arguments
+
+    def start(self, device: torch.device, seed: int | Tensor = 0) -> Any:
+        """Run on the current stream of `device`. Returns the compiled kernel, if one grid was enough."""
+        # A product and a sum each round, as on every other back end. Only `tl.fma` fuses.
+        arguments, compiled = self.arguments | {"enable_fp_fusion": False}, None
+        if "seed" in self.kernel.arg_names:
+            on_device = isinstance(seed, Tensor)
+            arguments |= {"seed_pointer": seed if on_device else None, "seed": 0 if on_device else seed}
+        # Triton launches on the current device, wherever the tensors are.
+        with _in_interpreter() if INTERPRETED else torch.cuda.device(device):
+            for first in range(0, self.programs, MAX_PROGRAMS):
+                compiled = self._start_grid(min(MAX_PROGRAMS, self.programs - first), first, arguments)
+        return compiled if self.programs <= MAX_PROGRAMS else None
+
+    def _start_grid(self, programs: int, first: int, arguments: dict[str, Any]) -> Any:
+        try:
+            return self.kernel[(programs,)](first_program=first, **arguments)
+        except triton.OutOfResources:
+            # Each stage of a pipelined loop holds its tiles in shared memory, and some devices have little.
+            if (stages := arguments.get("num_stages", 1)) == 1:
+                raise
+        return self._start_grid(programs, first, arguments | {"num_stages": stages - 1})
 
 
 def index_type(wide: bool) -> tl.dtype:
@@ -42,3 +71,15 @@ def index_type(wide: bool) -> tl.dtype:
 @triton.jit
 def program_index(first_program: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
     return first_program.to(INDEX) + tl.program_id(0)
+
+
+def _interpreted_steps(count: tl.tensor) -> Iterator[tl.tensor]:
+    step = tl.full((), 0, tl.int32)
+    while step < count:
+        yield step
+        step = step + 1
+
+
+# The compiler overlaps loads with arithmetic only in a `for`, but the interpreter of Triton 3.6 cannot count
+# to a tensor.
+steps = _interpreted_steps if INTERPRETED else tl.range

@@ -5,13 +5,16 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from keepbit._contract.dropout import threshold
+from keepbit._contract.dropout import MaskBox, threshold
 
 STREAM_TAG = tl.constexpr(int.from_bytes(b"keep", "big"))
 ALL_LANES = tl.constexpr(2**32 - 1)
 
 # Stands for p=1. No other `p` has this threshold, since a float64 has only 53 bits.
 KEEP_NOTHING = tl.constexpr(2**64 - 1)
+
+# Triton would compile another kernel whenever one of these is 1 or a multiple of 16.
+STREAM_PARAMETERS = ["origin", "seed_pointer", "seed", "threshold"]
 
 
 class Stream(NamedTuple):
@@ -20,8 +23,9 @@ class Stream(NamedTuple):
     threshold: tl.tensor
 
 
-def stream_threshold(p: float) -> int:
-    return min(threshold(p), KEEP_NOTHING.value)
+def stream_arguments(box: MaskBox, p: float) -> dict[str, int]:
+    """All that `open_stream` takes but the seed."""
+    return {"origin": box.first_index(), "threshold": min(threshold(p), KEEP_NOTHING.value)}
 
 
 @triton.jit
@@ -35,23 +39,47 @@ def open_stream(
 
 
 @triton.jit
-def stream_words(stream: Stream, index: tl.tensor) -> tl.tensor:
-    """The keep bits of the word that holds each `index`, a uint64."""
-    word, threshold = index >> 5, stream.threshold
-    low, high = word.to(tl.uint32), (word >> 32).to(tl.uint32)
+def _compare_planes(
+    seed: tl.tensor,
+    word: tl.tensor,
+    call: tl.tensor,
+    threshold: tl.tensor,
+    keep: tl.tensor,
+    undecided: tl.tensor,
+) -> tl.tuple:
+    """Hold one call's 4 planes against the highest bits of `threshold`, which then leave it."""
+    planes = tl.philox(seed, word.to(tl.uint32), (word >> 32).to(tl.uint32), call, STREAM_TAG)
+    for plane in tl.static_range(4):
+        # A lane stays undecided while its bits are the threshold's, and is kept at a 1 above a 0.
+        flipped = tl.where((threshold >> 63) == 0, ALL_LANES, 0)
+        keep |= undecided & planes[plane] & flipped
+        undecided &= planes[plane] ^ flipped
+        threshold <<= 1
+    return call + 1, threshold, keep, undecided
+
+
+@triton.jit
+def stream_words(stream: Stream, index: tl.tensor, SURE_CALLS: tl.constexpr = 0) -> tl.tensor:
+    """The keep bits of the word that holds each `index`, a uint64.
+
+    To ask whether any lane is undecided makes all warps meet, so the first `SURE_CALLS` are made unasked.
+    """
+    word, seed, threshold = index >> 5, stream.seed, stream.threshold
     keep = tl.full(word.shape, 0, tl.uint32)
     undecided = tl.where(threshold == KEEP_NOTHING, keep, ALL_LANES)
-    call = tl.full((), 0, tl.uint32)
-    going = threshold != 0
-    while going:
-        planes = tl.philox(stream.seed, low, high, call, STREAM_TAG)
-        for plane in tl.static_range(4):
-            # A lane stays undecided while its bits are the threshold's, and is kept at a 1 above a 0.
-            flipped = tl.where((threshold >> 63) == 0, ALL_LANES, 0)
-            keep |= undecided & planes[plane] & flipped
-            undecided &= planes[plane] ^ flipped
-            threshold <<= 1
-        call += 1
-        going = (threshold != 0) & (tl.max(undecided) != 0)
-    # What is left equals the threshold so far, and the rest of the threshold is 0.
-    return keep | undecided
+    # Triton does not pipeline a caller's loop that holds another directly, hence the branch. And it would
+    # repeat the sure calls in every thread that needs a word, if their results could go round the `while`.
+    if threshold != 0:
+        call, going = tl.full((), 0, tl.uint32), threshold != 0
+        for _ in tl.static_range(SURE_CALLS):
+            call, threshold, keep, undecided = _compare_planes(seed, word, call, threshold, keep, undecided)
+        if SURE_CALLS > 0:
+            going = (threshold != 0) & (tl.max(undecided) != 0)
+        while going:
+            call, threshold, keep, undecided = _compare_planes(seed, word, call, threshold, keep, undecided)
+            going = (threshold != 0) & (tl.max(undecided) != 0)
+        # What is left equals the threshold so far, and the rest of the threshold is 0.
+        words = keep | undecided
+    else:
+        words = undecided
+    return words

@@ -35,9 +35,34 @@ def load_where(
 
 
 @triton.jit
-def load_bound(bounds: Rows, sheet: tl.tensor, row: tl.tensor, stop: tl.tensor) -> tl.tensor:
+def _load_bound(bounds: Rows, sheet: tl.tensor, row: tl.tensor, stop: tl.tensor) -> tl.tensor:
     """Each row's length or start, held between 0 and its `stop`. Nothing is read where that is 0."""
     given = tl.load(places(bounds, sheet, row, 0), mask=stop > 0, other=0)
     if given.dtype == tl.uint64:
         given = tl.minimum(given, 2**63 - 1)
     return tl.minimum(tl.maximum(given.to(tl.int64), 0), stop).to(stop.dtype)
+
+
+@triton.jit
+def visible_span(
+    lengths: Rows | None,
+    starts: Rows | None,
+    sheet: tl.tensor,
+    row: tl.tensor,
+    row_count: tl.tensor,
+    length: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    BANDED: tl.constexpr,
+) -> tl.tuple:
+    """The bounds and the band let each row see the columns from `start` up to `stop`. Past the end, none."""
+    start = tl.zeros_like(row)
+    stop = tl.where(row < row_count, start + length, 0)
+    if BANDED:
+        start = tl.maximum(start, row + low.to(row.dtype))
+        stop = tl.maximum(tl.minimum(stop, row + high.to(row.dtype) + 1), 0)
+    if lengths is not None:
+        stop = _load_bound(lengths, sheet, row, stop)
+    if starts is not None:
+        start = tl.maximum(start, _load_bound(starts, sheet, row, stop))
+    return start, stop

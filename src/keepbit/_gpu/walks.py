@@ -46,11 +46,16 @@ def needs_wide(shape: Shape, operands: Sequence[Strides]) -> bool:
     return is_wide(max(math.prod(shape), *reaches))
 
 
+def mask_strides(shape: Shape, whole: Shape, rank: int) -> Strides:
+    """Of a box of `shape` in the row-major bits of `whole`, once broadcast to `rank` axes."""
+    return broadcast_strides(shape, row_major_strides(whole), rank)
+
+
 def strides_in(rank: int, tensor: Tensor, packed_shape: Shape | None = None) -> Strides:
     """Once broadcast to `rank` axes. For the bytes of a `BitMask` of `packed_shape`, they count bits."""
     if packed_shape is None:
         return broadcast_strides(tensor.shape, tensor.stride(), rank)
-    return broadcast_strides(packed_shape, row_major_strides(packed_shape), rank)
+    return mask_strides(packed_shape, packed_shape, rank)
 
 
 def shortest_walk(shape: Shape, strides: Strides) -> Walk:

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import importlib
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -17,9 +16,10 @@ from keepbit._cpu.program import native_runner
 from keepbit._cpu.schedule import scratch_error
 from keepbit._cpu.threads.teams import framework_team, framework_threads
 from keepbit._strides.axes import Strided
-from keepbit.torch._generated import Code
+from keepbit.torch._generated import Code, listed
 from keepbit.torch._openmp import OPENMP
 from keepbit.torch._tensors import DTYPE_NAMES
+from keepbit.torch._triton.availability import triton_obstacle
 
 # From examples of a kernel's arrays, to code that runs it on variables of their names, and on `seed`.
 Backend = Callable[[Kernel, Any, Mapping[str, Tensor], bool], Code]
@@ -51,28 +51,11 @@ def _bind_on_cpu(kernel: Kernel, options: Any, arrays: Mapping[str, Tensor], has
 
 
 def _bind_on_gpu(kernel: Kernel, options: Any, arrays: Mapping[str, Tensor], has_seed: bool) -> Code:
-    operators = _triton_operators()
-    if kernel.operator not in operators:
-        raise NotImplementedError(f"{kernel.name} has no GPU kernel")
-    arguments = [f"{name}={name}" for name in arrays]
-    if has_seed:
-        arguments.append("seed=seed if isinstance(seed, Tensor) else (seed or 0) % 2**64")
-    return Code(
-        [f"run(options, {', '.join(arguments)})"],
-        {"run": getattr(operators[kernel.operator], kernel.name), "options": options, "Tensor": Tensor},
-    )
+    from keepbit.torch._triton.kernels import bind_kernel
 
-
-def _triton_operators() -> Mapping[str, Any]:
-    try:
-        operators = importlib.import_module("keepbit._gpu").OPERATORS
-        return operators | {"attention": importlib.import_module("keepbit.torch._triton.blocks")}
-    except ModuleNotFoundError as error:
-        if error.name != "triton":
-            raise
-        raise ImportError(
-            "keepbit's GPU kernels need Triton, which is missing; run `pip install 'keepbit[gpu]'`"
-        ) from error
+    seed = "seed if isinstance(seed, Tensor) else (seed or 0) % 2**64" if has_seed else "0"
+    values = {"run": bind_kernel(kernel, options, arrays), "Tensor": Tensor}
+    return Code([f"run({seed}, {listed(arrays)})"], values)
 
 
 @functools.cache
@@ -88,5 +71,6 @@ def backend_for(on_cuda: bool) -> Backend:
             "KEEPBIT_BACKEND is 'triton', but only Triton's interpreter can run CPU tensors; "
             "set TRITON_INTERPRET=1 too"
         )
-    _triton_operators()
+    if obstacle := triton_obstacle():
+        raise ImportError(f"keepbit's GPU kernels cannot run: {obstacle}")
     return _bind_on_gpu

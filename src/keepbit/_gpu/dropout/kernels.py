@@ -8,12 +8,12 @@ import triton.language as tl
 from keepbit._gpu.bits import draw_bytes, load_bytes, store_bytes, unpack
 from keepbit._gpu.floats import already_rounded, load_float, store_float, widen
 from keepbit._gpu.launch import program_index
-from keepbit._gpu.philox import Stream, open_stream
+from keepbit._gpu.philox import STREAM_PARAMETERS, Stream, open_stream
 from keepbit._gpu.walks import Walk, offset_of
 
 # Triton would compile another kernel whenever one of these is 1 or a multiple of 16.
 _EACH_CALL = ["first_program", "count"]
-_EACH_DRAW = [*_EACH_CALL, "origin", "seed_pointer", "seed", "threshold"]
+_EACH_DRAW = [*_EACH_CALL, *STREAM_PARAMETERS]
 
 
 class Operand(NamedTuple):

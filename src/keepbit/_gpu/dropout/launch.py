@@ -1,6 +1,7 @@
 """Dropout's launches."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,8 +14,8 @@ from keepbit._contract.dropout import DropoutOptions, MaskBox, MaskOptions, keep
 from keepbit._gpu.dropout.kernels import Data, Operand, apply_mask_kernel, dropout_kernel, keep_mask_kernel
 from keepbit._gpu.dropout.plan import ElementPlan, plan_elements, plan_runs
 from keepbit._gpu.floats import kernel_compute_type
-from keepbit._gpu.launch import index_type, launch
-from keepbit._gpu.philox import stream_threshold
+from keepbit._gpu.launch import Launch, index_type
+from keepbit._gpu.philox import stream_arguments
 from keepbit._gpu.walks import Walk, is_wide
 
 # Triton's 4 warps are 128 threads, so each thread draws one word of 32 elements.
@@ -40,44 +41,32 @@ def _plan(
     }
 
 
-def _stream(box: MaskBox, p: float, seed: int | Tensor) -> dict[str, Any]:
-    on_device = isinstance(seed, Tensor)
-    return {
-        "origin": box.first_index(),
-        "seed_pointer": seed if on_device else None,
-        "seed": 0 if on_device else seed,
-        "threshold": stream_threshold(p),
-    }
-
-
 def _runs(shape: Shape, box: MaskBox) -> Walk | None:
     return plan_runs(tuple(shape), tuple(box.shape), tuple(box.whole), aligned=box.first_index() % 32 == 0)
 
 
-def keep_mask(options: DropoutOptions, *, seed: int | Tensor, bits: Tensor) -> None:
+def keep_mask(options: DropoutOptions, *, bits: Tensor) -> Iterator[Launch]:
     box, p = options.box, options.p
     count = math.prod(box.shape)
     if count == 0:
         return
-    launch(
+    yield Launch(
         keep_mask_kernel,
         triton.cdiv(count, BLOCK),
-        bits.device,
         bits=bits,
         count=count,
         runs=_runs(box.shape, box),
-        **_stream(box, p, seed),
+        **stream_arguments(box, p),
         BLOCK=BLOCK,
         INDEX=index_type(is_wide(count)),
     )
 
 
-def _apply(plan: ElementPlan, placed: dict[str, Any], bits: Tensor, p: float) -> None:
+def _apply(plan: ElementPlan, placed: dict[str, Any], bits: Tensor, p: float) -> Launch:
     block = BLOCK if not any((*plan.walks, plan.mask)) else GATHER_BLOCK
-    launch(
+    return Launch(
         apply_mask_kernel,
         triton.cdiv(placed["count"], block),
-        bits.device,
         **placed,
         bits=Operand(bits, plan.mask),
         allowed=0xFF if p < 1.0 else 0,  # p=1 drops even what the mask keeps
@@ -86,9 +75,9 @@ def _apply(plan: ElementPlan, placed: dict[str, Any], bits: Tensor, p: float) ->
     )
 
 
-def apply_mask(options: MaskOptions, *, x: Tensor, bits: Tensor, out: Tensor) -> None:
+def apply_mask(options: MaskOptions, *, x: Tensor, bits: Tensor, out: Tensor) -> Iterator[Launch]:
     if out.numel() > 0:
-        _apply(*_plan(x, None, None, out, options.mask_shape), bits, options.p)
+        yield _apply(*_plan(x, None, None, out, options.mask_shape), bits, options.p)
 
 
 def dropout(
@@ -97,36 +86,34 @@ def dropout(
     x: Tensor,
     bias: Tensor | None = None,
     residual: Tensor | None = None,
-    seed: int | Tensor,
     out: Tensor,
     bits: Tensor | None = None,
-) -> None:
+) -> Iterator[Launch]:
     box, p = options.box, options.p
     if out.numel() == 0:
         if bits is not None:  # a mask that is shared along the empty axis still has bits
-            keep_mask(options, seed=seed, bits=bits)
+            yield from keep_mask(options, bits=bits)
         return
     plan, placed = _plan(x, bias, residual, out, box.shape)
     if not plan.in_logical_order:
         # Neighbours in memory lie in different words of the stream, so the words are drawn first, once each.
         if bits is None:
             bits = out.new_empty(packed_size(box.shape), dtype=torch.uint8)
-        keep_mask(options, seed=seed, bits=bits)
-        _apply(plan, placed, bits, p)
+        yield from keep_mask(options, bits=bits)
+        yield _apply(plan, placed, bits, p)
         return
     mask_count = math.prod(box.shape)
     shared = mask_count < out.numel()
-    launch(
+    yield Launch(
         dropout_kernel,
         triton.cdiv(out.numel(), BLOCK),
-        out.device,
         **placed,
         runs=_runs(out.shape, box),
         bits=None if shared else bits,
         shared_bits=bits if shared else None,
         mask_count=mask_count,
         mask_runs=_runs(box.shape, box) if shared else None,
-        **_stream(box, p, seed),
+        **stream_arguments(box, p),
         scale=keep_scale(p),
         BLOCK=BLOCK,
     )

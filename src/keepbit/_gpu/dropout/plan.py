@@ -4,8 +4,8 @@ import functools
 from typing import NamedTuple
 
 from keepbit._contract.arrays import Shape
-from keepbit._gpu.walks import Strides, Walk, needs_wide, shortest_walk
-from keepbit._strides.axes import broadcast_strides, memory_order, pick, row_major_strides
+from keepbit._gpu.walks import Strides, Walk, mask_strides, needs_wide, shortest_walk
+from keepbit._strides.axes import memory_order, pick
 
 
 class ElementPlan(NamedTuple):
@@ -21,16 +21,12 @@ def _unless_contiguous(walk: Walk) -> Walk | None:
     return None if walk.strides == (1,) else walk
 
 
-def _mask_strides(mask_shape: Shape, whole: Shape) -> Strides:
-    return broadcast_strides(mask_shape, row_major_strides(whole), len(whole))
-
-
 @functools.lru_cache(maxsize=1024)
 def plan_elements(shape: Shape, operands: tuple[Strides, ...], mask_shape: Shape) -> ElementPlan:
     order = [axis for axis in memory_order(operands[0]) if shape[axis] != 1]
     *walks, mask = (
         _unless_contiguous(shortest_walk(pick(shape, order), pick(strides, order)))
-        for strides in (*operands, _mask_strides(mask_shape, mask_shape))
+        for strides in (*operands, mask_strides(mask_shape, mask_shape, len(shape)))
     )
     return ElementPlan(tuple(walks), mask, order == sorted(order), needs_wide(shape, operands))
 
@@ -42,7 +38,7 @@ def plan_runs(shape: Shape, mask_shape: Shape, whole: Shape, aligned: bool) -> W
     The last axis is a run: it steps through the stream by 1, or repeats one bit. `aligned` says that the
     box starts on a word.
     """
-    walk = shortest_walk(shape, _mask_strides(mask_shape, whole))
+    walk = shortest_walk(shape, mask_strides(mask_shape, whole, len(shape)))
     if walk.strides[-1] > 1:
         return Walk((*walk.sizes, 1), (*walk.strides, 0))
     return _unless_contiguous(walk) if aligned else walk

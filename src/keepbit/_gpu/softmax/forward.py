@@ -2,19 +2,16 @@
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
 from keepbit._gpu.exp import Rate, exp_below
-from keepbit._gpu.floats import load_float, store_float
+from keepbit._gpu.floats import LOWEST_FLOAT32, LOWEST_FLOAT64, load_float, store_float
 from keepbit._gpu.softmax.rows import locate_tile, sum_rows
-from keepbit._gpu.visibility import load_bound, load_where
+from keepbit._gpu.visibility import load_where, visible_span
 from keepbit._gpu.walks import Rows, places
 
 _HIDDEN = tl.constexpr(float("-inf"))
-_LOWEST_FLOAT32 = tl.constexpr(torch.finfo(torch.float32).min)
-_LOWEST_FLOAT64 = tl.constexpr(torch.finfo(torch.float64).min)
 
 
 class Span(NamedTuple):
@@ -111,19 +108,11 @@ def softmax_kernel(
     rate = Rate(tl.full((), rate_high, COMPUTE), tl.full((), rate_low, COMPUTE))
     sheet, row, column = locate_tile(first_program, row_count, ROWS, COLUMNS, INDEX, STORED)
 
-    start = tl.zeros_like(row)
-    stop = tl.where(row < row_count, start + length, 0)
-    if BANDED:
-        start = tl.maximum(start, row + low.to(INDEX))
-        stop = tl.maximum(tl.minimum(stop, row + high.to(INDEX) + 1), 0)
-    if lengths is not None:
-        stop = load_bound(lengths, sheet, row, stop)
-    if starts is not None:
-        start = tl.maximum(start, load_bound(starts, sheet, row, stop))
+    start, stop = visible_span(lengths, starts, sheet, row, row_count, length, low, high, BANDED)
     span = Span(sheet, row, start, stop)
 
     # A maximum above -inf leaves the weights of a row that sees nothing at 0.
-    row_max = tl.full((ROWS, 1), _LOWEST_FLOAT64 if COMPUTE.is_fp64() else _LOWEST_FLOAT32, COMPUTE)
+    row_max = tl.full((ROWS, 1), LOWEST_FLOAT64 if COMPUTE.is_fp64() else LOWEST_FLOAT32, COMPUTE)
     if WHOLE:
         logits = _load_logits(x, where, bias, scale, span, column, length, PACKED)
         row_max = tl.maximum(row_max, tl.max(logits, 1, keep_dims=True))

@@ -1,5 +1,7 @@
 """Masked softmax's launches."""
 
+from collections.abc import Iterator
+
 from torch import Tensor
 
 from keepbit._contract.arrays import type_name
@@ -7,6 +9,7 @@ from keepbit._contract.masks import Band
 from keepbit._contract.scalars import fitted_factor
 from keepbit._contract.softmax import SoftmaxOptions
 from keepbit._gpu.exp import split_rate
+from keepbit._gpu.launch import Launch
 from keepbit._gpu.softmax.backward import softmax_backward_kernel
 from keepbit._gpu.softmax.forward import softmax_kernel
 from keepbit._gpu.softmax.rows import FULL_TILE, launch_rows
@@ -22,14 +25,14 @@ def softmax(
     bias: Tensor | None = None,
     starts: Tensor | None = None,
     out: Tensor,
-) -> None:
+) -> Iterator[Launch]:
     banded = options.band != Band()
     queries, keys = x.shape[-2:] if banded else (0, 0)
     low, high = band_limits(options.band, queries, keys)
     rate_high, rate_low = split_rate(options.temperature, x.dtype)
     # One half-precision operand, loaded as vectors, leaves registers for twice the usual row.
     lean = x.element_size() == 2 and bias is None and x.shape[options.axis] % 16 == 0
-    launch_rows(
+    return launch_rows(
         softmax_kernel,
         {"x": x, "out": out, "where": where, "lengths": lengths, "starts": starts, "bias": bias},
         options.axis,
@@ -46,8 +49,8 @@ def softmax(
     )
 
 
-def softmax_backward(options: SoftmaxOptions, *, dy: Tensor, y: Tensor, out: Tensor) -> None:
-    launch_rows(
+def softmax_backward(options: SoftmaxOptions, *, dy: Tensor, y: Tensor, out: Tensor) -> Iterator[Launch]:
+    return launch_rows(
         softmax_backward_kernel,
         {"y": y, "dy": dy, "out": out},
         options.axis,

@@ -1,5 +1,6 @@
 """Tiles of rows, which softmax and its gradient share. A tile is `(ROWS, COLUMNS)`, and a row is summed."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from keepbit._contract.arrays import Shape
 from keepbit._gpu.floats import kernel_compute_type
-from keepbit._gpu.launch import index_type, launch, program_index
+from keepbit._gpu.launch import Launch, index_type, program_index
 from keepbit._gpu.softmax.plan import RowPlan, plan_rows
 from keepbit._gpu.walks import Rows, strides_in
 
@@ -43,7 +44,7 @@ def launch_rows(
     capacity: int = FULL_TILE,
     where_shape: Shape | None = None,
     **arguments: Any,
-) -> None:
+) -> Iterator[Launch]:
     """Run `kernel` on the rows along `axis` of the first of `tensors`, to which the others broadcast."""
     given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
     data = next(iter(given.values()))
@@ -55,10 +56,9 @@ def launch_rows(
     plan = plan_rows(tuple(data.shape), tuple(strides), axis, banded=arguments.get("BANDED", False))
     operands = {name: Rows(given[name], walk) for name, walk in zip(given, plan.walks, strict=True)}
     tile = _choose_tile(plan, STEP_TILE if data.dtype == torch.float64 or plan.across else capacity)
-    launch(
+    yield Launch(
         kernel,
         plan.sheets * triton.cdiv(plan.rows, tile.rows),
-        data.device,
         **{**tensors, **operands},
         **arguments,
         row_count=plan.rows,

@@ -1,1 +1,1 @@
-"""What joins PyTorch to the Triton back end. Only `obstacle` can be imported without Triton."""
+"""What joins PyTorch to the Triton back end. Only `availability` can be imported without Triton."""

@@ -1,4 +1,4 @@
-"""Attention on the GPU by the formulas, a block at a time.
+"""The attention that the fused kernels do not serve: by the formulas, a block at a time.
 
 A block holds whole rows of the scores, so backward works it out again from the inputs alone.
 """
@@ -75,7 +75,8 @@ def _keep(block: Block, p: float, seed: int | Tensor, like: Tensor) -> Tensor | 
     if p == 0.0:
         return None
     bits = like.new_empty(packed_size(block.mask.shape), dtype=torch.uint8)
-    keep_mask(DropoutOptions(block.mask, p), seed=seed, bits=bits)
+    for launch in keep_mask(DropoutOptions(block.mask, p), bits=bits):
+        launch.start(bits.device, seed)
     return BitMask(bits, block.mask.shape).to_bool()
 
 
