@@ -67,7 +67,8 @@ def on_a_stub_driver(function: Callable[[], Any]) -> Any:
     """Call `function` in a new process, where CPU tensors go the way of CUDA's, and no kernel runs."""
     with tempfile.TemporaryDirectory() as folder:
         _build(folder)
-        paths = {"TRITON_LIBCUDA_PATH": folder, "LD_LIBRARY_PATH": folder}
+        searched = os.pathsep.join(filter(None, [folder, os.environ.get("LD_LIBRARY_PATH")]))
+        paths = {"TRITON_LIBCUDA_PATH": folder, "LD_LIBRARY_PATH": searched}
         with mock.patch.dict(os.environ, paths, TRITON_INTERPRET="0"):
             return in_fresh_process(_with_stub, function)
 

@@ -1,10 +1,12 @@
-"""Dropout and masked softmax on a CUDA device, beside a device copy and PyTorch."""
+"""Dropout, masked softmax and attention on a CUDA device, beside a device copy and PyTorch."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import keepbit.torch as kb
 
@@ -18,6 +20,14 @@ WIDTH = 4096
 ROW_LENGTHS = (128, 1024, 8192, 32768, 131072)
 SEQUENCES = 8
 TYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
+TOKENS = (512, 1024, 2048, 4096, 8192)
+BATCH_TOKENS, HEADS, HEAD_SIZE = 16384, 16, 64
+FLASH = "FlashAttention 2"
+BACK_ENDS = {
+    FLASH: SDPBackend.FLASH_ATTENTION,
+    "memory-efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "cuDNN": SDPBackend.CUDNN_ATTENTION,
+}
 QUEUED_CALLS = 20  # Enough that the wait for the first launch does not show.
 
 
@@ -134,6 +144,69 @@ def softmax(report: Report) -> None:
             table.add(label, duration(result.seconds("keepbit")), share, *beside_pytorch(result, None))
 
 
+def pytorchs_attention(back_end: SDPBackend, *inputs: torch.Tensor, **options: object) -> torch.Tensor:
+    with sdpa_kernel(back_end):
+        return F.scaled_dot_product_attention(*inputs, **options)
+
+
+def can_run(call: Callable[[], object]) -> bool:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # PyTorch warns of each back end that it passes over
+            call()
+    except RuntimeError as error:
+        if "No available kernel" not in str(error) and "No viable backend" not in str(error):
+            raise
+        return False
+    return True
+
+
+def attention_steps(tokens: int, causal: bool) -> dict[str, Callable[[], object]]:
+    """Forward plus backward: by each contender that takes the call, and as "name, p=0" without dropout."""
+    shape = (BATCH_TOKENS // tokens, tokens, HEADS, HEAD_SIZE)
+    *inputs, dy = (torch.randn(shape, dtype=torch.bfloat16, device=DEVICE).transpose(1, 2) for _ in range(4))
+    inputs = [each.requires_grad_() for each in inputs]
+
+    def step(function: Callable[..., torch.Tensor], p: float) -> tuple[torch.Tensor, ...]:
+        out = function(*inputs, dropout_p=p, is_causal=causal)
+        return out, *torch.autograd.grad(out, inputs, dy)
+
+    own = kb.scaled_dot_product_attention
+    for actual, expected in zip(step(own, 0.0), step(F.scaled_dot_product_attention, 0.0), strict=True):
+        agree("attention", actual, expected)
+    rivals = {name: partial(pytorchs_attention, back_end) for name, back_end in BACK_ENDS.items()}
+    steps = {name: partial(step, rival, P) for name, rival in rivals.items()}
+    steps = {name: call for name, call in steps.items() if can_run(call)}
+    if FLASH in steps:
+        steps[f"{FLASH}, p=0"] = partial(step, rivals[FLASH], 0.0)
+    return steps | {"keepbit": partial(step, own, P), "keepbit, p=0": partial(step, own, 0.0)}
+
+
+def attention(report: Report) -> None:
+    table = report.table(
+        "Attention on the GPU",
+        ["tokens", "keepbit", "PyTorch's best", "its time / keepbit", "dropout's share", f"in {FLASH}"],
+        f"Forward plus backward, in bfloat16, with p={P}, {HEADS} heads of {HEAD_SIZE} and {BATCH_TOKENS:,} "
+        "tokens a batch. Beyond the target, the aim is 1.15x. Dropout's share is the time that p=0 saves.",
+    )
+
+    def dropouts_share(result: Race, name: str) -> Figure | None:
+        return Figure(100 * (1 - result.ratio(f"{name}, p=0", name)), "%") if name in result.rounds else None
+
+    for causal in (False, True):
+        for tokens in TOKENS:
+            if table.wants(label := f"{tokens:,}{', causal' * causal}"):
+                result = race_queued(attention_steps(tokens, causal))
+                best = min(BACK_ENDS.keys() & result.rounds.keys(), key=result.seconds)
+                table.add(
+                    label,
+                    duration(result.seconds("keepbit")),
+                    best,
+                    times(result.ratio(best, "keepbit"), at_least(1)),
+                    dropouts_share(result, "keepbit"),
+                    dropouts_share(result, FLASH),
+                )
+
+
 def run(report: Report) -> None:
     if not torch.cuda.is_available():
         raise Skip("no CUDA device")
@@ -142,3 +215,4 @@ def run(report: Report) -> None:
     dropout(report)
     dropout_add(report)
     softmax(report)
+    attention(report)

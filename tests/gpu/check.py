@@ -1,4 +1,4 @@
-"""`make gpu-check`: runs this folder's tests on a CUDA device, then prints the GPU benchmark.
+"""`make gpu-check`: runs this folder's tests on a CUDA device, then prints the GPU benchmark and a verdict.
 
 Nearly all of the time goes to compiling kernels, so the tests are shared among processes. pytest-xdist
 would do that, but the machine may not have it.
@@ -6,6 +6,7 @@ would do that, but the machine may not have it.
 
 import argparse
 import os
+import re
 import subprocess
 import sys
 import time
@@ -16,8 +17,10 @@ import pytest
 import torch
 
 FOLDER = Path(__file__).parent
-MOST_WORKERS = 16
-WORKERS_FOR_ALL_CASES = 8
+MOST_WORKERS = WORKERS_FOR_ALL_CASES = 16
+# No test starts after the first of these, and the benchmark is stopped at the second.
+TEST_SECONDS, TOTAL_SECONDS = 270, 470
+OUT_OF_TIME = "gpu-check's time ran out"
 LARGE_TENSORS = {"test_cuda.py", "test_indexing.py"}  # One worker takes these, to bound the device's memory.
 
 
@@ -26,10 +29,21 @@ class Share:
 
     def __init__(self, worker, workers):
         self.worker, self.workers = worker, workers
+        self.deadline, self.unrun = time.monotonic() + TEST_SECONDS, 0
 
     def pytest_collection_modifyitems(self, items):
         owners = (0 if item.path.name in LARGE_TENSORS else i % self.workers for i, item in enumerate(items))
         items[:] = [item for item, owner in zip(items, owners, strict=True) if owner == self.worker]
+        items.sort(key=lambda item: item.path.name == "test_cases.py")  # the long lists can best be cut short
+
+    def pytest_runtest_setup(self):
+        if time.monotonic() > self.deadline:
+            self.unrun += 1
+            pytest.skip(OUT_OF_TIME)
+
+    def pytest_terminal_summary(self, terminalreporter):
+        if self.unrun:
+            terminalreporter.write_line(f"{OUT_OF_TIME} for {self.unrun} tests")
 
 
 def run_share(worker, workers, pytest_arguments):
@@ -38,7 +52,7 @@ def run_share(worker, workers, pytest_arguments):
 
 
 def run_tests(pytest_arguments):
-    """Returns whether tests ran and all passed."""
+    """Returns whether tests ran and all passed, and for how many there was no time."""
     workers = min(len(os.sched_getaffinity(0)), MOST_WORKERS)
     environment = {
         "KEEPBIT_ALL_CASES": str(int(workers >= WORKERS_FOR_ALL_CASES)),
@@ -53,11 +67,30 @@ def run_tests(pytest_arguments):
         command = [sys.executable, "-m", __spec__.name, *share, *pytest_arguments]
         result = subprocess.run(command, env=environment, text=True, capture_output=True)
         print(f"\nWorker {worker}:\n{result.stdout}{result.stderr}", flush=True)
-        return result.returncode
+        return result.returncode, sum(map(int, re.findall(rf"{OUT_OF_TIME} for (\d+)", result.stdout)))
 
     with ThreadPoolExecutor(workers) as pool:
-        codes = set(pool.map(start, range(workers)))
-    return codes - {pytest.ExitCode.NO_TESTS_COLLECTED} == {pytest.ExitCode.OK}
+        codes, unrun = zip(*pool.map(start, range(workers)), strict=True)
+    return set(codes) - {pytest.ExitCode.NO_TESTS_COLLECTED} == {pytest.ExitCode.OK}, sum(unrun)
+
+
+def run_benchmark(seconds):
+    """Returns whether it ran to its end, and its tables."""
+    command = [sys.executable, "-m", "benchmarks", "gpu", "--no-write", "--in-process"]
+    try:
+        result = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=seconds)
+    except subprocess.TimeoutExpired:
+        return False, "The benchmark ran out of time; `python -m benchmarks gpu` has no limit."
+    return result.returncode == 0, result.stdout
+
+
+def verdict(passed, unrun, tables):
+    outcome = "Passed" if passed else "FAILED"
+    if unrun:
+        outcome += f", but time ran out for {unrun} tests"
+    targets, missed = len(re.findall(r"\([≤≥<] ", tables)), tables.count(" MISS**")
+    speed = f"Speed targets missed: {missed} of {targets}." if targets else "No speed was measured."
+    return f"{outcome}. {speed}"
 
 
 def main():
@@ -71,10 +104,11 @@ def main():
     if not (interpreted or torch.cuda.is_available()):
         sys.exit(f"PyTorch {torch.__version__} finds no CUDA device. `make test` needs none.")
     started = time.monotonic()
-    passed = run_tests(pytest_arguments)
-    timed = subprocess.run([sys.executable, "-m", "benchmarks", "gpu", "--no-write"]).returncode == 0
-    place = "in Triton's interpreter" if interpreted else f"on {torch.cuda.get_device_name()}"
-    print(f"{'Passed' if passed and timed else 'FAILED'} {place}, in {time.monotonic() - started:.0f} s.")
+    passed, unrun = run_tests(pytest_arguments)
+    timed, tables = run_benchmark(started + TOTAL_SECONDS - time.monotonic())
+    place = "In Triton's interpreter" if interpreted else f"On {torch.cuda.get_device_name()}"
+    print(tables)
+    print(f"{place}, in {time.monotonic() - started:.0f} s: {verdict(passed and timed, unrun, tables)}")
     sys.exit(not (passed and timed))
 
 

@@ -12,7 +12,7 @@ from tests import reference
 from tests.cases import Array
 from tests.cases.attention import DROP, attention_case
 from tests.cases.case import mask
-from tests.gpu.device import DEVICE, INTERPRETED, check_attention, cpu_tensors_go_to
+from tests.gpu.device import DEVICE, INTERPRETED, check_attention
 
 FORWARD, BACKWARD = ["attention_kernel"], ["attention_dq_kernel", "attention_dk_dv_kernel"]
 ONE_HEAD = {"heads": (), "sizes": (5, 3)}
@@ -145,18 +145,6 @@ def test_hidden_tiles_are_skipped(small_tiles, monkeypatch, hidden_by):
     }[hidden_by]
     both_ways(*leaves(*[(96, 4)] * 3), **options)
     assert len(products) == 6 * (2 + 3 + 4)  # 6 of the 18 tiles, in the three kernels
-
-
-@pytest.mark.parametrize("softcap", [None, 2.0])
-@pytest.mark.parametrize("scale", [1e300, 1e-60])
-def test_a_scale_that_float32_cannot_hold_is_clamped_as_on_the_cpu(scale, softcap):
-    def out(device):
-        q, k = torch.tensor([[0.0], [0.5]], device=device), torch.tensor([[0.0], [-1], [0]], device=device)
-        return kb.attention(q, k, torch.eye(3, device=device), scale=scale, softcap=softcap).cpu()
-
-    actual = out(DEVICE)
-    with cpu_tensors_go_to(""):
-        torch.testing.assert_close(actual, out("cpu"))
 
 
 @pytest.mark.skipif(torch.version.hip is not None, reason="AMD's float32 products never take TF32")

@@ -8,7 +8,7 @@ import torch
 
 import keepbit.torch as kb
 from benchmarks._gpu_stub import on_a_stub_driver
-from tests.gpu.device import DEVICE, cpu_tensors_go_to
+from tests.gpu.device import DEVICE, INTERPRETED, cpu_tensors_go_to
 from tests.gpu.stubbed import prepared_and_fresh_launches
 
 CALLS = {
@@ -45,6 +45,7 @@ def test_a_launcher_keeps_no_tensor_of_its_first_call():
     assert [storage() for storage in storages] == [None, None]
 
 
+@pytest.mark.skipif(not INTERPRETED, reason="on a device, the tests above take the real driver")
 @pytest.mark.needs_compiler
 def test_a_prepared_launch_gives_the_driver_what_tritons_own_entry_does():
     prepared, fresh, took_the_entry = zip(*on_a_stub_driver(prepared_and_fresh_launches), strict=True)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import keepbit.torch as kb
 from keepbit import Shard
@@ -20,6 +21,7 @@ OPERATORS = {
     "apply_mask": lambda x: kb.dropout(kb.apply_mask(x, x > 0, P), P),
     "dropout_linear": lambda x: kb.dropout_linear(x, x[0, 0], p=P),
     "attention": lambda x: kb.attention(x, x, x, causal=True, dropout_p=P),
+    "attention in bfloat16": lambda x: kb.attention(*[x.bfloat16()] * 3, dropout_p=P).float(),
 }
 every_operator = pytest.mark.parametrize("operator", OPERATORS.values(), ids=OPERATORS)
 
@@ -101,3 +103,53 @@ def test_more_than_2_to_the_31_elements():
     kb.dropout(x, P, inplace=True, seed=7)
     expected = kb.dropout(torch.ones(tail, dtype=x.dtype), P, seed=7, shard=Shard((count,), (count - tail,)))
     assert torch.equal(x[-tail:].cpu(), expected)
+
+
+def attention_step(function, tensors, **options):
+    *inputs, dy = (each.detach().requires_grad_() for each in tensors)
+    out = function(*inputs, **options)
+    return out.detach(), *torch.autograd.grad(out, inputs, dy)
+
+
+def heads(size, dtype):
+    generator = torch.Generator().manual_seed(0)
+    return torch.randn(4, 2, 8, 1024, size, generator=generator).to("cuda", dtype).unbind()
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_attention_gives_the_same_bits_at_each_run(size):
+    # A race between the stages of a pipelined loop would show here, and never in the interpreter.
+    tensors = heads(size, torch.bfloat16)
+    first, *later = (
+        attention_step(kb.attention, tensors, causal=True, dropout_p=P, seed=1) for _ in range(9)
+    )
+    torch.testing.assert_close(later, [first] * 8, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(64, torch.bfloat16), (128, torch.bfloat16), (256, torch.float16)]
+)
+def test_long_attention_errs_at_most_twice_as_much_as_pytorchs(size, dtype):
+    tensors = heads(size, dtype)
+    exact, theirs = (
+        attention_step(F.scaled_dot_product_attention, given, is_causal=True)
+        for given in ([each.double() for each in tensors], tensors)
+    )
+    for own, other, wanted in zip(
+        attention_step(kb.attention, tensors, causal=True), theirs, exact, strict=True
+    ):
+        assert (own - wanted).norm() <= 2 * (other - wanted).norm()
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_long_attention_drops_as_the_formulas_do(size):
+    tensors, options = heads(size, torch.bfloat16), {"causal": True, "dropout_p": P, "seed": 1}
+    exact = attention_step(kb.attention, [each.double() for each in tensors], **options)
+    for own, wanted in zip(attention_step(kb.attention, tensors, **options), exact, strict=True):
+        assert (own - wanted).norm() <= torch.finfo(torch.bfloat16).eps * wanted.norm()
+
+
+def test_a_patched_model_leaves_only_small_tensors_to_pytorch():
+    model = kb.patch(torch.nn.Sequential(torch.nn.Dropout(P)))
+    sites = [kb.coverage(model, torch.ones(count, device="cuda"))[0] for count in (2**22 - 1, 2**22)]
+    assert [site.served_by for site in sites] == ["torch", "keepbit"]

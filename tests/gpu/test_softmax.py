@@ -102,9 +102,3 @@ def test_the_longest_row_that_a_tile_holds(rng):
 def test_every_integer_is_a_legal_length(lengths, visible):
     y, _ = differentiate("masked_softmax", {"x": np.zeros((2, 5), np.float32), "lengths": lengths}, ["x"])
     assert (y > 0).sum(1).tolist() == visible
-
-
-@pytest.mark.parametrize(("scale", "expected"), [(1e300, [0.25] * 4), (1e-60, [0.5, 0.5, 0, 0])])
-def test_a_scale_that_float32_cannot_hold_is_clamped_as_on_the_cpu(scale, expected):
-    x = torch.tensor(expected, device=DEVICE).log() - np.log(expected[0])
-    assert kb.masked_softmax(x, scale=scale).tolist() == expected

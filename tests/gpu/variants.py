@@ -117,7 +117,7 @@ def compile_all(target):
 
 
 def compile_attention(target, name=None):
-    """One of `ATTENTION`, or else the smallest call that takes all four kernels and most of their branches."""
+    """One of `ATTENTION`, or else a small call that takes all four kernels and most of their branches."""
     launches = ATTENTION[name]() if name else _every_option(16, 16, torch.bfloat16, p=0.0)
     return _summaries(compile_launches(launches, target), target)
 

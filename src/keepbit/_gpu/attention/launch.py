@@ -50,7 +50,7 @@ class _Call:
         mask = sheets.walk(mask_strides(box.shape, box.whole, sheets.rank)) if options.p > 0.0 else None
         row_steps = () if mask is None else (box.first_index(), mask.row_stride, *mask.sheets.strides)
         low, high = band_limits(options.band, self.queries, self.keys, options.query_start)
-        self.arguments = {"low": low, "high": high, **stream_arguments(box, options.p)}
+        self.arguments: dict[str, Any] = {"low": low, "high": high, **stream_arguments(box, options.p)}
         self.arguments["inputs"] = Inputs(
             **{name: self.rows.get(name) for name in _INPUT_ARRAYS},  # type: ignore[arg-type]
             mask=mask,

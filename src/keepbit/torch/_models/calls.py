@@ -10,6 +10,7 @@ from torch import Tensor
 
 from keepbit.torch._channels import dropout1d, dropout2d, dropout3d
 from keepbit.torch._dropout import dropout
+from keepbit.torch._models import devices
 from keepbit.torch._sdpa import scaled_dot_product_attention, uncovered_attention
 from keepbit.torch._seeds import Seed
 from keepbit.torch._tensors import uncovered
@@ -45,7 +46,7 @@ class Dropper(NamedTuple):
         training = self.training is None or self.training.read(args, kwargs)
         return training and self.p.read(args, kwargs) > 0  # The compiler refuses `bool` of a symbolic rate.
 
-    def obstacle(self, args: Args, kwargs: Kwargs) -> str:
+    def obstacle(self, args: Args, kwargs: Kwargs, is_seeded: bool = False) -> str:
         """Why this call stays PyTorch's; empty if it need not."""
         data = self.data.read(args, kwargs)
         if self.stand_in is None:
@@ -54,11 +55,12 @@ class Dropper(NamedTuple):
             return f"the input is a {type(data).__name__}"
         if self.function is F.scaled_dot_product_attention and data.device.type != "cpu":
             return f"attention on {data.device.type} stays with PyTorch's fused kernels"
-        return ""
+        # To seed PyTorch's own dropout takes longer than a launch, and breaks a compiled graph.
+        return devices.obstacle(data, any_size=is_seeded) if self.data.name == "input" else ""
 
-    def has_kernel(self, args: Args, kwargs: Kwargs) -> bool:
+    def has_kernel(self, args: Args, kwargs: Kwargs, is_seeded: bool) -> bool:
         """Whether the stand-in would serve the call itself, and not hand it back to PyTorch."""
-        if self.obstacle(args, kwargs):
+        if self.obstacle(args, kwargs, is_seeded):
             return False
         if self.function is F.scaled_dot_product_attention:
             return uncovered_attention(*[option.read(args, kwargs) for option in _ATTENTION_OPERANDS]) is None

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from keepbit.torch._dropout import dropout, dropout_linear, namesake_probability
 from keepbit.torch._internals import passes_to_compiler
+from keepbit.torch._models import devices
 from keepbit.torch._models.blocks.watches import choices_of
 from keepbit.torch._models.frames import callers_in_scope
 from keepbit.torch._models.module_state import any_is_hooked, children_of
@@ -120,6 +121,8 @@ class _FusedAdapter:
     def __call__(self, undropped: _Undropped) -> Tensor:
         x, weight, drop = undropped.x, self.weight, self.drop
         p = namesake_probability("p", drop.p) if isinstance(drop, nn.Dropout) and drop.training else 0.0
+        if devices.obstacle(x):
+            return nn.functional.linear(nn.functional.dropout(x.to(weight.dtype), p), weight, self.bias)
         if p == 0.0 or not _can_be_kept(x) or uncovered("lora_A's weight", weight):
             return nn.functional.linear(dropout(x.to(weight.dtype), p), weight, self.bias)
         return dropout_linear(x, weight, self.bias, p=p)

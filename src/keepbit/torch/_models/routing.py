@@ -76,7 +76,7 @@ class Router(_modes.DropoutMode):
         return function(*args, **kwargs)
 
     def drop(self, dropper: calls.Dropper, args: Args, kwargs: Kwargs) -> Any:
-        if dropper.stand_in is None or dropper.obstacle(args, kwargs):
+        if dropper.stand_in is None or dropper.obstacle(args, kwargs, kwargs.get("seed") is not None):
             return dropper.function(*args, **kwargs)
         if dropper.stand_in is calls.open_multi_head_attention:
             with self:

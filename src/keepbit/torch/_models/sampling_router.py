@@ -79,7 +79,7 @@ class SamplingRouter(Router):
         if dropper.stand_in is calls.open_multi_head_attention and not is_exporting():
             return self.drop(dropper, args, kwargs)  # the call inside it comes to this mode
         self._note_draw()
-        if is_exporting() or not dropper.has_kernel(args, kwargs):
+        if is_exporting() or not dropper.has_kernel(args, kwargs, self.choices[-1].seeds is not None):
             return self._leave_to_pytorch(dropper.function, args, kwargs)
         return self.drop(dropper, args, {**kwargs, "seed": self._seed(dropper.data.read(args, kwargs))})
 

@@ -15,7 +15,7 @@ from keepbit.torch._internals import (
     passes_to_compiler,
     runs_uncompiled,
 )
-from keepbit.torch._models import checkpoints, dropped_copies, lora, nested
+from keepbit.torch._models import checkpoints, devices, dropped_copies, lora, nested
 from keepbit.torch._models.blocks import watches
 from keepbit.torch._models.calls import Args, Kwargs
 from keepbit.torch._models.frames import run_under
@@ -75,6 +75,8 @@ def _route(
 
 @runs_uncompiled
 def _plain_dropout(self: nn.Dropout, input: Tensor) -> Tensor:
+    if devices.obstacle(input):
+        return _DROPOUT(input, self.p, True, self.inplace)
     dropped_copies.note(input)
     return dropout(input, self.p, True, bool(self.inplace))
 

@@ -8,12 +8,15 @@ import shutil
 import sys
 from typing import Any
 
+import torch
+
 _OLDEST = (3, 6)
+_OLDEST_NVIDIA = (8, 0)  # that Triton supports
 
 
 def _missing_triton() -> str:
     if sys.platform == "linux":
-        return "Triton is not installed; run `pip install triton`"
+        return "Triton is not installed; run `pip install 'keepbit[gpu]'`"
     return "Triton is not installed, and has wheels only for Linux; use Linux or WSL, or CPU tensors"
 
 
@@ -24,7 +27,6 @@ def _has_c_compiler(triton: Any) -> bool:
     return bool(sys.platform != "linux" or triton.knobs.build.impl or any(map(shutil.which, names)))
 
 
-@functools.cache
 def triton_obstacle() -> str:
     """Empty if there is none."""
     try:
@@ -46,4 +48,15 @@ def triton_obstacle() -> str:
             f"Triton cannot reach the GPU's driver ({type(error).__name__}: {error}); it needs the driver's "
             "library, Python's C headers (python3-dev on Debian) and a cache folder that it can write to"
         )
+    return ""
+
+
+@functools.cache
+def device_obstacle(device: torch.device) -> str:
+    """For callers that have another way, and so need not try a device that Triton makes no promise for."""
+    if obstacle := triton_obstacle():
+        return obstacle
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    if is_nvidia and torch.cuda.get_device_capability(device) < _OLDEST_NVIDIA:
+        return "Triton supports no NVIDIA GPU below compute capability 8.0"
     return ""
