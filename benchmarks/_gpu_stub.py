@@ -24,6 +24,7 @@ int cuCtxGetCurrent(Handle *context) {{ *context = 1; return 0; }}
 int cuDeviceGetAttribute(int *value) {{ *value = {SHARED_BYTES["sm_90"]}; return 0; }}
 int cuFuncGetAttribute(int *value) {{ *value = 1024; return 0; }}
 int cuModuleGetFunction(Handle *function) {{ *function = ++functions; return 0; }}
+int cuPointerGetAttribute(Handle *found, int which, Handle address) {{ *found = address; return 0; }}
 int cuLaunchKernelEx(const unsigned *grid, Handle function, void **parameters) {{
     if (watcher) watcher(grid, function, parameters);
     return 0;

@@ -71,7 +71,7 @@ def stream_words(stream: Stream, index: tl.tensor, SURE_CALLS: tl.constexpr = 0)
     # repeat the sure calls in every thread that needs a word, if their results could go round the `while`.
     if threshold != 0:
         call, going = tl.full((), 0, tl.uint32), threshold != 0
-        for _ in tl.static_range(SURE_CALLS):
+        for _ in range(SURE_CALLS):
             call, threshold, keep, undecided = _compare_planes(seed, word, call, threshold, keep, undecided)
         if SURE_CALLS > 0:
             going = (threshold != 0) & (tl.max(undecided) != 0)
