@@ -33,6 +33,26 @@ def quicker_interpreter(monkeypatch):
     monkeypatch.setattr(interpreter_builder, "options", options)
 
 
+@pytest.fixture(autouse=True)
+def products_in_order(monkeypatch):
+    """Add a product's terms one by one, as a GPU does in float32.
+
+    NumPy's order depends on which operand is which. So backward, which works out `k @ q.T`, would get other
+    logits than those that forward summed.
+    """
+    if not INTERPRETED:
+        return
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def multiply(builder, left, right, addend, *precision):
+        total = addend.data
+        for column, row in zip(left.data.T.astype(float), right.data, strict=True):
+            total = (column[:, None] * row + total).astype(total.dtype)
+        return TensorHandle(total, addend.dtype.scalar)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", multiply)
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
