@@ -15,9 +15,7 @@ from tests.reference.choice import distribution, uniform
 from tests.reference.stream import uniform_at
 
 
-@pytest.mark.parametrize("case", choice.CHOICE, ids=str)
-def test_values_gradients_and_samples(front, case):
-    arguments = case.arguments()
+def check_everything(front, arguments):
     (log_prob, entropy), backward = front.masked_log_prob(**arguments)
     choice.check_log_prob(log_prob, arguments)
     choice.check_entropy(entropy, arguments)
@@ -27,6 +25,11 @@ def test_values_gradients_and_samples(front, case):
     sample = front.array(front.call("masked_sample", **without_index(arguments), seed=5))
     assert sample.dtype == np.int64
     choice.check_sample(sample, uniform(sample.shape, 5), arguments)
+
+
+@pytest.mark.parametrize("case", choice.CHOICE, ids=str)
+def test_values_gradients_and_samples(front, case):
+    check_everything(front, case.arguments())
 
 
 @pytest.mark.parametrize("case", cases.quick(choice.CHOICE), ids=str)

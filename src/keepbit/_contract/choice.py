@@ -76,11 +76,10 @@ CHOICE_BACKWARD = Kernel(
     lambda options, x, **_: {"out": Result(x.shape, x.dtype, like="x")},
     ("index", "stats", "dlog_prob", "dentropy"),
 )
-# `like` gives only the device.
 UNIFORM = Kernel(
     "choice",
     "uniform",
-    ("like", "seed"),
+    ("seed",),
     ("u",),
     lambda options, **_: {"u": Result((*options.rows, 2), "float32")},
 )

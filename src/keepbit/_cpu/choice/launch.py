@@ -36,7 +36,6 @@ class ChoiceCall(NamedTuple):
 
 class UniformCall(NamedTuple):
     seed: Unsigned = 0
-    like: int = 0
     u: int = 0
 
 

@@ -1,5 +1,6 @@
-"""Tiles of rows, which softmax and its gradient share. A tile is `(ROWS, COLUMNS)`, and a row is summed."""
+"""Tiles of rows, which softmax and the choices share. A tile is `(ROWS, COLUMNS)`, and a row is summed."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -7,20 +8,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from keepbit._contract.arrays import Shape
 from keepbit._gpu.floats import kernel_compute_type
-from keepbit._gpu.launch import index_type, launch, program_index
-from keepbit._gpu.softmax.plan import RowPlan, RowWalk, plan_rows
-from keepbit._gpu.walks import offset_of
+from keepbit._gpu.launch import Launch, index_type, program_index
+from keepbit._gpu.softmax.plan import RowPlan, plan_rows
+from keepbit._gpu.walks import Rows, strides_in
+from keepbit._strides.axes import row_major_strides
 
 # Elements of a tile: the fewest worth a program, those of one step along long rows, and the most that the
 # registers hold of a type below float64.
 SMALL_TILE, STEP_TILE, FULL_TILE = 2048, 4096, 16384
 WARP_ELEMENTS, MOST_WARPS = 512, 16
-
-
-class Rows(NamedTuple):
-    pointer: tl.tensor
-    walk: RowWalk
 
 
 class Tile(NamedTuple):
@@ -31,7 +29,7 @@ class Tile(NamedTuple):
 
 def _choose_tile(plan: RowPlan, capacity: int) -> Tile:
     """Hold whole rows where the registers have the `capacity`, and otherwise step along them."""
-    rows, columns = triton.next_power_of_2(plan.rows), triton.next_power_of_2(plan.length)
+    rows, columns = triton.next_power_of_2(plan.rows), triton.next_power_of_2(max(plan.length, 1))
     # Where the rows lie side by side, it takes many to fill a cache line.
     fewest_rows = min(rows, 32) if plan.across else 1
     if fewest_rows * columns > capacity:
@@ -41,28 +39,44 @@ def _choose_tile(plan: RowPlan, capacity: int) -> Tile:
 
 
 def launch_rows(
-    kernel: Any, tensors: dict[str, Tensor | None], axis: int, capacity: int = FULL_TILE, **arguments: Any
-) -> None:
-    """Run `kernel` on the rows along `axis` of the first of `tensors`, to which the others broadcast."""
+    kernel: Any,
+    tensors: dict[str, Tensor | None],
+    axis: int,
+    capacity: int = FULL_TILE,
+    where_shape: Shape | None = None,
+    by_row: dict[str, Tensor | None] | None = None,
+    **arguments: Any,
+) -> Iterator[Launch]:
+    """Run `kernel` on the rows along `axis` of the first of `tensors`, to which the others broadcast.
+
+    Those `by_row` are contiguous, and hold a few numbers for each row of the last axis, as their columns.
+    """
     given = {name: tensor for name, tensor in tensors.items() if tensor is not None}
     data = next(iter(given.values()))
-    if data.numel() == 0:
+    rows = data.shape[:axis] + data.shape[axis + 1 :]
+    if rows.numel() == 0 or (data.numel() == 0 and by_row is None):
         return
-    strides = [tensor.expand(data.shape).stride() for tensor in given.values()]
+    strides = [
+        strides_in(data.ndim, each, where_shape if name == "where" else None) for name, each in given.items()
+    ]
+    for name, numbers in (by_row or {}).items():
+        if numbers is not None:
+            given[name] = numbers
+            strides.append(row_major_strides((*rows, numbers.numel() // rows.numel())))
     plan = plan_rows(tuple(data.shape), tuple(strides), axis, banded=arguments.get("BANDED", False))
     operands = {name: Rows(given[name], walk) for name, walk in zip(given, plan.walks, strict=True)}
     tile = _choose_tile(plan, STEP_TILE if data.dtype == torch.float64 or plan.across else capacity)
-    launch(
+    if "WHOLE" in kernel.arg_names:
+        arguments["WHOLE"] = tile.columns >= plan.length
+    yield Launch(
         kernel,
         plan.sheets * triton.cdiv(plan.rows, tile.rows),
-        data.device,
-        **{**tensors, **operands},
+        **{**tensors, **(by_row or {}), **operands},
         **arguments,
         row_count=plan.rows,
         length=plan.length,
         ROWS=tile.rows,
         COLUMNS=tile.columns,
-        WHOLE=tile.columns >= plan.length,
         INDEX=index_type(plan.wide),
         COMPUTE=kernel_compute_type(data.dtype),
         num_warps=tile.warps,
@@ -91,14 +105,6 @@ def locate_tile(
     tiles = (row_count - 1) // ROWS + 1  # a count just below 2**31 arrives in 32 bits
     row = program % tiles * ROWS + _count_up(ROWS, STORED)[:, None]
     return program // tiles, row, _count_up(COLUMNS, STORED).to(INDEX)[None, :]
-
-
-@triton.jit
-def places(rows: Rows, sheet: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    walk = rows.walk
-    return rows.pointer + (
-        offset_of(sheet, walk.sheets) + row * walk.row_stride + column * walk.column_stride
-    )
 
 
 @triton.jit
