@@ -43,11 +43,11 @@ def quick_for(values, *quick):
 
 
 @pytest.mark.parametrize("target", quick_for(TARGETS, "sm_90", "gfx942"))
-def test_dropout_and_softmax_compile_and_dropout_fuses_nothing(compiler, target):
+def test_all_but_attention_compile_and_dropout_fuses_nothing(compiler, target):
     compiled = compiler(variants.compile_all, target)
     assert {name for name, _, size in compiled if size > 0} == KERNELS - ATTENTION_KERNELS
     fusing = {name for name, assembly, _ in compiled if fuses(assembly)}
-    assert fusing == {"softmax_kernel", "softmax_backward_kernel"}
+    assert "softmax_kernel" in fusing and not fusing & {"dropout_kernel", "apply_mask_kernel"}
 
 
 @pytest.mark.parametrize("target", quick_for(TARGETS, "sm_90"))

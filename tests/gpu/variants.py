@@ -11,11 +11,14 @@ from benchmarks._gpu_compile import DRAWN_SEED, compile_launches
 from benchmarks.gpu_kernels import meta
 from keepbit import Shard
 from keepbit._contract.attention import AttentionOptions
+from keepbit._contract.choice import ChoiceOptions, UniformOptions
 from keepbit._contract.dropout import DropoutOptions, MaskOptions, check_mask_box
 from keepbit._contract.masks import Band
 from keepbit._contract.softmax import SoftmaxOptions
 from keepbit._gpu.attention.launch import attention, attention_backward
+from keepbit._gpu.choice import launch as choice
 from keepbit._gpu.dropout.launch import apply_mask, dropout
+from keepbit._gpu.floats import compute_type
 from keepbit._gpu.softmax.launch import softmax, softmax_backward
 
 BITS = meta((9,), torch.uint8)
@@ -30,6 +33,18 @@ def _softmax(x, axis, log, band=(None, None), where_shape=None, **masks):
     options = SoftmaxOptions(axis, 0.3, 0.7, Band(*band), log, where_shape=where_shape)
     yield from softmax(options, x=x, out=x, **masks)
     yield from softmax_backward(options, dy=x, y=x, out=x)
+
+
+def _choice(x, where_shape=None, **masks):
+    options, rows = ChoiceOptions(0.7, where_shape), x.shape[:-1]
+    numbers, stats, u = (meta((*rows, *more), compute_type(x.dtype)) for more in ((), (4,), (2,)))
+    index, inputs = meta(rows, torch.int64), {"x": x, **masks}
+    results = {"index": index, "log_prob": numbers} if masks else {}
+    yield from choice.choice(options, **inputs, **results, entropy=numbers, stats=stats)
+    gradients = {"index": index, "dlog_prob": numbers} if masks else {"dentropy": numbers}
+    yield from choice.choice_backward(options, **inputs, **gradients, stats=stats, out=x)
+    yield from choice.uniform(UniformOptions(rows), u=u.float())
+    yield from choice.sample(options, **inputs, u=u.float(), index=index)
 
 
 def _attention(q, k, dtype, p=0.1, value_size=None, softcap=None, where_shape=None, tf32=False, **masks):
@@ -101,6 +116,8 @@ def calls():
         starts=meta((3, 1), torch.int8),
     )
     yield _softmax(meta((2**16, 2**16), torch.float64), 0, log=True, where=meta((2**16,), torch.int32))
+    yield _choice(meta((3, 700), torch.bfloat16), (3, 700), where=BITS)
+    yield _choice(meta((1,), torch.float64))
 
 
 def _summaries(compiled, target):

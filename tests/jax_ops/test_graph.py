@@ -86,6 +86,10 @@ def test_traced_offsets_and_a_traced_index_with_no_count():
     x, index = small_graph()[0], np.repeat([4, 900, 901], [5, 0, 7])
     expected = keepbit.segment_softmax(x, index)
     cases.assert_same_bits(jax.jit(kj.segment_softmax)(x, index), expected)
+    cases.assert_same_bits(kj.segment_softmax(x, index << 23, num_segments=2**33), expected)
+    cases.assert_same_bits(
+        jax.jit(lambda index: kj.segment_softmax(x, index, num_segments=2**30))(index), expected
+    )
     cases.assert_same_bits(jax.jit(kj.segment_softmax)(x, offsets=np.array([0, 5, 5, 12])), expected)
 
 

@@ -230,3 +230,24 @@ def test_softmax(shape, dim):
         {"ptr": torch.tensor([0, 2, 3, 3, 6])},
     ):
         torch.testing.assert_close(keepbit.pyg.softmax(x, dim=dim, **groups), expected)
+
+
+def test_edge_features_with_an_axis_of_one():
+    assert_same(*make("GATConv", edge_dim=4), nodes(), edges(), nodes(40, 4)[:, None])
+
+
+@pytest.mark.parametrize("weights", [(40, 3), (40, 1), (1, 3)])
+@pytest.mark.parametrize("is_pair", [False, True])
+def test_propagate_takes_what_pygs_does_from_a_subclass(weights, is_pair):
+    rows, alpha = nodes(9, 15).view(9, 3, 5), nodes(*weights)
+    x = (rows, rows) if is_pair else rows
+    torch.testing.assert_close(
+        *(layer.propagate(edges(), x=x, alpha=alpha, size=None) for layer in make("GATConv"))
+    )
+
+
+@each_layer
+def test_the_type_under_autocast_is_pygs(name):
+    with torch.autocast("cpu"):
+        ours, stock = (layer.float()(nodes().float(), edges()) for layer in make(name, bias=False))
+    assert ours.dtype == stock.dtype

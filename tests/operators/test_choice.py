@@ -164,6 +164,10 @@ def test_bad_arguments_are_refused_before_a_seed_is_drawn(front, change, error, 
         assert torch.equal(state, torch.get_rng_state())
 
 
+def test_words_may_be_byte_swapped():
+    assert BitMask.from_words(np.array([0x0201], ">i4"), 16).bits.tolist() == [1, 2]
+
+
 def test_a_gradient_of_the_wrong_shape_is_refused():
     with pytest.raises(ValueError, match=r"dentropy has shape \(2, 4\)"):
         keepbit.masked_entropy_backward(X, X)

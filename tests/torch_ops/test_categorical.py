@@ -52,7 +52,7 @@ def test_samples_are_visible_and_differ():
 def test_an_empty_row_gives_no_nan():
     x = X[0, :1].clone().requires_grad_()
     empty = kt.MaskedCategorical(x, torch.zeros(9, dtype=torch.bool))
-    assert empty.sample().item() == empty.mode.item() == -1
+    assert empty.sample().item() == empty.mode.item() == kt.MaskedCategorical(x[:, :0]).mode.item() == -1
     loss = empty.log_prob(empty.sample()) + empty.entropy() + kl_divergence(empty, empty)
     assert loss.item() == 0 and not torch.autograd.grad(loss, x)[0].any()
 
@@ -62,19 +62,26 @@ def test_the_divergence_is_infinite_only_for_what_is_hidden():
     even = Categorical(logits=torch.zeros(2))
     assert kl_divergence(even, sharp).item() == pytest.approx(100 - 0.6931, abs=1e-3)
     assert kl_divergence(even, kt.MaskedCategorical(torch.zeros(2), torch.tensor([True, False]))) == torch.inf
+    assert (
+        kl_divergence(kt.MaskedCategorical(torch.zeros(2)), Categorical(probs=torch.tensor([1.0, 0.0])))
+        == torch.inf
+    )
 
 
-def test_a_mask_that_is_reused_is_an_error_and_copies_work():
-    where = WHERE.clone().logical_not_().logical_not_()
-    distribution = kt.MaskedCategorical(X, where)
+def test_the_mask_may_be_reused_but_not_the_logits_and_copies_work():
+    x, where = X.clone().mul_(1), WHERE.clone()
+    distribution = kt.MaskedCategorical(x, where)
+    where.numpy()[...] = True
     copies = copy.deepcopy(distribution), pickle.loads(pickle.dumps(distribution))
-    where.fill_(True)
+    x.zero_()
     with pytest.raises(RuntimeError, match="written in place"):
         distribution.entropy()
     for each in copies:
         assert torch.equal(each.entropy(), kt.masked_entropy(X, WHERE))
     with pytest.raises(ValueError, match="support"):
         copies[0].log_prob(torch.tensor(0.5))
+    with pytest.raises(ValueError, match="support"):
+        kt.MaskedCategorical(X, validate_args=True).log_prob(torch.tensor(-1))
 
 
 def test_backward_keeps_the_inputs_and_a_few_numbers_a_row():

@@ -127,3 +127,10 @@ def test_vmap_with_one_seed_saves_one_mask():
     x = torch.ones(5, 64, requires_grad=True)
     _, saved = saved_by(lambda: vmap(lambda x: kt.dropout(x, seed=1))(x))
     assert [tensor.nbytes for tensor in saved] == [8]
+
+
+def test_the_hessian_of_lse():
+    q = torch.randn(2, 3, 4, dtype=torch.float64)
+    ours = torch.func.hessian(lambda a: kt.attention(a, q, q, return_lse=True)[1].square().sum())
+    plain = torch.func.hessian(lambda a: (a @ q.mT / 2).logsumexp(-1).square().sum())
+    torch.testing.assert_close(ours(q), plain(q))

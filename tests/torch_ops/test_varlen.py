@@ -92,3 +92,14 @@ def test_bad_arguments_are_refused_before_a_seed_is_drawn(change, error, text):
     with pytest.raises(error, match=text):
         kt.varlen_attn(**arguments, max_q=5, max_k=5, dropout_p=0.1)
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    "transform", [torch.func.grad, lambda f: torch.compile(f, backend="aot_eager", fullgraph=True)]
+)
+def test_falling_offsets_are_refused_under_a_transform(transform):
+    def loss(q, offsets):
+        return kt.varlen_attn(q, q, q, offsets, offsets, 0, 0).sum()
+
+    with pytest.raises(ValueError, match="never fall"):
+        transform(loss)(torch.ones(8, 1, 4), torch.tensor([0, 7, 3]))

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from transformers.generation.continuous_batching.cache import PagedAttentionCache
+from transformers.masking_utils import bidirectional_mask_function
 
 import keepbit
 from keepbit.transformers._attention import attention_forward
@@ -72,11 +73,12 @@ def test_a_learned_scale_and_mixed_types():
         ({"module": Layer(), "cache": object.__new__(PagedAttentionCache)}, NotImplementedError, "paged"),
         ({"mask": torch.ones(1, 1, 6, 6, dtype=torch.int64)}, TypeError, "int64"),
         ({"mask": build_mask(1, 6, 7)}, ValueError, "for 7 keys"),
-        ({"cu_seq_lens_q": torch.tensor([0, 6])}, TypeError, "cu_seq_lens_k is None"),
-        (offsets([0, 4, 3, 6]), ValueError, "must rise"),
-        (offsets([1, 6]), ValueError, "must rise"),
-        (offsets([0, 7]), ValueError, "must rise"),
-        (offsets([0, 6], [0, 3, 6]), ValueError, "as many"),
+        ({"cu_seq_lens_q": torch.tensor([0, 6])}, TypeError, "cu_seq_lens_k is a NoneType"),
+        (offsets([0, 4, 3, 6]), ValueError, "start at 0, never fall"),
+        (offsets([1, 6]), ValueError, "start at 0, never fall"),
+        (offsets([0, 7]) | {"is_causal": True}, ValueError, "within the 6 tokens"),
+        (offsets([0, 3]), NotImplementedError, "another part of the model"),
+        (offsets([0, 6], [0, 3, 6]), ValueError, r"must be \(2,\)"),
         (offsets([0, 6]) | {"q": Q.expand(2, -1, -1, -1)}, ValueError, "batch of 2"),
         (offsets([0, 2, 6], [0, 3, 6]) | {"is_causal": True}, NotImplementedError, "differently"),
     ],
@@ -106,3 +108,8 @@ assert all("keepbit" in table for table in tables)
 """
     settings = os.environ | {"PYTHONPATH": str(Path(keepbit.__file__).parents[1])}
     subprocess.run([sys.executable, "-c", program], env=settings, check=True, timeout=200)
+
+
+def test_a_mask_that_hides_nothing_overrules_a_layers_flag():
+    mask = build_mask(1, 6, 6, mask_function=bidirectional_mask_function, allow_is_bidirectional_skip=True)
+    torch.testing.assert_close(attend(mask=mask, module=Layer()), F.scaled_dot_product_attention(Q, K, V))

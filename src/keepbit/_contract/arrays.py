@@ -21,7 +21,7 @@ class ArrayInfo(NamedTuple):
 
 def type_name(array: Any) -> str:
     """NumPy's name for the type of any front end's array."""
-    return str(array.dtype).removeprefix("torch.")
+    return array.dtype.name if isinstance(array, np.ndarray) else str(array.dtype).removeprefix("torch.")
 
 
 def compute_type(dtype: str) -> str:

@@ -76,6 +76,14 @@ def attention_operands(masks: Mapping[str, Any], rank: int) -> dict[str, Any]:
     return operands
 
 
+def check_packing(name: str, offsets: list[int], tokens: int) -> None:
+    """Of sequences that lie end to end."""
+    if offsets[0] != 0 or offsets[-1] > tokens or offsets != sorted(offsets):
+        raise ValueError(
+            f"{name} is {offsets}; it must start at 0, never fall, and end within the {tokens} tokens"
+        )
+
+
 def check_attention(
     q: ArrayInfo,
     k: ArrayInfo,

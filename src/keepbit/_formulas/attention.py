@@ -129,7 +129,7 @@ def attention_backward(
         dweights = xp.concatenate([dweights, xp.zeros_like(weights[..., -1:])], axis=-1)
     dall = softmax_backward(xp, SoftmaxOptions(q.ndim - 1, 1.0, 1.0), dweights, weights)
     if dlse is not None:
-        dall = dall + weights * xp.where(weights != 0.0, dlse[..., None], 0.0)
+        dall = dall + weights * xp.where(weights != 0.0, dlse.reshape((*weights.shape[:-1], 1)), 0.0)
     dlogits = _of_keys(dall, masks)
     dscores = dlogits if tanh is None else dlogits * (1.0 - tanh * tanh)
     dq = times(xp, seeing(xp, xp.matmul(dscores, seen(xp, k, visible)), visible), options.scale)

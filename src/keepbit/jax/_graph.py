@@ -11,7 +11,7 @@ from keepbit._contract import graph
 from keepbit._contract.arrays import compute_type, promoted_type
 from keepbit._contract.graph import EdgeOptions, SegmentOptions
 from keepbit._formulas.graph import good_edges, index_from_offsets, renumbered
-from keepbit.jax._arguments import given, info, on_host, static
+from keepbit.jax._arguments import given, info, largest_int, on_host, static
 from keepbit.jax._dropout import dropout
 from keepbit.jax._graph_tasks import EdgeSum, SegmentSoftmax
 from keepbit.jax._mask import Seed
@@ -56,11 +56,15 @@ def segment_softmax(
         graph.check_offsets(offsets, x.shape[0])
     if offsets is not None:
         index = index_from_offsets(XP, jnp.asarray(offsets).astype(int), x.shape[0])
-    elif isinstance(index, np.ndarray) and count is None and index.size:
-        graph.check_in_range("index", int(index.min()), 0, None)
+    elif isinstance(index, np.ndarray) and index.size and (count is None or count > largest_int()):
+        graph.check_in_range("index", int(index.min()), int(index.max()), count)
         index, count = np.unique(index, return_inverse=True)[1], x.shape[0]  # before int32 could wrap it
+    is_sparse = count is None or (
+        not jax.export.is_symbolic_dim(x.shape[0]) and graph.is_sparse_numbering(count, x.shape[0])
+    )
     index = _in_range("index", index, count)
-    if count is None:
+    if count is None or is_sparse:
+        index = index if count is None or count > largest_int() else jnp.where(index < count, index, -1)
         index, count = renumbered(XP, index), x.shape[0]
     return run(SegmentSoftmax(SegmentOptions(count)), {"x": jnp.asarray(x), "index": index})[0]
 

@@ -92,8 +92,14 @@ class Fusing:
             and self.has_stock_steps()
         )
 
-    def edges_for(self: Any, edge_index: Any, size: Any, by_source: Any, by_target: Any) -> Edges | None:
-        """None if the call is left to PyG. `by_target` may be None."""
+    def edges_for(self: Any, edge_index: Any, size: Any, pair: Any, rank: int) -> Edges | None:
+        """None if the call is left to PyG, as one from a subclass's own `forward` may be.
+
+        `pair` has the sources' rows, and the targets' or None. Rows of `rank` 2 have no channels.
+        """
+        if not (isinstance(pair, (tuple, list)) and len(pair) == 2):
+            return None
+        by_source, by_target = pair
         if isinstance(edge_index, EdgeIndex):
             edge_index, size = edge_index.as_tensor(), edge_index.sparse_size()
         nodes, size = [by_source] if by_target is None else [by_source, by_target], size or (None, None)
@@ -103,6 +109,7 @@ class Fusing:
             and edge_index.ndim == 2
             and edge_index.shape[0] == 2
             and all(is_plain(each, FLOATS) and each.device == edge_index.device for each in nodes)
+            and all(each.shape[1:] == (self.heads, self.out_channels)[: rank - 1] for each in nodes)
         ):
             return None
         if any(

@@ -1,6 +1,6 @@
 """The three layers. Each replaces the steps along the edges that PyG's `forward` calls."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -17,10 +17,13 @@ from keepbit.torch import dropout
 class _TwoSteps(Fusing):
     """A layer that first finds each edge's weights, and then sums."""
 
-    def propagate(self, edge_index: Any, size: Any = None, **operands: Any) -> Tensor:
-        if (edges := self.edges_for(edge_index, size, *operands["x"])) is None:
+    def propagate(self: Any, edge_index: Any, size: Any = None, **operands: Any) -> Tensor:
+        x: Any = operands.get("x")
+        alpha: Any = operands.get("alpha")
+        edges = self.edges_for(edge_index, size, x, rank=3)
+        if edges is None or not is_plain(alpha, FLOATS) or alpha.shape != (*edges.sources.shape, self.heads):
             return self.unfused().propagate(self, edge_index, size=size, **operands)
-        return edges.sum(operands["alpha"], operands["x"][0])
+        return edges.sum(alpha, x[0]).to(torch.promote_types(alpha.dtype, x[0].dtype))
 
 
 class GATConv(_TwoSteps, pyg.GATConv):
@@ -49,7 +52,8 @@ class GATConv(_TwoSteps, pyg.GATConv):
         projected = self.lin(x)
         one_head = torch.eye(self.heads, dtype=self.att_src.dtype, device=x.device)
         att = torch.cat([one_head[..., None] * each for each in (self.att_src, self.att_dst)]).flatten(1)
-        terms, values = F.linear(projected, att).chunk(2, -1), projected.unflatten(-1, (self.heads, -1))
+        terms = F.linear(projected, att).to(att.dtype).chunk(2, -1)  # autocast leaves PyG's in this type
+        values = projected.unflatten(-1, (self.heads, -1))
         if self.add_self_loops:
             edge_index, _ = add_self_loops(remove_self_loops(edge_index)[0], num_nodes=x.shape[0])
         weights = self.edge_updater(edge_index, alpha=terms, edge_attr=None)
@@ -61,9 +65,9 @@ class GATConv(_TwoSteps, pyg.GATConv):
 
     def edge_updater(self, edge_index: Any, size: Any = None, **operands: Any) -> Tensor:
         """Each edge's weights, after dropout."""
-        (by_source, by_target), edge_attr = operands["alpha"], operands["edge_attr"]
-        if (edges := self.edges_for(edge_index, size, by_source, by_target)) is None:
+        if (edges := self.edges_for(edge_index, size, operands.get("alpha"), rank=2)) is None:
             return self.unfused().edge_updater(self, edge_index, size=size, **operands)
+        (by_source, by_target), edge_attr = operands["alpha"], operands.get("edge_attr")
         if by_target is None:
             by_target = by_source.new_zeros(edges.num_targets, self.heads)
         terms = by_source[..., None], by_target[..., None], by_source.new_ones(self.heads, 1)
@@ -71,9 +75,8 @@ class GATConv(_TwoSteps, pyg.GATConv):
             scores = edges.dot(*terms, self.negative_slope)
         else:
             features = self.lin_edge(edge_attr[:, None] if edge_attr.ndim == 1 else edge_attr)
-            own_terms = torch.linalg.vecdot(
-                features.unflatten(-1, (self.heads, -1)), self.att_edge.to(features.dtype)
-            )
+            features = features.reshape(-1, self.heads, self.out_channels)
+            own_terms = torch.linalg.vecdot(features, self.att_edge.to(features.dtype))
             scores = F.leaky_relu(edges.dot(*terms) + own_terms, self.negative_slope)
         return dropout(edges.softmax(scores, by_source), self.dropout, self.training).to(by_source.dtype)
 
@@ -86,10 +89,10 @@ class GATv2Conv(_TwoSteps, pyg.GATv2Conv):
 
     def edge_updater(self, edge_index: Any, size: Any = None, **operands: Any) -> Tensor:
         """Each edge's weights, after dropout."""
-        by_source, by_target = operands["x"]
-        edges = self.edges_for(edge_index, size, by_source, by_target)
-        if edges is None or operands["edge_attr"] is not None:
+        edges = self.edges_for(edge_index, size, operands.get("x"), rank=3)
+        if edges is None or operands["x"][1] is None or operands.get("edge_attr") is not None:
             return self.unfused().edge_updater(self, edge_index, size=size, **operands)
+        by_source, by_target = operands["x"]
         scores = edges.dot(by_source, by_target, self.att[0], self.negative_slope)
         return dropout(edges.softmax(scores, by_source), self.dropout, self.training).to(self.att.dtype)
 
@@ -105,10 +108,12 @@ class TransformerConv(Fusing, pyg.TransformerConv):
 
     def propagate(self, edge_index: Any, size: Any = None, **operands: Any) -> Tensor:
         """Each target's attention over its sources."""
-        query, key, value = operands["query"], operands["key"], operands["value"]
-        has_features = self.lin_edge is not None or operands["edge_attr"] is not None
-        edges = None if has_features else self.edges_for(edge_index, size, key, query)
-        if edges is None:
+        query, key, value = (cast(Tensor, operands.get(name)) for name in ("query", "key", "value"))
+        has_features = self.lin_edge is not None or operands.get("edge_attr") is not None
+        edges = (
+            None if has_features or query is None else self.edges_for(edge_index, size, (key, query), rank=3)
+        )
+        if edges is None or not is_plain(value, FLOATS) or value.shape != key.shape:
             return self.unfused().propagate(self, edge_index, size=size, **operands)
         weights = edges.softmax(edges.dot(key, query) * self.out_channels**-0.5, value)
         self._alpha = weights.to(value.dtype)  # `forward` returns these, from before dropout

@@ -13,13 +13,11 @@ from keepbit.torch._choice import Where, checked_choice, masked_entropy, masked_
 from keepbit.torch._operators.plain import XP
 from keepbit.torch._seeds import Seed
 from keepbit.torch._softmax import masked_log_softmax, masked_softmax
-from keepbit.torch._tensors import with_rank
+from keepbit.torch._tensors import with_rank, without_broadcast
 
 
-def _versions(*tensors: Tensor | None) -> list[int]:
-    if torch.compiler.is_compiling():
-        return []
-    return [each._version for each in tensors if each is not None and not each.is_inference()]
+def _version(tensor: Tensor) -> int | None:
+    return None if torch.compiler.is_compiling() or tensor.is_inference() else tensor._version
 
 
 class MaskedCategorical(Categorical):
@@ -27,34 +25,42 @@ class MaskedCategorical(Categorical):
 
     `log_prob`, `entropy` and `sample` are `masked_log_prob`, `masked_entropy` and `masked_sample`, so a row
     with nothing visible samples -1, whose log-probability is 0. `logits` and `probs` are made only if asked
-    for. The arguments are not copied, so do not write to them while the distribution is in use.
+    for. The mask is copied, but the logits are not, so do not write to them while the distribution is in use.
 
     Args:
         logits: Of a float type, with the choices along the last axis. A -inf is hidden.
         where: As in `masked_softmax`.
         temperature: Divides the logits. It is finite and above 0.
+        validate_args: If true, `log_prob` refuses a negative value, as `Categorical`'s does.
     """
 
     __module__ = "keepbit.torch"  # pickles name the public path
 
-    def __init__(self, logits: Tensor, where: Where = None, *, temperature: float = 1.0) -> None:
-        options, self._mask = checked_choice(logits, where, None, temperature)
+    def __init__(
+        self,
+        logits: Tensor,
+        where: Where = None,
+        *,
+        temperature: float = 1.0,
+        validate_args: bool | None = None,
+    ) -> None:
+        options, mask = checked_choice(logits, where, None, temperature)
+        # An environment often writes its next mask over this one, even through NumPy.
+        self._mask = None if mask is None else without_broadcast(mask).clone()
         self._param, self._num_events = logits, logits.shape[-1]
         self._temperature, self._mask_shape = options.temperature, options.where_shape
-        self._versions = _versions(logits, self._mask)
-        Distribution.__init__(self, logits.shape[:-1], validate_args=False)
+        self._version = _version(logits)
+        Distribution.__init__(self, logits.shape[:-1], validate_args=bool(validate_args))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        self._versions = _versions(self._param, self._mask)  # a copy counts its own writes
+        self._version = _version(self._param)  # a copy counts its own writes
 
     def _inputs(self, rows: Sequence[int]) -> tuple[Tensor, Where]:
         """The logits, expanded to these rows, and their mask."""
-        versions = _versions(self._param, self._mask)
-        if versions and self._versions and versions != self._versions:
+        if self._version is not None and _version(self._param) not in (None, self._version):
             raise RuntimeError(
-                "the logits or the mask of a MaskedCategorical were written in place after it was made; "
-                "pass it a clone"
+                "the logits of a MaskedCategorical were written in place after it was made; pass it a clone"
             )
         x = self._param if tuple(rows) == self._batch_shape else self._param.expand(*rows, self._num_events)
         if self._mask is None or self._mask_shape is None:
@@ -81,6 +87,8 @@ class MaskedCategorical(Categorical):
     @property
     def mode(self) -> Tensor:
         """The likeliest position, or -1 wherever `sample` gives that."""
+        if self._num_events == 0:
+            return self.sample(seed=0)
         chance, position = self.probs.max(-1)
         return position.where(chance > 0, -1)
 
@@ -88,6 +96,7 @@ class MaskedCategorical(Categorical):
         """The same distribution, repeated to `batch_shape`."""
         new = self._get_checked_instance(MaskedCategorical, _instance)
         MaskedCategorical.__init__(new, *self._inputs(batch_shape), temperature=self._temperature)
+        new._validate_args = self._validate_args
         return new
 
     def sample(self, sample_shape: Sequence[int] = (), *, seed: Seed | None = None) -> Tensor:
@@ -97,7 +106,7 @@ class MaskedCategorical(Categorical):
 
     def log_prob(self, value: Tensor) -> Tensor:
         """`value` broadcasts with the rows. As in `Categorical`, it may be whole numbers of a float type."""
-        if isinstance(value, Tensor) and value.is_floating_point():
+        if isinstance(value, Tensor) and (self._validate_args or value.is_floating_point()):
             self._validate_sample(value)
             value = value.long()
         rows = self._batch_shape
@@ -117,5 +126,6 @@ class MaskedCategorical(Categorical):
 @register_kl(Categorical, MaskedCategorical)
 def _kl_divergence(p: Categorical, q: Categorical) -> Tensor:
     """PyTorch's own subtracts one -inf from another, and takes a chance that underflows for none."""
-    has_chance = p.probs != 0
-    return (p.probs * torch.where(has_chance, p.logits - q.logits, 0.0)).sum(-1)
+    was_given_probs = q._param is vars(q).get("probs")  # then its logits are clamped
+    q_logits = q.logits.masked_fill(q.probs == 0, -torch.inf) if was_given_probs else q.logits
+    return (p.probs * torch.where(p.probs != 0, p.logits - q_logits, 0.0)).sum(-1)

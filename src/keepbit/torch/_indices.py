@@ -5,11 +5,15 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from keepbit._contract.attention import check_packing
 from keepbit._contract.choice import check_below
 from keepbit._contract.graph import check_in_range, check_offsets
 from keepbit._contract.scalars import MAX_ELEMENTS
 from keepbit.torch._internals import are_bare, is_bare_call
 from keepbit.torch._operators.plain import exports_plainly
+
+# Each is from 0 and below `count`; or only below it; or they rise from 0 to `count`; or to at most `count`.
+Rule = Literal["in range", "below", "offsets", "packing"]
 
 
 def is_on_host(tensor: Tensor) -> bool:
@@ -26,6 +30,8 @@ def is_known_below(index: Tensor, x: Any) -> bool:
 def _check(index: Tensor, name: str, count: int | None, rule: str) -> None:
     if rule == "offsets":
         check_offsets(index, count or 0)
+    elif rule == "packing":
+        check_packing(name, index.tolist(), count or 0)
     elif rule == "below" and index.numel():
         check_below(name, int(index.max()), count or 0)
     elif index.numel():
@@ -44,22 +50,19 @@ def _checked_batch(
     info: Any, dims: Any, index: Tensor, name: str, count: Any, rule: str
 ) -> tuple[Tensor, int]:
     index = index.movedim(dims[0], 0)
-    if rule == "offsets" and len(index):
-        return torch.stack([_checked_copy(each, name, count, rule) for each in index]), 0
-    return index.clone() if rule == "offsets" else _checked_copy(index, name, count, rule), 0
+    if rule in ("in range", "below"):
+        return _checked_copy(index, name, count, rule), 0
+    return torch.stack([_checked_copy(each, name, count, rule) for each in index]) if len(
+        index
+    ) else index.clone(), 0
 
 
 _checked_copy.register_fake(lambda index, *_: index.new_empty(index.shape))
 _checked_copy.register_vmap(_checked_batch)
 
 
-def checked(
-    name: str, index: Tensor, count: int | None, rule: Literal["in range", "below", "offsets"] = "in range"
-) -> Tensor:
-    """`index` as int32 or int64.
-
-    By the rule, each is from 0 and below `count`; or only below it; or they rise from 0 to `count`.
-    """
+def checked(name: str, index: Tensor, count: int | None, rule: Rule = "in range") -> Tensor:
+    """`index` as int32 or int64."""
     if index.dtype == torch.uint64:  # the largest would wrap round
         index = index.long().where(index.long() >= 0, MAX_ELEMENTS)
     elif index.dtype not in (torch.int32, torch.int64):

@@ -8,7 +8,7 @@ from torch import Tensor
 from keepbit._contract.arrays import INTEGERS
 from keepbit._contract.scalars import check_flag, check_integer
 from keepbit.torch._attention import attention
-from keepbit.torch._indices import is_on_host
+from keepbit.torch._indices import checked
 from keepbit.torch._modes import drops
 from keepbit.torch._seeds import Seed
 from keepbit.torch._tensors import check_beside, check_tensor, type_name
@@ -25,15 +25,10 @@ def _check_counts(name: str, counts: Any, size: int | None = None) -> Tensor:
     return counts.to(torch.int64)
 
 
-def _check_offsets(name: str, offsets: Any, data: Tensor, size: int | None = None) -> Tensor:
-    offsets, tokens = _check_counts(name, offsets, size), data.shape[0]
-    if is_on_host(offsets):
-        values = offsets.tolist()
-        if values[0] != 0 or values[-1] > tokens or values != sorted(values):
-            raise ValueError(
-                f"{name} is {offsets}; it must start at 0, never fall, and end within the {tokens} tokens"
-            )
-    return offsets.to(data.device, non_blocking=True)
+def check_offsets(name: str, offsets: Any, tokens: int, like: Tensor, size: int | None = None) -> Tensor:
+    """Return them as int64, on the device of `like`."""
+    offsets = checked(name, _check_counts(name, offsets, size), tokens, "packing")
+    return offsets.to(like.device, non_blocking=True)
 
 
 def _check_window(window_size: Any) -> list[int]:
@@ -119,8 +114,8 @@ def varlen_attn(
         )
     left, right = _check_window(window_size)
     given_k = cu_seq_q if cu_seq_k is None else cu_seq_k
-    cu_seq_q = _check_offsets("cu_seq_q", cu_seq_q, query)
-    cu_seq_k = _check_offsets("cu_seq_k", given_k, key, cu_seq_q.shape[0])
+    cu_seq_q = check_offsets("cu_seq_q", cu_seq_q, query.shape[0], query)
+    cu_seq_k = check_offsets("cu_seq_k", given_k, key.shape[0], key, cu_seq_q.shape[0])
     first_keys, end_keys = cu_seq_k[:-1], cu_seq_k[1:]
     if seqused_k is not None:
         used = _check_counts("seqused_k", seqused_k, end_keys.shape[0]).to(query.device)

@@ -7,10 +7,11 @@ from torch import Tensor, nn
 
 from keepbit._contract.bitmask import BitMask
 from keepbit.torch._attention import attention
+from keepbit.torch._indices import is_on_host
 from keepbit.torch._tensors import autocast_type, with_rank
+from keepbit.torch._varlen import check_offsets
 from keepbit.transformers._keywords import check_keywords
 from keepbit.transformers._mask import CompactMask
-from keepbit.transformers._mask_builder import can_read
 from keepbit.transformers._ranges import Range, everything
 
 
@@ -19,6 +20,8 @@ def _read_mask(mask: Any, key: Tensor) -> tuple[Range | None, Tensor | BitMask |
     if isinstance(mask, CompactMask):
         if mask.may_be_edited():
             return None, None, mask.dense()
+        if mask.hides_nothing:
+            return None, None, None
         if mask.shape[-1] != key.shape[-2]:
             raise ValueError(f"attention_mask is for {mask.shape[-1]} keys, but there are {key.shape[-2]}")
         return mask.seen, mask.holes, None
@@ -40,34 +43,32 @@ def _range_by_flags(query: Tensor, key: Tensor, is_causal: bool, window: int | N
     return seen._replace(end=own + 1) if is_causal else seen
 
 
-def _check_offsets(name: str, offsets: Any, tokens: int) -> None:
-    if not isinstance(offsets, Tensor) or offsets.dtype not in (torch.int32, torch.int64):
-        kind = f"a tensor of type {offsets.dtype}" if isinstance(offsets, Tensor) else repr(offsets)
-        raise TypeError(f"{name} is {kind}; it must be a tensor of int32 or int64")
-    if offsets.ndim != 1 or offsets.shape[0] == 0:
-        raise ValueError(f"{name} has shape {tuple(offsets.shape)}; it must be (sequences + 1,)")
-    is_visible = offsets.is_cpu and can_read(offsets)
-    if is_visible and (offsets[0] != 0 or offsets[-1] > tokens or (offsets.diff() < 0).any()):
-        raise ValueError(f"{name} is {offsets}; it must rise from 0 to at most the {tokens} tokens")
+def _refuse_another_stacks(offsets: Any, tokens: int) -> None:
+    """A model hands its keywords to every layer: to its encoder's or its vision tower's too."""
+    if isinstance(offsets, Tensor) and offsets.numel() and is_on_host(offsets) and offsets.max() != tokens:
+        raise NotImplementedError(
+            f"cu_seq_lens_q and cu_seq_lens_k end at {offsets.max()}, but reach a layer of {tokens} tokens, "
+            "so they may be meant for another part of the model; leave them out, and pack by position_ids"
+        )
 
 
-def _range_by_offsets(query: Tensor, key: Tensor, of_queries: Any, of_keys: Any, has_diagonal: bool) -> Range:
+def _range_by_offsets(
+    query: Tensor, key: Tensor, of_queries: Any, of_keys: Any, has_diagonal: bool, is_causal: bool
+) -> Range:
     """Each query sees its own sequence. One past the last offset sees nothing."""
     queries, keys = query.shape[-2], key.shape[-2]
-    _check_offsets("cu_seq_lens_q", of_queries, queries)
-    _check_offsets("cu_seq_lens_k", of_keys, keys)
-    if query.shape[0] != 1 or of_queries.shape != of_keys.shape:
-        raise ValueError(
-            f"cu_seq_lens_q and cu_seq_lens_k have {of_queries.shape[0]} and {of_keys.shape[0]} offsets, for "
-            f"a batch of {query.shape[0]}; they must have as many, for sequences packed into a batch of 1"
-        )
-    can_compare = of_queries.is_cpu and of_keys.is_cpu and can_read(of_keys)
-    if has_diagonal and (queries != keys or (can_compare and (of_queries != of_keys).any())):
+    if query.shape[0] != 1:
+        raise ValueError(f"cu_seq_lens_q is given for a batch of {query.shape[0]}; pack it into a batch of 1")
+    if not is_causal:
+        _refuse_another_stacks(of_queries, queries)
+        _refuse_another_stacks(of_keys, keys)
+    of_queries = check_offsets("cu_seq_lens_q", of_queries, queries, query)
+    of_keys = check_offsets("cu_seq_lens_k", of_keys, keys, key, of_queries.shape[0])
+    if has_diagonal and (queries != keys or (is_on_host(of_keys) and (of_queries != of_keys).any())):
         raise NotImplementedError(
             "cu_seq_lens_q and cu_seq_lens_k pack queries and keys differently, beside a mask or a causal "
             "pattern; leave them out, or pass no cache"
         )
-    of_queries, of_keys = of_queries.to(query.device, torch.int64), of_keys.to(query.device, torch.int64)
     after = torch.searchsorted(of_queries, torch.arange(queries, device=query.device)[None], right=True)
     last = of_keys.shape[0] - 1
     return Range(of_keys[(after - 1).clamp(min=0)], of_keys[after.clamp(max=last)])
@@ -93,16 +94,16 @@ def attention_forward(
     """Takes `(B, H, Q, D)` and gives `(B, Q, H, E)`, as all of transformers' attention functions do."""
     check_keywords(module, keywords)
     where = bias = None
+    if is_causal is None:
+        by_config = getattr(getattr(module, "config", None), "is_causal", True)
+        is_causal = bool(by_config and getattr(module, "is_causal", False))
     if attention_mask is not None:  # As in "eager", it has the last word on causality and windows.
         seen, where, bias = _read_mask(attention_mask, key)
     else:
-        if is_causal is None:
-            by_config = getattr(getattr(module, "config", None), "is_causal", True)
-            is_causal = bool(by_config and getattr(module, "is_causal", False))
         seen = _range_by_flags(query, key, is_causal, sliding_window)
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
-        has_diagonal = attention_mask is not None or seen is not None
-        own = _range_by_offsets(query, key, cu_seq_lens_q, cu_seq_lens_k, has_diagonal)
+        has_diagonal = any(each is not None for each in (seen, where, bias))
+        own = _range_by_offsets(query, key, cu_seq_lens_q, cu_seq_lens_k, has_diagonal, is_causal)
         seen = own if seen is None else seen.meet(own)
     if position_bias is not None:
         bias = position_bias if bias is None else bias + position_bias

@@ -21,11 +21,17 @@ class CompactMask:
     ndim = 4
 
     def __init__(
-        self, shape: tuple[int, ...], dtype: torch.dtype, seen: Range, where: Tensor | BitMask | None
+        self,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        seen: Range,
+        where: Tensor | BitMask | None,
+        hides_nothing: bool = False,
     ) -> None:
         self._shape, self.dtype, self.device = shape, dtype, seen.start.device
         self.seen = seen
         self.holes = where  # false where a key inside the range is hidden
+        self.hides_nothing = hides_nothing
         self._dense: Tensor | None = None
 
     @property
@@ -54,7 +60,7 @@ class CompactMask:
         elif holes is not None:
             holes = holes.to(like.device)
         seen = Range(self.seen.start.to(like.device), self.seen.end.to(like.device))
-        return CompactMask(self._shape, self.dtype, seen, holes)
+        return CompactMask(self._shape, self.dtype, seen, holes, self.hides_nothing)
 
     def dense(self) -> Tensor:
         if self._dense is None:

@@ -64,16 +64,16 @@ def build_mask(
     use_vmap: bool = False,
     device: torch.device | str = "cpu",
     **_: Any,
-) -> CompactMask | None:
-    """Takes the arguments of transformers' `eager_mask`, and gives None where that does."""
+) -> CompactMask:
+    """Takes the arguments of transformers' `eager_mask`."""
     if isinstance(attention_mask, CompactMask):  # `generate` makes it in advance for a static cache
         return attention_mask
     padding = None if attention_mask is None else _padding_of_keys(attention_mask, kv_length, kv_offset)
     may_skip = allow_is_bidirectional_skip and (local_size is None or kv_length < local_size)
-    if may_skip and (padding is None or (can_read(padding) and padding.all())):
-        return None
-
     shape = (batch_size, 1, q_length, kv_length)
+    if may_skip and (padding is None or (can_read(padding) and padding.all())):
+        # None, as "eager" gets, would leave the last word to a layer's `is_causal`, which may be stray.
+        return CompactMask(shape, dtype, everything(torch.device(device)), None, hides_nothing=True)
     queries = (torch.arange(q_length, device=device) + q_offset)[None]
     if 0 in shape:
         return CompactMask(shape, dtype, everything(queries.device), None)
