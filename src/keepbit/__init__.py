@@ -1,6 +1,6 @@
 """One-bit dropout, safe masked softmax and fused attention, on NumPy arrays.
 
-`keepbit.torch`, `keepbit.jax` and `keepbit.flax` have the same operators, with the same masks.
+`keepbit.torch` and `keepbit.jax` have the same operators, with the same masks.
 """
 
 from keepbit._contract.bitmask import BitMask

@@ -1,5 +1,6 @@
 """The GPU back end has no kernels for graphs, so the formulas serve."""
 
+import numpy as np
 import pytest
 
 from tests import cases
@@ -20,3 +21,12 @@ def test_segment_softmax(front, case):
 @pytest.mark.parametrize("case", cases.quick(graph.GRAPH_ATTENTION), ids=str)
 def test_graph_attention(front, case):
     check_attention(front, case.arguments())
+
+
+def test_a_hubs_sums_do_not_drift(front):
+    scores = np.full((200_000, 1), -2.3, np.float32)
+    scores[0] = 0
+    edges, ones = np.zeros((2, len(scores)), np.int64), np.ones((1, 1, 1), np.float32)
+    assert front.graph_attention(scores=scores, values=ones, edges=edges)[0].item() == pytest.approx(
+        1, abs=1e-6
+    )

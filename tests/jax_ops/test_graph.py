@@ -98,3 +98,12 @@ def test_no_row_is_held_for_each_edge():
     gradient = jax.grad(lambda *inputs: kj.graph_attention(*inputs, **DROP).sum(), (0, 1))
     compiled = jax.jit(gradient).lower(*arguments.values()).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 20_000 * 2 * 64 * 4 / 8
+
+
+def test_a_hubs_sums_do_not_drift_in_the_formulas():
+    scores = np.full((200_000, 1), -2.3, np.float32)
+    scores[0] = 0
+    inputs = scores, np.ones((1, 1, 1), np.float32), np.zeros((2, len(scores)), np.int32)
+    assert jax.export.export(jax.jit(kj.graph_attention))(*inputs).call(*inputs).item() == pytest.approx(
+        1, abs=1e-5
+    )

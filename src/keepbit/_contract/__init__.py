@@ -1,1 +1,1 @@
-"""Every check and error message. Checks see shapes, type names and options, never data or strides."""
+"""The checks that the front ends share. Only `BitMask` and the checks of an index read data."""

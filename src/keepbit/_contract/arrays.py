@@ -28,10 +28,10 @@ def compute_type(dtype: str) -> str:
     return "float64" if dtype == "float64" else "float32"
 
 
-def promoted_type(first: str, second: str) -> str:
-    if first == second:
-        return first
-    return "float64" if "float64" in (first, second) else "float32"
+def promoted_type(*dtypes: str) -> str:
+    if all(dtype == dtypes[0] for dtype in dtypes):
+        return dtypes[0]
+    return "float64" if "float64" in dtypes else "float32"
 
 
 def check_float(name: str, dtype: str) -> None:

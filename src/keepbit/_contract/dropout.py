@@ -8,6 +8,11 @@ from keepbit._contract.kernel import Kernel, Result
 from keepbit._contract.scalars import as_tuple, check_axis
 from keepbit._contract.shard import check_shard
 
+# Of the mask stream: Philox4x32-10's constants, and the counter's last word.
+PHILOX_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
+PHILOX_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
+STREAM_TAG = int.from_bytes(b"keep", "big")
+
 
 class MaskBox(NamedTuple):
     """A mask of `shape`, which is the box at `start` of the stream laid out as `whole`."""
@@ -72,11 +77,8 @@ def check_addends(name: str, x: ArrayInfo, residual: ArrayInfo, bias: ArrayInfo 
     return _sum_type(x, residual, bias)
 
 
-def _sum_type(x: ArrayInfo, *addends: ArrayInfo | None) -> str:
-    dtype = x.dtype
-    for addend in addends:
-        dtype = dtype if addend is None else promoted_type(dtype, addend.dtype)
-    return dtype
+def _sum_type(*terms: ArrayInfo | None) -> str:
+    return promoted_type(*(term.dtype for term in terms if term is not None))
 
 
 def check_keep(keep: ArrayInfo, shape: Shape) -> None:

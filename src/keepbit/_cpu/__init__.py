@@ -1,1 +1,1 @@
-"""The CPU back end. Each operator has `launch` (plain Python) and `kernel` (imported only to compile)."""
+"""The CPU back end. Each operator has `launch`, in plain Python, and routines imported only to compile."""

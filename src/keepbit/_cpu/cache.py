@@ -20,7 +20,8 @@ from keepbit._cpu.compile_thread import run_undisturbed
 
 # No kernel can import these layers, so a change in them need not compile anything again.
 _OTHER_LAYERS = {
-    f"keepbit.{name}" for name in ("_cli", "_formulas", "_gpu", "_numpy", "flax", "jax", "torch")
+    f"keepbit.{name}"
+    for name in ("_cli", "_formulas", "_gpu", "_numpy", "flax", "jax", "pyg", "torch", "transformers")
 }
 _SYMBOL = "keepbit_entry"
 _addresses: dict[tuple[str, str, tuple[type, ...], str | None], int] = {}

@@ -16,9 +16,10 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from keepbit._cpu.schedule import FLOAT_MODE_BYTES
+
 _T = TypeVar("_T")
 _USUAL_RECURSION_LIMIT = 1000
-_FLOAT_MODE_BYTES = 64  # room for any system's fenv_t
 
 _lock = threading.RLock()
 _exiting_thread: int | None = None
@@ -42,7 +43,7 @@ def _default_float_mode() -> Iterator[None]:
     if sys.platform == "win32":  # there a new thread does not inherit its creator's mode
         yield
         return
-    libc, before = ctypes.CDLL(None), ctypes.create_string_buffer(_FLOAT_MODE_BYTES)
+    libc, before = ctypes.CDLL(None), ctypes.create_string_buffer(FLOAT_MODE_BYTES)
     libc.fegetenv(before)
     try:  # FE_DFL_ENV is a macro: for a symbol's address on macOS, and for -1 on Linux
         libc.fesetenv(libc["_FE_DFL_ENV"] if sys.platform == "darwin" else ctypes.c_void_p(-1))

@@ -7,6 +7,7 @@ word, whose bits come in planes. One call of Philox makes a group of four planes
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+from keepbit._contract.dropout import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, STREAM_TAG
 from keepbit._cpu.simd.bridge import hot_routine, routine, traced
 from keepbit._cpu.simd.lanes import lanes, positions, select, splat, to_bits, trailing_zeros
 from keepbit._cpu.simd.loops import vector_steps, when
@@ -15,9 +16,6 @@ from keepbit._cpu.simd.shuffles import halves, join, swap_halves
 from keepbit._cpu.simd.values import I64, U32, U64, Index, Pointer, Value, Vector, as_value
 from keepbit._cpu.stream import StreamBuffers
 
-_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
-_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
-_TAG = 0x6B656570  # "keep"
 _LOW = 0xFFFFFFFF
 _BATCH = 64 // U32.lanes  # the registers whose lanes have a bit each in one number
 _PAUSES = (2, 4, 6, 8)  # the rounds before which other work is done
@@ -61,7 +59,7 @@ def _no_interlude(start: int, end: int) -> None:
 
 
 def _products(first: Vector, third: Vector) -> tuple[Vector, Vector]:
-    return (first & _LOW) * _MULTIPLIERS[0], (third & _LOW) * _MULTIPLIERS[1]
+    return (first & _LOW) * PHILOX_MULTIPLIERS[0], (third & _LOW) * PHILOX_MULTIPLIERS[1]
 
 
 def philox4x32_10(
@@ -76,7 +74,7 @@ def philox4x32_10(
         left, right = _products(first, third)
         first, third = (right >> 32) ^ (second ^ key[0]), swap_halves(left) ^ (fourth ^ key[1])
         second, fourth = right, left
-        key = [part + step for part, step in zip(key, _KEY_STEPS, strict=True)]
+        key = [part + step for part, step in zip(key, PHILOX_KEY_STEPS, strict=True)]
     (left_low, left_high), (right_low, right_high) = map(halves, _products(first, third))
     second, fourth = halves(second)[0], halves(fourth)[0]
     return [right_high ^ second ^ key[0], right_low, left_high ^ fourth ^ key[1], left_low]
@@ -85,7 +83,12 @@ def philox4x32_10(
 def _philox_planes(index: Vector, groups: Sequence[Index], seed: Value, interlude: Interlude) -> list[Vector]:
     """The groups go through the rounds side by side, since one alone leaves the multipliers waiting."""
     indices = join([index] * len(groups))
-    counter = [indices, indices >> 32, join([splat(group, index) for group in groups]), splat(_TAG, indices)]
+    counter = [
+        indices,
+        indices >> 32,
+        join([splat(group, index) for group in groups]),
+        splat(STREAM_TAG, indices),
+    ]
     words = philox4x32_10(counter, [seed.view(U64), seed.view(U64) >> 32], interlude)
     return [plane for group in zip(*(word.split() for word in words), strict=True) for plane in group]
 
@@ -94,7 +97,7 @@ def planes_of_word(word: Value, seed: Value) -> list[Vector]:
     """All 64 planes of one word. Plane `4 * group + n` is lane `group` of vector `n`."""
     like = splat(0, U64, 16 // U64.lanes)
     index = splat(word.view(U64), like)
-    counter = [index, index >> 32, positions(like).view(U64), splat(_TAG, like)]
+    counter = [index, index >> 32, positions(like).view(U64), splat(STREAM_TAG, like)]
     return philox4x32_10(counter, [seed.view(U64), seed.view(U64) >> 32])
 
 

@@ -7,8 +7,10 @@ from typing import NamedTuple, TypeVar
 from keepbit._strides.axes import round_up
 
 CACHE_LINE = 64
-# Plans are the same on every processor, so they pad for the widest step: 4 vectors of 16 lanes.
-WIDEST_STEP = 64
+FLOAT_MODE_BYTES = 64  # room for any system's fenv_t
+# Plans are the same on every processor, so they pad for the most lanes, and for the widest step of a loop.
+WIDEST_VECTOR = 16
+WIDEST_STEP = 4 * WIDEST_VECTOR
 STREAMING_BYTES = 12 * 2**20  # an output this large would leave the caches before anyone read it
 
 _SCRATCH_LIMIT = 2**50  # past any machine's memory, and too small for the runner's sums to overflow

@@ -27,12 +27,12 @@ def visible_scores(xp: Namespace, options: AttentionOptions, q: Array, **masks: 
     return restrict(xp, xp.broadcast_to(unrestricted, options.scores), q.ndim - 1, options, **masks)
 
 
-def seeing(xp: Namespace, rows: Array, visible: Array) -> Array:
+def zero_empty_queries(xp: Namespace, rows: Array, visible: Array) -> Array:
     """A row for each query, in the compute type, with zeros for the queries that see nothing."""
     return xp.where(xp.any(visible, axis=-1)[..., None], xp.cast(rows, xp.compute_type(rows)), 0.0)
 
 
-def seen(xp: Namespace, grouped: Array, visible: Array) -> Array:
+def zero_unseen_keys(xp: Namespace, grouped: Array, visible: Array) -> Array:
     """`k` or `v` for each head, in the compute type, with zeros for the keys that the head never sees."""
     wide = _for_each_head(xp, xp.cast(grouped, xp.compute_type(grouped)), visible)
     return xp.where(xp.any(visible, axis=-2)[..., None], wide, 0.0)
@@ -60,7 +60,9 @@ def _softmax(
     compute = xp.compute_type(q)
     bias = None if bias is None else xp.cast(bias, compute)
     visible = visible_scores(xp, options, q, bias=bias, **masks)
-    scores = xp.matmul(seeing(xp, q, visible), xp.swapaxes(seen(xp, k, visible), -1, -2))
+    scores = xp.matmul(
+        zero_empty_queries(xp, q, visible), xp.swapaxes(zero_unseen_keys(xp, k, visible), -1, -2)
+    )
     if options.softcap is None:
         tanh, logits = None, form_logits(xp, scores, visible, bias, options.scale)
     else:
@@ -86,8 +88,8 @@ def attention(
     """
     softmax = _softmax(xp, options, q, k, **masks)
     dropped = apply_mask(xp, _of_keys(softmax.weights, masks), keep, options.p)
-    out = xp.matmul(dropped, seen(xp, v, softmax.for_values))
-    results = {"out": xp.cast(seeing(xp, out, softmax.for_values), q.dtype)}
+    out = xp.matmul(dropped, zero_unseen_keys(xp, v, softmax.for_values))
+    results = {"out": xp.cast(zero_empty_queries(xp, out, softmax.for_values), q.dtype)}
     return results | {"lse": log_sum_exp(xp, softmax.logits)} if options.with_lse else results
 
 
@@ -123,8 +125,10 @@ def attention_backward(
     """The gradients by name, for where autograd cannot be started. `bias` has the rank of the scores."""
     options = options._replace(with_lse=dlse is not None)
     visible, for_values, tanh, _, weights = _softmax(xp, options, q, k, **masks)
-    queries, dy = seeing(xp, q, visible), seeing(xp, dy, for_values)
-    dweights = apply_mask(xp, xp.matmul(dy, xp.swapaxes(seen(xp, v, for_values), -1, -2)), keep, options.p)
+    queries, dy = zero_empty_queries(xp, q, visible), zero_empty_queries(xp, dy, for_values)
+    dweights = apply_mask(
+        xp, xp.matmul(dy, xp.swapaxes(zero_unseen_keys(xp, v, for_values), -1, -2)), keep, options.p
+    )
     if "sinks" in masks:
         dweights = xp.concatenate([dweights, xp.zeros_like(weights[..., -1:])], axis=-1)
     dall = softmax_backward(xp, SoftmaxOptions(q.ndim - 1, 1.0, 1.0), dweights, weights)
@@ -132,7 +136,11 @@ def attention_backward(
         dall = dall + weights * xp.where(weights != 0.0, dlse.reshape((*weights.shape[:-1], 1)), 0.0)
     dlogits = _of_keys(dall, masks)
     dscores = dlogits if tanh is None else dlogits * (1.0 - tanh * tanh)
-    dq = times(xp, seeing(xp, xp.matmul(dscores, seen(xp, k, visible)), visible), options.scale)
+    dq = times(
+        xp,
+        zero_empty_queries(xp, xp.matmul(dscores, zero_unseen_keys(xp, k, visible)), visible),
+        options.scale,
+    )
     dk = times(xp, xp.matmul(xp.swapaxes(dscores, -1, -2), queries), options.scale)
     dv = xp.matmul(xp.swapaxes(apply_mask(xp, _of_keys(weights, masks), keep, options.p), -1, -2), dy)
     gradients = {

@@ -21,10 +21,7 @@ def dropout_add(
     xp: Namespace, x: Array, residual: Array | None, bias: Array | None, keep: Array | None, p: float
 ) -> Array:
     """`residual + dropout(x + bias)`, in the promoted type of those that are given."""
-    result_type = type_name(x)
-    for addend in (residual, bias):
-        if addend is not None:
-            result_type = promoted_type(result_type, type_name(addend))
+    result_type = promoted_type(*(type_name(term) for term in (x, residual, bias) if term is not None))
     compute = getattr(xp, compute_type(result_type))
 
     def term(array: Array) -> Array:

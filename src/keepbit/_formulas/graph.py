@@ -35,7 +35,7 @@ def segment_softmax(xp: Namespace, options: SegmentOptions, x: Array, index: Arr
     visible = logits != -math.inf
     shifted = xp.where(visible, logits - xp.segment_max(xp.detach(logits), index, rows)[index], 0.0)
     weights = xp.where(visible, xp.exp(shifted), 0.0)
-    total = xp.where(visible, xp.segment_sum(weights, index, rows)[index], 1.0)
+    total = xp.where(visible, xp.long_segment_sum(weights, index, rows)[index], 1.0)
     y = xp.cast(weights / total, x.dtype)
     return xp.where(y == 0.0, 0.0, y)  # so that backward ignores `dy` there
 
@@ -45,7 +45,7 @@ def segment_softmax_backward(
 ) -> Array:
     index, stored = _fitted(xp, index, options.segments), xp.cast(y, xp.compute_type(y))
     dy = xp.where(stored != 0.0, xp.cast(dy, stored.dtype), 0.0)
-    dx = stored * (dy - xp.segment_sum(dy * stored, index, options.segments + 1)[index])
+    dx = stored * (dy - xp.long_segment_sum(dy * stored, index, options.segments + 1)[index])
     return xp.cast(xp.where(stored != 0.0, dx, 0.0), y.dtype)
 
 
@@ -78,7 +78,7 @@ def edge_sum(
         is_positive = terms + _rows(xp, queries, targets, is_good) > 0.0
         terms = xp.where(is_positive, xp.ones_like(terms), options.negative_slope)
     terms = weights * xp.where((weights != 0.0) | xp.isfinite(terms), terms, 0.0)
-    return xp.segment_sum(terms, xp.where(is_good, targets, count), count + 1)[:-1]
+    return xp.long_segment_sum(terms, xp.where(is_good, targets, count), count + 1)[:-1]
 
 
 def edge_dot(

@@ -35,6 +35,10 @@ class Namespace(ABC):
         """`count` sums of the rows, by an index that is in range."""
 
     @abstractmethod
+    def long_segment_sum(self, rows: Array, index: Array, count: int) -> Array:
+        """As `segment_sum`, for floats. Added one by one in float32, a million can be 1% off."""
+
+    @abstractmethod
     def segment_max(self, rows: Array, index: Array, count: int) -> Array:
         """As `segment_sum`. An empty segment gives -inf."""
 

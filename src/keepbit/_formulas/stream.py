@@ -8,7 +8,7 @@ import numpy as np
 
 from keepbit._contract.arrays import Shape
 from keepbit._contract.choice import PART_BITS
-from keepbit._contract.dropout import threshold
+from keepbit._contract.dropout import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, STREAM_TAG, threshold
 from keepbit._formulas import wide
 from keepbit._formulas.namespace import Array, Namespace
 from keepbit._formulas.wide import Wide
@@ -22,9 +22,9 @@ class Repeat(Protocol):
 
 
 _ROUNDS = 10
-_MULTIPLIERS = (np.uint32(0xD2511F53), np.uint32(0xCD9E8D57))
-_KEY_STEPS = (np.uint32(0x9E3779B9), np.uint32(0xBB67AE85))
-_STREAM_TAG = np.uint32(int.from_bytes(b"keep", "big"))
+_MULTIPLIERS = tuple(map(np.uint32, PHILOX_MULTIPLIERS))
+_KEY_STEPS = tuple(map(np.uint32, PHILOX_KEY_STEPS))
+_STREAM_TAG = np.uint32(STREAM_TAG)
 _PLANES_PER_CALL = 4
 
 

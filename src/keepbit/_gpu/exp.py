@@ -14,9 +14,8 @@ import torch
 import triton
 import triton.language as tl
 
-from keepbit._gpu.floats import compute_type
+from keepbit._gpu.floats import LOG2_E, compute_type
 
-_LOG2_E = tl.constexpr(math.log2(math.e))
 _LN2_HIGH = tl.constexpr(355 / 512)  # few enough digits for exact products
 _LN2_LOW = tl.constexpr(math.log(2) - 355 / 512)
 _ROUNDER = tl.constexpr(1.5 * 2**23 + 127)  # a sum with this has a biased exponent in its lowest bits
@@ -52,7 +51,7 @@ def _upper_half(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _exp_float32(head: tl.tensor, tail: tl.tensor) -> tl.tensor:
-    biased = tl.fma(head + tail, _LOG2_E, _ROUNDER)
+    biased = tl.fma(head + tail, LOG2_E, _ROUNDER)
     power = biased - _ROUNDER
     fraction = tl.fma(power, -_LN2_HIGH, head) + tl.fma(power, -_LN2_LOW, tail)
     series = tl.full(head.shape, _TAYLOR[0], tl.float32)

@@ -1,13 +1,17 @@
 """Between the stored float types and the compute type."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 
 from keepbit._gpu.launch import INTERPRETED
 
+HIDDEN = tl.constexpr(-math.inf)
+LOG2_E = tl.constexpr(math.log2(math.e))
 LOWEST_FLOAT32 = tl.constexpr(torch.finfo(torch.float32).min)
-LOWEST_FLOAT64 = tl.constexpr(torch.finfo(torch.float64).min)
+_LOWEST_FLOAT64 = tl.constexpr(torch.finfo(torch.float64).min)
 
 
 def compute_type(dtype: torch.dtype) -> torch.dtype:
@@ -16,6 +20,12 @@ def compute_type(dtype: torch.dtype) -> torch.dtype:
 
 def kernel_compute_type(dtype: torch.dtype) -> tl.dtype:
     return tl.float64 if dtype == torch.float64 else tl.float32
+
+
+@triton.jit
+def lowest(like: tl.tensor, COMPUTE: tl.constexpr) -> tl.tensor:
+    """A first maximum. One above -inf leaves the weights of a row that sees nothing at 0."""
+    return tl.full(like.shape, _LOWEST_FLOAT64 if COMPUTE.is_fp64() else LOWEST_FLOAT32, COMPUTE)
 
 
 @triton.jit

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from keepbit._contract import dropout as contract
 from keepbit._contract.dropout import MaskBox, threshold
 
-STREAM_TAG = tl.constexpr(int.from_bytes(b"keep", "big"))
+STREAM_TAG = tl.constexpr(contract.STREAM_TAG)
 ALL_LANES = tl.constexpr(2**32 - 1)
 
 # Stands for p=1. No other `p` has this threshold, since a float64 has only 53 bits.
@@ -70,21 +71,21 @@ def _compare_planes(
 
 
 @triton.jit
-def stream_words(stream: Stream, index: tl.tensor, SURE_CALLS: tl.constexpr = 0) -> tl.tensor:
+def stream_words(stream: Stream, index: tl.tensor, UNCHECKED_CALLS: tl.constexpr = 0) -> tl.tensor:
     """The keep bits of the word that holds each `index`, a uint64.
 
-    To ask whether any lane is undecided makes all warps meet, so the first `SURE_CALLS` are made unasked.
+    To ask whether any lane is undecided makes all warps meet, so the first `UNCHECKED_CALLS` skip it.
     """
     word, seed, threshold = index >> 5, stream.seed, stream.threshold
     keep = tl.full(word.shape, 0, tl.uint32)
     undecided = tl.where(threshold == KEEP_NOTHING, keep, ALL_LANES)
-    # Triton does not pipeline a caller's loop that holds another directly, hence the branch. And it would
-    # repeat the sure calls in every thread that needs a word, if their results could go round the `while`.
+    # The `if` keeps this loop out of the caller's, which Triton could not otherwise pipeline. The result is
+    # set after the loop, or Triton would make the first calls again in every thread that needs a word.
     if threshold != 0:
         call, going = tl.full((), 0, tl.uint32), threshold != 0
-        for _ in range(SURE_CALLS):
+        for _ in range(UNCHECKED_CALLS):
             call, threshold, keep, undecided = _compare_planes(seed, word, call, threshold, keep, undecided)
-        if SURE_CALLS > 0:
+        if UNCHECKED_CALLS > 0:
             going = (threshold != 0) & (tl.max(undecided) != 0)
         while going:
             call, threshold, keep, undecided = _compare_planes(seed, word, call, threshold, keep, undecided)

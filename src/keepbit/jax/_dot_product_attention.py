@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from keepbit._contract.arrays import INTEGERS, Shape, broadcasts_to, check_float
+from keepbit._contract.arrays import Shape, broadcasts_to, check_float, check_integers
 from keepbit._contract.attention import AttentionOptions, check_attention
 from keepbit._contract.masks import Band
 from keepbit._contract.scalars import as_tuple, check_flag, check_integer, check_positive, check_probability
@@ -103,8 +103,7 @@ def _bias(value: Any, scores: Shape, compute: DTypeLike) -> Given:
 
 def _sequence_lengths(name: str, value: Any, batch: Shape, size: int) -> jax.Array:
     lengths = given(name, value)
-    if lengths.dtype.name not in INTEGERS:
-        raise TypeError(f"{name} has type {lengths.dtype}; convert it to an integer type")
+    check_integers(name, info(lengths))
     if lengths.shape != batch:
         raise ValueError(f"{name} has shape {lengths.shape}; it must be {batch}, one length a sequence")
     return clamped_bounds(name, lengths, size)

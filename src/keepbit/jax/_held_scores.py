@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from keepbit._contract.attention import AttentionOptions
 from keepbit._contract.softmax import SoftmaxOptions
-from keepbit._formulas.attention import seeing, seen, visible_scores
+from keepbit._formulas.attention import visible_scores, zero_empty_queries, zero_unseen_keys
 from keepbit._formulas.softmax import form_logits
 from keepbit.jax._dropout_tasks import Dropout
 from keepbit.jax._internals import einsum_through
@@ -74,8 +74,8 @@ class HeldScores:
         self._masks, self._options, self._einsums = masks, options, einsums or Einsums(plain, plain)
         self._bias = masks["bias"].astype(compute) if "bias" in masks else None
         self._visible = visible_scores(XP, options._replace(p=0.0), q, **masks | {"bias": self._bias})
-        queries = _heads_last(seeing(XP, q, self._visible), q.dtype)
-        keys = _heads_last(seen(XP, k, self._visible), k.dtype)
+        queries = _heads_last(zero_empty_queries(XP, q, self._visible), q.dtype)
+        keys = _heads_last(zero_unseen_keys(XP, k, self._visible), k.dtype)
         self._scores = self._einsums.for_scores("...qhd,...khd->...hqk", queries, keys).astype(compute)
 
     def weights(self) -> jax.Array:
@@ -88,9 +88,9 @@ class HeldScores:
         """`(..., H, Q, E)`, as `attention` gives it."""
         dropout = Dropout(Mask(self._options.p, self._options.box.whole), self._scores.dtype.name)
         kept = run(dropout, {"x": self.weights(), "seed": seed})[0].astype(v.dtype)
-        values = _heads_last(seen(XP, v, self._visible), v.dtype)
+        values = _heads_last(zero_unseen_keys(XP, v, self._visible), v.dtype)
         out = self._einsums.for_values("...hqk,...khd->...qhd", kept, values)
-        return seeing(XP, out.swapaxes(-2, -3), self._visible)
+        return zero_empty_queries(XP, out.swapaxes(-2, -3), self._visible)
 
     @standard_promotion()
     def log_sum_exp(self) -> jax.Array:

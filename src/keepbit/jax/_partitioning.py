@@ -11,6 +11,7 @@ from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, 
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from keepbit._contract.arrays import Shape
+from keepbit._cpu.cache import fingerprint
 from keepbit.jax._alignment import MeshAxes, aligned_shape, common_shape, common_splits
 from keepbit.jax._task import Operands, Results, Task, types_of
 
@@ -69,9 +70,10 @@ def _on_a_part(locally: Callable, task: Task, splits: Splits, wholes: Results, o
 def _digest(task: Task, names: tuple[str, ...]) -> np.ndarray:
     """An unread last operand. Without it, JAX's compilation cache could take one task for another.
 
-    The program that the cache hashes knows a partitioned function only by an address, which may recur.
+    The program that the cache hashes knows a partitioned function only by an address, which may recur. So
+    it could take another release's kernels for this one's, too.
     """
-    return np.frombuffer(hashlib.sha256(repr((task, names)).encode()).digest()[:8], np.uint32)
+    return np.frombuffer(hashlib.sha256(repr((task, names, fingerprint())).encode()).digest()[:8], np.uint32)
 
 
 def partitioned(locally: Callable[[Task, Operands], Results], task: Task, operands: Operands) -> Results:

@@ -13,8 +13,8 @@ from keepbit._contract.arrays import FLOATS, INTEGERS
 from keepbit._contract.graph import EdgeOptions
 from keepbit.torch._graph_attention import edge_weights
 from keepbit.torch._indices import checked
+from keepbit.torch._namespace import XP
 from keepbit.torch._operators.graph import EDGE_DOT, EDGE_SUM
-from keepbit.torch._operators.plain import XP
 from keepbit.torch._tensors import is_dtensor, type_name, uncovered
 
 _STEPS = ("edge_update", "message", "aggregate", "update")

@@ -10,7 +10,7 @@ from torch.distributions.utils import lazy_property
 
 from keepbit._contract.bitmask import BitMask, rebuild_bitmask
 from keepbit.torch._choice import Where, checked_choice, masked_entropy, masked_log_prob, masked_sample
-from keepbit.torch._operators.plain import XP
+from keepbit.torch._namespace import XP
 from keepbit.torch._seeds import Seed
 from keepbit.torch._softmax import masked_log_softmax, masked_softmax
 from keepbit.torch._tensors import with_rank, without_broadcast

@@ -8,7 +8,7 @@ from keepbit._contract.bitmask import BitMask
 from keepbit._contract.choice import ChoiceOptions, check_choice
 from keepbit._contract.masks import mask_infos, mask_operands
 from keepbit._contract.scalars import check_flag
-from keepbit.torch._indices import checked, is_known_below
+from keepbit.torch._indices import checked, passes_quickly
 from keepbit.torch._operators.choice import CHOICE, SAMPLE, SampleOptions
 from keepbit.torch._seeds import Seed
 from keepbit.torch._tensors import check_tensor, check_whole_tensors, info, optional_info
@@ -27,7 +27,7 @@ def checked_choice(x: Any, where: Any, index: Any, temperature: Any) -> tuple[Ch
 
 def _choose(x: Any, where: Any, index: Any, temperature: Any) -> tuple[Any, ...]:
     call, (mask, mask_shape) = None, split_mask(where)
-    if index is None or is_known_below(index, x):
+    if index is None or passes_quickly(index, x):
         call = CHOICE.repeat((x, mask, index), (temperature, mask_shape))
         if type(call) is tuple:
             return call

@@ -10,8 +10,8 @@ from keepbit._formulas.graph import good_edges, index_from_offsets, renumbered
 from keepbit.torch._dropout import dropout
 from keepbit.torch._indices import checked, is_on_host
 from keepbit.torch._modes import drops
+from keepbit.torch._namespace import XP
 from keepbit.torch._operators.graph import EDGE_SUM, SEGMENT_SOFTMAX
-from keepbit.torch._operators.plain import XP
 from keepbit.torch._seeds import Seed
 from keepbit.torch._tensors import (
     DTYPES,

@@ -34,7 +34,8 @@ def key_for(options: Hashable, first: Any) -> Hashable | None:
     """All that a launcher depends on and the guards do not check. None if no entry can hold."""
     if (type(first) is not Tensor and type(first) is not Parameter) or first.is_nested:
         return None
-    return options, first.shape, is_grad_enabled(), get_num_threads(), teams.chosen, backend_for(False)
+    backend = first.is_cuda or backend_for(False)
+    return options, first.shape, is_grad_enabled(), get_num_threads(), teams.chosen, backend
 
 
 class GuardedCache(Generic[_Value]):

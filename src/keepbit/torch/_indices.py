@@ -21,8 +21,10 @@ def is_on_host(tensor: Tensor) -> bool:
     return is_bare_call() and tensor.is_cpu and are_bare((tensor,))
 
 
-def is_known_below(index: Tensor, x: Any) -> bool:
-    """A quick test that `index` is within the last axis of `x`. If it fails, `checked` says why."""
+def passes_quickly(index: Tensor, x: Any) -> bool:
+    """Whether `checked` would find nothing too large for the last axis of `x`. False leaves it to say."""
+    if index.is_cuda:
+        return True
     is_plain = index.dtype == torch.int64 and type(x) is Tensor and is_on_host(index)
     return is_plain and index.numel() > 0 and x.ndim > 0 and int(index.max()) < x.shape[-1]
 

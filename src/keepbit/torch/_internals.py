@@ -1,4 +1,7 @@
-"""Every private name of PyTorch that the operators use. A test for each fails when it moves."""
+"""The private names of PyTorch that the operators use. A test for each fails when it moves.
+
+`_modes`, `_sdpa_layout`, `_operators/flops` and `_operators/recompute` each keep a few of their own.
+"""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence

@@ -12,7 +12,7 @@ from keepbit._contract.shard import Shard
 from keepbit.torch._attention import attention
 from keepbit.torch._dropout import namesake_probability
 from keepbit.torch._modes import drops
-from keepbit.torch._sdpa_layout import is_fused
+from keepbit.torch._sdpa_layout import pytorch_keeps_query_order
 from keepbit.torch._seeds import Seed
 from keepbit.torch._tensors import (
     OperandError,
@@ -146,4 +146,8 @@ def scaled_dot_product_attention(
         seed=seed,
         shard=shard,
     )
-    return out if not out.is_cpu or is_fused(query, key, value, attn_mask, enable_gqa) else out.contiguous()
+    return (
+        out
+        if not out.is_cpu or pytorch_keeps_query_order(query, key, value, attn_mask, enable_gqa)
+        else out.contiguous()
+    )

@@ -15,7 +15,9 @@ _FUSED_RANKS = (3, 4) if _fuses((1, 1, 1), (1, 1, 1)) else (4,)
 _FUSES_ONE_KEY_HEAD = _fuses((1, 2, 1, 1), (1, 1, 1, 1))
 
 
-def is_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool) -> bool:
+def pytorch_keeps_query_order(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool
+) -> bool:
     """PyTorch's fused kernel gives its result in `query`'s order. Any other call's is contiguous."""
     rank = query.ndim
     if rank not in _FUSED_RANKS or key.ndim != rank or value.ndim != rank:

@@ -5,20 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keepbit._contract.arrays import INTEGERS
+from keepbit._contract.arrays import check_integers
 from keepbit._contract.scalars import check_flag, check_integer
 from keepbit.torch._attention import attention
 from keepbit.torch._indices import checked
 from keepbit.torch._modes import drops
 from keepbit.torch._seeds import Seed
-from keepbit.torch._tensors import check_beside, check_tensor, type_name
+from keepbit.torch._tensors import check_beside, check_tensor, info
 
 
 def _check_counts(name: str, counts: Any, size: int | None = None) -> Tensor:
     """Return them as int64."""
     check_tensor(name, counts)
-    if type_name(counts) not in INTEGERS:
-        raise TypeError(f"{name} has type {type_name(counts)}; convert it to an integer type")
+    check_integers(name, info(counts))
     if counts.ndim != 1 or (counts.shape[0] < 1 if size is None else counts.shape[0] != size):
         wanted = "(sequences + 1,)" if size is None else f"({size},), to go with cu_seq_q"
         raise ValueError(f"{name} has shape {tuple(counts.shape)}; it must be {wanted}")
@@ -28,7 +27,7 @@ def _check_counts(name: str, counts: Any, size: int | None = None) -> Tensor:
 def check_offsets(name: str, offsets: Any, tokens: int, like: Tensor, size: int | None = None) -> Tensor:
     """Return them as int64, on the device of `like`."""
     offsets = checked(name, _check_counts(name, offsets, size), tokens, "packing")
-    return offsets.to(like.device, non_blocking=True)
+    return offsets.to(like.device, non_blocking=offsets.is_cpu)
 
 
 def _check_window(window_size: Any) -> list[int]:

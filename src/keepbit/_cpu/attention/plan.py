@@ -6,7 +6,7 @@ from typing import NamedTuple
 from keepbit._contract.arrays import Shape, compute_type
 from keepbit._cpu.attention.axes import Axes
 from keepbit._cpu.attention.records import AttentionPlan, Buffers, Gradient, Layout, Splits
-from keepbit._cpu.schedule import CACHE_LINE, WIDEST_STEP, carve, schedule
+from keepbit._cpu.schedule import CACHE_LINE, WIDEST_STEP, WIDEST_VECTOR, carve, schedule
 from keepbit._cpu.stream import stream_buffers
 from keepbit._strides.axes import (
     ITEM_SIZES,
@@ -30,7 +30,6 @@ _MOST_ROWS_IN_PLACE = 4
 _SPARE_ELEMENTS = 2**20  # of scratch, which are not worth any time to save
 _PRODUCT_ROWS = 6  # that a product holds in registers
 _WIDEST_PANEL = 32
-_WIDEST_VECTOR = 16
 
 
 class _Cut(NamedTuple):
@@ -110,9 +109,9 @@ def _carve_scratch(
         "dy": rows * pitch.value * backward,
         "dq": rows * pitch.head * backward,
         "k": keys * pitch.head,
-        "k_transposed": round_up(max(head_dim, 1), _WIDEST_VECTOR) * pitch.key,
+        "k_transposed": round_up(max(head_dim, 1), WIDEST_VECTOR) * pitch.key,
         "v": keys * pitch.value,
-        "v_transposed": round_up(value_dim, _WIDEST_VECTOR) * pitch.key * backward,
+        "v_transposed": round_up(value_dim, WIDEST_VECTOR) * pitch.key * backward,
         "dk": gradient_keys * pitch.head,
         "dv": gradient_keys * pitch.value,
         # With no room of their own, the products lie at the start of the next buffer, the scores.
@@ -121,8 +120,8 @@ def _carve_scratch(
         "dscores": block_rows * max(pitch.key, pitch.value) * backward,
         "bias": block_rows * pitch.key * ("bias" in arrays),
     }
-    floats |= dict.fromkeys(("row_max", "row_sum", "sink", "delta"), rows + _WIDEST_VECTOR)
-    floats |= dict.fromkeys(("block_max", "correction"), block_rows + _WIDEST_VECTOR)
+    floats |= dict.fromkeys(("row_max", "row_sum", "sink", "delta"), rows + WIDEST_VECTOR)
+    floats |= dict.fromkeys(("block_max", "correction"), block_rows + WIDEST_VECTOR)
     integers = dict.fromkeys(("start", "end", "where_address", "bias_address", "dbias_address"), rows)
     integers |= {"stream_index": rows, "addresses": max(rows, keys)}
     integers |= dict.fromkeys(("reach_start", "reach_end"), ceil_div(rows, REACH_ROWS))
@@ -178,7 +177,7 @@ def _plan_gradients(
 
 
 def _has_whole_vectors(array: Strided) -> bool:
-    return array.shape[-1] % _WIDEST_VECTOR == 0 and array.strides[-1] == ITEM_SIZES[array.dtype]
+    return array.shape[-1] % WIDEST_VECTOR == 0 and array.strides[-1] == ITEM_SIZES[array.dtype]
 
 
 def plan_attention(

@@ -8,7 +8,8 @@ An array whose lines are not contiguous, or not of the kernel's type, goes throu
 import math
 from typing import NamedTuple
 
-from keepbit._cpu.schedule import STREAMING_BYTES, WIDEST_STEP, Schedule, carve, schedule
+from keepbit._contract.arrays import compute_type
+from keepbit._cpu.schedule import STREAMING_BYTES, WIDEST_STEP, WIDEST_VECTOR, Schedule, carve, schedule
 from keepbit._strides.axes import (
     ITEM_SIZES,
     Strided,
@@ -27,7 +28,6 @@ from keepbit._strides.axes import (
 
 ROWS_FOR_CAPS = 3  # it takes this many rows that share a `where` to repay turning it into caps
 
-_LANES = 16  # the most that a vector has. With fewer columns, or fewer rows across, lanes would idle.
 _ROWS_ACROSS = 2 * WIDEST_STEP  # in a tile; with more, the lines that are prefetched would not fit L1
 _MOST_ROWS_ALONG = 256  # so that the numbers for each row stay small beside the logits
 _TURN_BYTES = 1024  # of output: enough to repay starting a sweep, and few enough for the store buffer
@@ -119,12 +119,15 @@ class SoftmaxPlan(NamedTuple):
 def _choose_direction(
     sizes: tuple[int, ...], strides: tuple[int, ...], length: int, column_stride: int, may_cross: bool
 ) -> tuple[bool, int]:
-    """Whether lanes run across the rows, and the axis that tiles cut. Axes are in memory order."""
+    """Whether lanes run across the rows, and the axis that tiles cut. Axes are in memory order.
+
+    With fewer columns than a vector has, or fewer rows across, lanes would idle.
+    """
     inner = len(sizes) - 1
-    if may_cross and sizes[inner] >= _LANES and abs(strides[inner]) < abs(column_stride):
+    if may_cross and sizes[inner] >= WIDEST_VECTOR and abs(strides[inner]) < abs(column_stride):
         return True, inner
     longest = max(range(len(sizes)), key=lambda axis: (min(sizes[axis], WIDEST_STEP), axis))
-    if may_cross and length < _LANES:
+    if may_cross and length < WIDEST_VECTOR:
         return True, longest
     return False, inner if sizes[inner] * length >= _TILE // 8 else longest
 
@@ -132,8 +135,8 @@ def _choose_direction(
 def _tile_across(rows: int, length: int) -> Tiling:
     tile_rows = round_up(min(max(rows, 1), _ROWS_ACROSS), WIDEST_STEP)
     segment = min(length, _TILE_LIMIT // tile_rows)
-    pitch = tile_rows + _LANES  # the padding spreads a row over the cache's sets
-    return Tiling(tile_rows, segment, pitch, round_up(segment, _LANES), segment, rows_ahead=tile_rows)
+    pitch = tile_rows + WIDEST_VECTOR  # the padding spreads a row over the cache's sets
+    return Tiling(tile_rows, segment, pitch, round_up(segment, WIDEST_VECTOR), segment, rows_ahead=tile_rows)
 
 
 def _tile_along(rows: int, length: int, item_size: int, must_fit_cache: bool) -> Tiling:
@@ -142,13 +145,13 @@ def _tile_along(rows: int, length: int, item_size: int, must_fit_cache: bool) ->
     tile_rows, segment = max(min(size // length, rows, _MOST_ROWS_ALONG), 1), min(length, _TILE_LIMIT)
 
     def rows_within(elements: int) -> int:
-        return 1 << max(min(elements // length, _LANES, tile_rows), 1).bit_length() - 1
+        return 1 << max(min(elements // length, WIDEST_VECTOR, tile_rows), 1).bit_length() - 1
 
     group_rows = rows_within(_GROUP)
     return Tiling(
         tile_rows,
         segment,
-        pitch=round_up(segment, _LANES) + _LANES,
+        pitch=round_up(segment, WIDEST_VECTOR) + WIDEST_VECTOR,
         stage_lines=tile_rows,
         logit_lines=min(2 * group_rows, tile_rows),
         rows_ahead=min(group_rows + _PREFETCH // length, tile_rows),
@@ -165,7 +168,7 @@ def _carve_scratch(
     def size_of(lines: int, dtype: str) -> int:
         return (lines * tiling.pitch + WIDEST_STEP) * ITEM_SIZES[dtype]
 
-    sizes, entries = dict.fromkeys(Buffers._fields, 0), tiling.tile_rows + _LANES
+    sizes, entries = dict.fromkeys(Buffers._fields, 0), tiling.tile_rows + WIDEST_VECTOR
     sizes |= {name: size_of(tiling.stage_lines, dtype) for name, dtype in stages.items()}
     sizes |= dict.fromkeys(("row_sum", "row_sum_errors"), 8 * entries)
     if logit_type:
@@ -193,7 +196,7 @@ def plan_softmax(
 ) -> SoftmaxPlan:
     """A plan for `choosing` among the last axis runs along the rows, and visits empty ones too."""
     rank, length = len(x.shape), x.shape[axis]
-    compute = "float64" if x.dtype == "float64" else "float32"
+    compute = compute_type(x.dtype)
     if where and ITEM_SIZES[where.dtype] == 1:
         where = where._replace(dtype="bool")  # bytes are read alike, whatever they are called
     arrays = {"x": x, "bias": bias, "where": where, "out": out, "lengths": lengths, "starts": starts}
@@ -220,7 +223,7 @@ def plan_softmax(
         return TileAccess(type_code(array), lane == size, interleaved, outer, row, column, line, lane)
 
     accesses = {name: access(name) for name in strides}
-    fills_vectors = rows % _LANES == 0 if across else not 0 < length % _TILE_LIMIT < _LANES
+    fills_vectors = rows % WIDEST_VECTOR == 0 if across else not 0 < length % _TILE_LIMIT < WIDEST_VECTOR
     stages = {
         name: dtype
         for name, dtype in kernel_types.items()

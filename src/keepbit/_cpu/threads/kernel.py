@@ -1,6 +1,6 @@
 """The runner. It needs no Python while it runs."""
 
-from keepbit._cpu.schedule import CACHE_LINE, AnyPlan
+from keepbit._cpu.schedule import CACHE_LINE, FLOAT_MODE_BYTES, AnyPlan
 from keepbit._cpu.simd.bridge import Static, routine
 from keepbit._cpu.simd.lanes import minimum
 from keepbit._cpu.simd.memory import address, field, on_stack, record_at, record_on_stack
@@ -20,7 +20,6 @@ from keepbit._cpu.threads.records import (
 )
 
 _HELPER, _JOB, _OPENMP, _SCRATCH = Static(Helper), Static(Job), Static(OpenMP), Static(Scratch)
-_FLOAT_MODE_BYTES = 64  # room for any system's fenv_t
 _STACK_BYTES = 4096  # a small call's scratch needs no malloc
 _SPINS = 4000  # about 0.1 ms: calls that follow one another find the helpers awake
 
@@ -39,7 +38,7 @@ def _take_chunks(job: Job) -> None:
 @routine
 def work(job: Job) -> None:
     """One thread's share of a pass, under the caller's rounding and flushing."""
-    own_mode = on_stack(U8, _FLOAT_MODE_BYTES)
+    own_mode = on_stack(U8, FLOAT_MODE_BYTES)
     call_c("fegetenv", own_mode)
     call_c("fesetenv", job.float_mode)
     _take_chunks(job)
@@ -120,7 +119,7 @@ def run(kernel: int, plan: AnyPlan, call: int, team: Team) -> int:
     job = record_on_stack(_JOB)
     job.work, job.kernel, job.plan, job.call = team.work, kernel, address(plan), call
     job.shared, job.own_bytes = (memory + CACHE_LINE - 1) & -CACHE_LINE, schedule.own_bytes
-    job.float_mode, job.end_chunk = address(on_stack(U8, _FLOAT_MODE_BYTES)), 0
+    job.float_mode, job.end_chunk = address(on_stack(U8, FLOAT_MODE_BYTES)), 0
     for number in range(schedule.passes):
         job.next_chunk, job.end_chunk = job.end_chunk, schedule.pass_ends[number]
         job.next_scratch = job.shared + schedule.shared_bytes

@@ -1,22 +1,19 @@
 """A tile of the scores: what is visible, its logits, and which weights are kept."""
 
-import math
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from keepbit._gpu.floats import load_float
+from keepbit._gpu.floats import HIDDEN, LOG2_E, load_float
 from keepbit._gpu.philox import STREAM_PARAMETERS, Stream, stream_words
 from keepbit._gpu.visibility import load_where, visible_span
 from keepbit._gpu.walks import Rows, RowWalk, offset_of, places
 
 EACH_CALL = ["first_program", "low", "high", *STREAM_PARAMETERS]
 
-HIDDEN = tl.constexpr(float("-inf"))
-_LOG2_E = tl.constexpr(math.log2(math.e))
 # These decide 16 bits of each element, and so all of a tile of 4,096 in 15 cases out of 16.
-_SURE_CALLS = tl.constexpr(4)
+_UNCHECKED_CALLS = tl.constexpr(4)
 
 
 class Inputs(NamedTuple):
@@ -97,7 +94,7 @@ def read_masks(
 def _tanh(x: tl.tensor) -> tl.tensor:
     # Near 0 the exponential's form cancels, and a large cap puts every score there. Lambert's continued
     # fraction is exact to rounding below 0.75.
-    square, decay = x * x, tl.exp2(tl.abs(x) * (-2 * _LOG2_E))
+    square, decay = x * x, tl.exp2(tl.abs(x) * (-2 * LOG2_E))
     is_small = tl.abs(x) < 0.75
     above = tl.where(
         is_small, x * tl.fma(square + 105.0, square, 945.0), tl.where(x < 0, decay - 1, 1 - decay)
@@ -121,7 +118,7 @@ def form_logits(inputs: Inputs, products: tl.tensor, visible: tl.tensor, bias: t
 @triton.jit
 def weigh(logits: tl.tensor, row_max: tl.tensor) -> tl.tensor:
     """`exp(logits - row_max)`. The difference comes first, so the maximum gives 1 however large it is."""
-    return tl.exp2((logits - row_max) * _LOG2_E)
+    return tl.exp2((logits - row_max) * LOG2_E)
 
 
 @triton.jit
@@ -138,9 +135,9 @@ def draw_keep(
         offset = per_query(row, FORM) + tl.expand_dims(column, 1 if FORM.keys_down else 0)
         index = stream.origin + offset.to(tl.uint64)
         if FORM.rows_start_words:
-            words = stream_words(stream, index, _SURE_CALLS)
+            words = stream_words(stream, index, _UNCHECKED_CALLS)
         else:
-            low, high = tl.split(stream_words(stream, tl.join(index, index + 32), _SURE_CALLS))
+            low, high = tl.split(stream_words(stream, tl.join(index, index + 32), _UNCHECKED_CALLS))
             words = (((high.to(tl.uint64) << 32) | low.to(tl.uint64)) >> (index & 31)).to(tl.uint32)
         bit = (1 << tl.arange(0, 32)).to(tl.uint32)
         if FORM.keys_down:

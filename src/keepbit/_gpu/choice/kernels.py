@@ -5,8 +5,8 @@ import triton.language as tl
 
 from keepbit._contract.choice import LOWEST_LOG
 from keepbit._gpu.exp import Rate, exp_below
-from keepbit._gpu.floats import LOWEST_FLOAT32, LOWEST_FLOAT64, store_float
-from keepbit._gpu.softmax.forward import HIDDEN, Span, load_logits, scan_rows
+from keepbit._gpu.floats import HIDDEN, lowest, store_float
+from keepbit._gpu.softmax.forward import Span, load_logits, scan_rows
 from keepbit._gpu.softmax.rows import locate_tile, sum_rows
 from keepbit._gpu.walks import Rows, places
 
@@ -56,9 +56,9 @@ def _scan(
 ) -> tl.tuple:
     """Each row's maximum, and its sum of weights in float64. An empty row's maximum is the lowest number."""
     COMPUTE: tl.constexpr = rate.high.dtype
-    lowest = tl.full(span.row.shape, LOWEST_FLOAT64 if COMPUTE.is_fp64() else LOWEST_FLOAT32, COMPUTE)
+    row_max = lowest(span.row, COMPUTE)
     return scan_rows(
-        x, where, None, tl.full((), 1, COMPUTE), rate, span, column, length, lowest, PACKED, COMPUTE
+        x, where, None, tl.full((), 1, COMPUTE), rate, span, column, length, row_max, PACKED, COMPUTE
     )
 
 

@@ -6,12 +6,10 @@ import triton
 import triton.language as tl
 
 from keepbit._gpu.exp import Rate, exp_below
-from keepbit._gpu.floats import LOWEST_FLOAT32, LOWEST_FLOAT64, load_float, store_float
+from keepbit._gpu.floats import HIDDEN, load_float, lowest, store_float
 from keepbit._gpu.softmax.rows import locate_tile, sum_rows
 from keepbit._gpu.visibility import load_where, visible_span
 from keepbit._gpu.walks import Rows, places
-
-HIDDEN = tl.constexpr(float("-inf"))
 
 
 class Span(NamedTuple):
@@ -111,8 +109,7 @@ def softmax_kernel(
     start, stop = visible_span(lengths, starts, sheet, row, row_count, length, low, high, BANDED)
     span = Span(sheet, row, start, stop)
 
-    # A maximum above -inf leaves the weights of a row that sees nothing at 0.
-    row_max = tl.full((ROWS, 1), LOWEST_FLOAT64 if COMPUTE.is_fp64() else LOWEST_FLOAT32, COMPUTE)
+    row_max = lowest(row, COMPUTE)
     if WHOLE:
         logits = load_logits(x, where, bias, scale, span, column, length, PACKED)
         row_max = tl.maximum(row_max, tl.max(logits, 1, keep_dims=True))

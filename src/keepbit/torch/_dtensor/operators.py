@@ -61,7 +61,7 @@ def _covers(keep: BitMask, piece: Tensor) -> bool:
 
 
 def apply_mask(apply: Callable[..., Tensor], input: Tensor, keep: Any, p: float) -> Tensor:
-    """`keep` is the whole's mask, or a `BitMask` of the piece's own. One that fits both means the same."""
+    """`keep` is the whole's mask, or the piece's own, which holds only under the placements of its draw."""
     data, mask = _trailing(input.ndim, input=input, keep=keep if isinstance(keep, Tensor) else None)
     split = Split(tuple(input.shape), [data, mask], {})
     piece = split.local(data)

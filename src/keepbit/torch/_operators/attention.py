@@ -12,10 +12,12 @@ from keepbit._contract import attention as contract
 from keepbit._contract.attention import AttentionOptions
 from keepbit.torch._internals import is_bare_call, may_run_again
 from keepbit.torch._launch import Named
+from keepbit.torch._namespace import XP
+from keepbit.torch._operators.autograd import Gradient
 from keepbit.torch._operators.base import Operator
 from keepbit.torch._operators.batching import shared_along_batch
 from keepbit.torch._operators.masks import BOX, bool_mask
-from keepbit.torch._operators.plain import XP, without_autocast
+from keepbit.torch._operators.plain import without_autocast
 from keepbit.torch._operators.schema import Schema
 from keepbit.torch._seeds import resolve_seed
 
@@ -80,14 +82,18 @@ class Attention(_OverScores):
     def saves(self, options: AttentionOptions, needs: Collection[str]) -> tuple[Any, tuple[str, ...]]:
         return options, (*self.operands, "out", "stats")
 
+    def gradient(self, options: AttentionOptions, needs: Collection[str]) -> Gradient:
+        incoming = ("dy", "dstats", "dlse") if options.with_lse else ("dy",)
+        options = options._replace(with_lse=False, with_dbias="bias" in needs, with_dsinks="sinks" in needs)
+        found = {name: f"d{name}" for name in ("q", "k", "v", "bias", "sinks")}
+        return Gradient(ATTENTION_BACKWARD, options, incoming, found)
+
     def backward(
         self, options: AttentionOptions, needs: Collection[str], saved: Named, grads: Named
     ) -> Named:
-        options = options._replace(with_lse=False, with_dbias="bias" in needs, with_dsinks="sinks" in needs)
-        operands = {name: each for name, each in saved.items() if name != "lse"}
-        dy = grads["out"] if "out" in grads else saved["out"].new_zeros(()).expand_as(saved["out"])
-        gradients = ATTENTION_BACKWARD(options, **operands, dy=dy, dlse=grads.get("lse"))
-        return dict(zip(("q", "k", "v", "bias", "sinks"), gradients, strict=True))
+        if "out" not in grads:
+            grads = grads | {"out": saved["out"].new_zeros(()).expand_as(saved["out"])}
+        return super().backward(options, needs, {name: saved[name] for name in saved if name != "lse"}, grads)
 
 
 class AttentionBackward(_OverScores):

@@ -69,7 +69,7 @@ class Step:
 def _prepare_backward(step: Step, grads: Operands, saved: Operands) -> Callable[..., Any] | None:
     """Backward for gradients and saved tensors like these. For any others it returns None."""
     gradient = step.operator.gradient(step.options, step.needs)
-    if gradient is None or not step.is_plain:
+    if gradient is None or step.may_have_tangents or grads[0] is None:
         return None
     operator, names = gradient.operator, gradient.operand_names(step.saved)
     values = (*grads[: len(gradient.incoming)], *saved)
@@ -78,13 +78,15 @@ def _prepare_backward(step: Step, grads: Operands, saved: Operands) -> Callable[
         return None
     operands = [name if name in given else None for name in operator.operands]
     found = [gradient.found.get(name) if name in step.needs else None for name in step.operator.operands]
+    is_unwritten = "not ctx.watch.has_seen_a_write() and " if step.operator.remakes_results else ""
     lines = [
-        f"if guard({listed(names)}):",
+        f"if {is_unwritten}guard({listed(names)}):",
+        *["    seed = ctx.number if seed is None else seed"] * ("seed" in names),
         f"    {listed(operator.kernel.results)} = launcher({listed(operands)})",
         f"    return None, {listed(found)}",
     ]
     unused = [f"_{place}" for place in range(len(gradient.incoming), len(grads))]
-    parameters = [*gradient.incoming, *unused, *names[len(gradient.incoming) :]]
+    parameters = ["ctx", *gradient.incoming, *unused, *names[len(gradient.incoming) :]]
     return define("backward", parameters, Code(lines, {"guard": guard_for(values), "launcher": launcher}))
 
 
@@ -122,7 +124,9 @@ def _named(names: Iterable[str], values: Iterable[Any]) -> Named:
     return {name: value for name, value in zip(names, values, strict=False) if value is not None}
 
 
-def _save_the_rest(ctx: Any, step: Step, operands: Operands, results: Results, saved: Operands) -> Operands:
+def _save_seed_and_watch(
+    ctx: Any, step: Step, operands: Operands, results: Results, saved: Operands
+) -> Operands:
     """For a step with a seed, a watched result or tangents. Returns the tensors to save."""
     ctx.number = None if isinstance(operands[-1], Tensor) else operands[-1]
     tensors, ctx.watch = [each if isinstance(each, Tensor) else None for each in saved], None
@@ -137,7 +141,7 @@ def _save_the_rest(ctx: Any, step: Step, operands: Operands, results: Results, s
     return tuple(tensors)
 
 
-def _restore_the_rest(ctx: Any, step: Step, saved: Named) -> Named:
+def _restore_seed_and_results(ctx: Any, step: Step, saved: Named) -> Named:
     rest = _named(["seed"], [ctx.number]) if "seed" in step.saved else {}
     if ctx.watch is not None and ctx.watch.has_seen_a_write():
         with torch.no_grad():
@@ -152,7 +156,7 @@ class Recorded(_internals.OneLevelFunction):
         saved, results = step.pick_saved(values), step.pick_results(values)
         ctx.step = step
         if not step.is_plain:
-            saved = _save_the_rest(ctx, step, operands, results, saved)
+            saved = _save_seed_and_watch(ctx, step, operands, results, saved)
         ctx.to_save, ctx.materialize_grads = saved, False  # as its two methods would, in less time
         if not step.expected:
             step.expected = types_and_shapes((*saved, *results))
@@ -164,7 +168,7 @@ class Recorded(_internals.OneLevelFunction):
         if grads[0] is None and all(grad is None for grad in grads):
             return (None,) * (1 + len(step.operator.operands))
         tensors, is_eager = ctx.saved_tensors, not (is_grad_enabled() or is_traced())
-        if is_eager and (repeated := step.repeated) and (gradients := repeated(*grads, *tensors)):
+        if is_eager and (repeated := step.repeated) and (gradients := repeated(ctx, *grads, *tensors)):
             return gradients
         operator, saved = step.operator, _named(step.saved, tensors)
         check_unchanged(tensors, grads, step.expected if step.is_plain else ctx.expected)
@@ -172,7 +176,7 @@ class Recorded(_internals.OneLevelFunction):
             step.repeated = _prepare_backward(step, grads, tensors)
         operator.note_backward(ctx, saved)
         if not step.is_plain:
-            saved |= _restore_the_rest(ctx, step, saved)
+            saved |= _restore_seed_and_results(ctx, step, saved)
         found = operator.backward(step.options, step.needs, saved, _named(operator.kernel.results, grads))
         return None, *[found.get(name) if name in step.needs else None for name in operator.operands]
 

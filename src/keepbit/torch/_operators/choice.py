@@ -13,9 +13,9 @@ from keepbit._contract.kernel import Kernel
 from keepbit._formulas import choice as formulas
 from keepbit.torch import _launch
 from keepbit.torch._launch import Launcher, Named
+from keepbit.torch._namespace import XP
 from keepbit.torch._operators.autograd import Gradient
 from keepbit.torch._operators.base import Operator
-from keepbit.torch._operators.plain import XP
 from keepbit.torch._operators.schema import Schema
 
 _INPUTS = "Tensor x, Tensor? where"

@@ -11,10 +11,10 @@ from keepbit._contract import dropout as contract
 from keepbit._contract.dropout import DropoutOptions, MaskOptions
 from keepbit.torch._internals import FunctionalTensor, are_bare, is_bare_call
 from keepbit.torch._launch import Named, overwrite
+from keepbit.torch._namespace import XP
 from keepbit.torch._operators.autograd import Gradient, check_unchanged, types_and_shapes
 from keepbit.torch._operators.base import Operator
 from keepbit.torch._operators.masks import APPLY_MASK, DRAW, apply_bits, batched_draw, bool_mask, packed
-from keepbit.torch._operators.plain import XP
 from keepbit.torch._operators.schema import Schema
 
 _ARGUMENTS = f"Tensor input, Tensor? seed, Tensor? bias, Tensor? residual, {DRAW}"

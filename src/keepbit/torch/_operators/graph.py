@@ -1,5 +1,6 @@
 """Softmax within segments, and sums and dot products along edges. On CUDA the formulas serve."""
 
+import contextlib
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -10,9 +11,9 @@ from keepbit._contract import graph as contract
 from keepbit._contract.graph import EdgeOptions, SegmentOptions
 from keepbit._formulas import graph as formulas
 from keepbit.torch._launch import Launcher, Named, Results
+from keepbit.torch._namespace import XP
 from keepbit.torch._operators.autograd import Gradient
 from keepbit.torch._operators.base import Operator
-from keepbit.torch._operators.plain import XP
 from keepbit.torch._operators.schema import Schema
 
 _EDGES = "Tensor sources, Tensor targets"
@@ -29,18 +30,16 @@ class _OnGraph(Operator):
         raise NotImplementedError("vmap runs these one example at a time")
 
     def prepare(self, options: Any, operands: Named) -> Launcher:
-        try:
-            return super().prepare(options, operands)
-        except NotImplementedError:
+        if not operands[self.tensors[0]].is_cuda:
+            with contextlib.suppress(NotImplementedError):  # from the GPU back end, in Triton's interpreter
+                return super().prepare(options, operands)
 
-            @torch.no_grad()
-            def launcher(*given: Tensor | None) -> Results:
-                named = {
-                    name: each for name, each in zip(self.operands, given, strict=True) if each is not None
-                }
-                return (self.without_kernel(options, named).contiguous(),)
+        @torch.no_grad()
+        def launcher(*given: Tensor | None) -> Results:
+            named = {name: each for name, each in zip(self.operands, given, strict=True) if each is not None}
+            return (self.without_kernel(options, named).contiguous(),)
 
-            return launcher
+        return launcher
 
     def without_kernel(self, options: Any, operands: Named) -> Tensor:
         return self.formula(options, **operands)["out"]

@@ -19,10 +19,11 @@ from keepbit._contract.linear import LinearOptions
 from keepbit.torch import _launch
 from keepbit.torch._internals import is_transformed
 from keepbit.torch._launch import Launcher, Named, Results
+from keepbit.torch._namespace import XP
 from keepbit.torch._operators.autograd import Gradient
 from keepbit.torch._operators.base import Operator
 from keepbit.torch._operators.masks import BOX, apply_bits, batched_draw, bool_mask, packed
-from keepbit.torch._operators.plain import XP, without_autocast
+from keepbit.torch._operators.plain import without_autocast
 from keepbit.torch._operators.schema import Schema
 from keepbit.torch._tensors import DTYPES
 

@@ -7,9 +7,9 @@ from keepbit import _formulas
 from keepbit._contract import softmax as contract
 from keepbit._contract.softmax import SoftmaxOptions
 from keepbit.torch._launch import Named
+from keepbit.torch._namespace import XP
 from keepbit.torch._operators.autograd import Gradient
 from keepbit.torch._operators.base import Operator
-from keepbit.torch._operators.plain import XP
 from keepbit.torch._operators.schema import Schema
 
 _OPTIONS = (

@@ -79,7 +79,7 @@ def _runner(templates: list[_Template], scratch: list[tuple[Any, Any, torch.dtyp
             tensors += (tensors[0].new_empty_strided(shape, strides, dtype=dtype),)
         addresses = [tensor.data_ptr() for tensor in tensors]
         seeds = (seed.data_ptr(), 0) if isinstance(seed, Tensor) else (None, seed)
-        # All that Triton compiles anew for, and a signature does not show.
+        # A compiled kernel assumes its kind of seed and each address's alignment, which no signature shows.
         key = (seeds[0] is None, *[address % 16 == 0 for address in addresses])
         if not (starters := ready.get(key)):
             starters = [(template.start(seed, tensors), template.fill) for template in templates]
