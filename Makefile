@@ -14,7 +14,7 @@ test: $(VENV)/dev-installed
 
 # One at a time, since some measure time and memory. The property tests run too, on fresh examples.
 stress: $(VENV)/dev-installed
-	$(BIN)/python -m pytest -m "stress or hypothesis" tests/stress tests/operators \
+	$(BIN)/python -m pytest -m "stress or hypothesis" \
 		--hypothesis-profile=fresh --hypothesis-seed=$(SEED) $(ARGS)
 
 # The tests on the oldest versions that pyproject.toml declares, and on the newest. It downloads gigabytes.

@@ -212,6 +212,7 @@ ATTENTION = [
     attention_case(
         101, 600, dtype="float16", heads=(1, 8), sinks=Array((8,), fill="minus_inf"), return_lse=True
     ),
+    attention_case(19, 37, dtype="float16", sinks=Array((2,)), lengths=lengths((2, 1, 19), 3), quick=True),
     attention_case(19, 37, heads=(), sinks=Array((1,), "float64", fill="wide"), lengths=lengths((19,), 9)),
     *(attention_case(19, 37, return_lse=True, dropout_p=p, seed=3, quick=True) for p in (0.0, 0.3, 1.0)),
     attention_case(19, 37, bias=Array((2, 19, 1)), return_lse=True, quick=True, **DROP),

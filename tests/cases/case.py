@@ -126,6 +126,8 @@ class Case:
 
         return "-".join(f"{name}={show(value)}" for name, value in self.recipe.items()).replace(" ", "")
 
+    __repr__ = __str__  # what a failing property test prints
+
     def arguments(self):
         """Fresh arguments, the same at every call."""
         rng = np.random.default_rng(zlib.crc32(str(self).encode()))

@@ -22,7 +22,7 @@ def check_dropout(vector_bits):
     ("name", "value", "vector_bits"),
     [
         ("NUMBA_CPU_NAME", "generic", 128),
-        ("_KEEPBIT_VECTOR_BITS", "128", 128),
+        pytest.param("_KEEPBIT_VECTOR_BITS", "128", 128, marks=pytest.mark.stress),
         ("_KEEPBIT_VECTOR_BITS", "512", 512),
     ],
 )

@@ -24,7 +24,7 @@ def _assert_same(actual, expected):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
-@pytest.mark.parametrize("length", [128, 336])
+@pytest.mark.parametrize("length", [pytest.param(128, marks=pytest.mark.stress), 336])
 @pytest.mark.parametrize("form", [kb.masked_softmax, kb.masked_log_softmax])
 def test_softmax(dtype, length, form):
     x, where = _large(dtype, length), torch.arange(length) % 5 != 0

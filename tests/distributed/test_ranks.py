@@ -16,7 +16,7 @@ def _cached_kernels():
         kt.masked_softmax(kt.dropout(kt.attention(x, x, x))).sum().backward()
 
 
-@pytest.mark.parametrize("count", [2, 3, 4])
+@pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.stress), 4])
 def test_operators_and_models(count, tmp_path):
     once = [operator_checks.compiled_calls_agree, *checks_in(autograd_checks)] if count == 2 else []
     launch(count, checks_in(operator_checks, model_checks) + once, tmp_path)

@@ -42,7 +42,7 @@ def quick_for(values, *quick):
     return [pytest.param(value, marks=[pytest.mark.stress] * (value not in quick)) for value in values]
 
 
-@pytest.mark.parametrize("target", quick_for(TARGETS, "sm_90", "gfx942"))
+@pytest.mark.parametrize("target", quick_for(TARGETS, "sm_90"))
 def test_all_but_attention_compile_and_dropout_fuses_nothing(compiler, target):
     compiled = compiler(variants.compile_all, target)
     assert {name for name, _, size in compiled if size > 0} == KERNELS - ATTENTION_KERNELS

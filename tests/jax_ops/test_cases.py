@@ -16,7 +16,12 @@ from tests.jax_ops.support import normal, split_case, wide_enough_for
 
 
 def in_both_forms(listed):
-    chosen = [("kernel", case) for case in listed] + [("formula", case) for case in listed[::4]]
+    """Each case compiles a program, so `make test` takes only some. `make stress` takes the rest."""
+    chosen = [
+        pytest.param(form, case, marks=[pytest.mark.stress] * (number % step != 0))
+        for form, own, step in (("kernel", listed, 2), ("formula", listed[::4], 1))
+        for number, case in enumerate(own)
+    ]
     return pytest.mark.parametrize(("compiled", "case"), chosen, ids=str, indirect=["compiled"])
 
 

@@ -192,7 +192,13 @@ def dropouts_of_many_rates_after_a_break(change, **options):
 
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize(
-    "compiled", [like_blocks, ten_classes, twelve_broken_classes, dropouts_of_many_rates_after_a_break]
+    "compiled",
+    [
+        like_blocks,
+        pytest.param(ten_classes, marks=pytest.mark.stress),
+        twelve_broken_classes,
+        dropouts_of_many_rates_after_a_break,
+    ],
 )
 def test_as_many_graphs_as_the_stock_model(compiled, training):
     def graphs_of(change):

@@ -1,4 +1,4 @@
-"""What version 0.1.0 exported and drew in PyTorch still holds. The stored files must never be made anew."""
+"""What earlier releases exported and drew in PyTorch still holds. Never make the stored files anew."""
 
 import json
 import re
@@ -46,14 +46,23 @@ def test_what_counts_as_a_break_of_a_schema(new, fits):
     assert extends("(Tensor x, float p) -> Tensor", new) == fits
 
 
-def test_a_saved_program_with_every_operator_gives_its_stored_results():
-    program = torch.export.load(FOLDER / "every_operator.pt2")
+# Between them they hold every operator. New operators get a program of their own.
+PROGRAMS = ["every_operator", "options_graphs_and_choices"]
+
+
+def test_every_operator_is_in_a_saved_program():
+    graphs = [torch.export.load(FOLDER / f"{name}.pt2").graph for name in PROGRAMS]
     assert {f"keepbit.{name}.default" for name in SCHEMAS} <= {
-        str(node.target) for node in program.graph.nodes
+        str(node.target) for graph in graphs for node in graph.nodes
     }
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_saved_program_gives_its_stored_results(name):
+    program = torch.export.load(FOLDER / f"{name}.pt2")
     torch.manual_seed(1)
     results = program.module()(*program.example_inputs[0])
-    with np.load(FOLDER / "every_operator_results.npz") as stored:
+    with np.load(FOLDER / f"{name}_results.npz") as stored:
         torch.testing.assert_close(list(results), [torch.from_numpy(array) for array in stored.values()])
 
 

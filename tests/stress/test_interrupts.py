@@ -18,9 +18,16 @@ from tests.stress.children import run_in_child
 def interrupt(call, delay):
     """Repeat `call` until a SIGINT, sent after `delay` seconds, ends it."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-    threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
-    deadline = time.monotonic() + delay + 60
+    deadline, has_begun = time.monotonic() + delay + 60, threading.Event()
+
+    def send():
+        has_begun.wait()  # on a busy machine, starting a thread can outlast the delay
+        time.sleep(delay)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    threading.Thread(target=send).start()
     with pytest.raises(KeyboardInterrupt):
+        has_begun.set()
         while time.monotonic() < deadline:
             call()
 

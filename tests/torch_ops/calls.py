@@ -167,11 +167,17 @@ CALLS = [
 ]
 
 
-def each(*names, drops=None):
-    """Run a test on the named calls, or on all."""
+def each(*names, drops=None, quick=None):
+    """Run a test on the named calls, or on all. With `quick`, the others are left to `make stress`."""
     assert set(names) <= {call.name for call in CALLS}
     chosen = [call for call in CALLS if (not names or call.name in names) and drops in (None, call.drops)]
-    return pytest.mark.parametrize("call", chosen, ids=lambda call: call.name)
+    marked = [
+        pytest.param(
+            call, id=call.name, marks=[pytest.mark.stress] * (quick is not None and call.name not in quick)
+        )
+        for call in chosen
+    ]
+    return pytest.mark.parametrize("call", marked)
 
 
 def with_gradients(function, inputs):

@@ -24,7 +24,19 @@ def _compile(function, backend="aot_eager", **options):
     return torch.compile(function, fullgraph=True, backend=backend, **options)
 
 
-@each()
+@each(
+    quick=(
+        "dropout",
+        "return_mask",
+        "dropout_add",
+        "dropout_linear",
+        "packed_softmax",
+        "attention",
+        "varlen",
+        "graph",
+        "log_prob",
+    )
+)
 def test_one_dynamic_graph_serves_every_size(call):
     compiled = _compile(call.bound(), dynamic=True)
     for n, stance in ((11, "default"), (17, "fail_on_recompile")):

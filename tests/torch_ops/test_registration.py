@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.torch_ops.calls import CALLS, each
+import keepbit.torch as kt
+from tests.torch_ops.calls import CALLS, Call
 
 
 class _Recorder(TorchDispatchMode):
@@ -29,10 +30,25 @@ def _operator_calls(call):
     return recorder.calls
 
 
-CHECKED = ("shared_axes", "keep_mask", "dropout_add", "dropout_linear", "masked_softmax", "attention")
+def _sample(x, *, seed, training):
+    return x.sum(-1) * kt.masked_sample(x, seed=seed)
 
 
-@each(*CHECKED)
+NAMES = (
+    "shared_axes",
+    "keep_mask",
+    "dropout_add",
+    "dropout_linear",
+    "masked_softmax",
+    "attention",
+    "capped",
+    "graph",
+    "log_prob",
+)
+CHECKED = [*(call for call in CALLS if call.name in NAMES), Call("sample", _sample, lambda n: [(n, 5)])]
+
+
+@pytest.mark.parametrize("call", CHECKED, ids=lambda call: call.name)
 def test_opcheck(call):
     for op, arguments in _operator_calls(call).items():
         leaves = [
@@ -45,7 +61,7 @@ def test_opcheck(call):
 
 
 def test_opcheck_reaches_every_operator():
-    reached = {op.name() for call in CALLS if call.name in CHECKED for op in _operator_calls(call)}
+    reached = {op.name() for call in CHECKED for op in _operator_calls(call)}
     assert reached == {
         name for name in torch._C._dispatch_get_all_op_names() if name.startswith("keepbit::")
     } - {"keepbit::seed_like"}

@@ -50,7 +50,8 @@ def add_to_deltas(work: Work, block: Block, words: Pointer) -> None:
         total = _sum_terms(
             row_of(own.scores, row), row_of(own.dscores, row), visible, rows.row_max[row], keep
         )
-        rows.delta[row] += total * keep_scale / rows.row_sum[row]
+        if rows.row_sum[row] != 0:  # an empty row's delta still reaches its sink
+            rows.delta[row] += total * keep_scale / rows.row_sum[row]
 
 
 @traced
