@@ -8,7 +8,7 @@ from tests.cases import graph
 from tests.operators.test_graph import check_attention, check_softmax
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def small_blocks(monkeypatch):
     monkeypatch.setattr("keepbit.torch._operators.graph._BLOCK_ELEMENTS", 400)
 
@@ -19,7 +19,7 @@ def test_segment_softmax(front, case):
 
 
 @pytest.mark.parametrize("case", cases.quick(graph.GRAPH_ATTENTION), ids=str)
-def test_graph_attention(front, case):
+def test_graph_attention(front, case, small_blocks):
     check_attention(front, case.arguments())
 
 

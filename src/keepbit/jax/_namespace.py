@@ -30,7 +30,8 @@ class _JaxNamespace(Namespace):
         sizes = jnp.expand_dims(sizes, range(1, rows.ndim))
         mean = self.detach(self.segment_sum(rows, index, count) / jnp.maximum(sizes, 1))
         mean = jnp.where(jnp.isfinite(mean), mean, 0)
-        return mean * sizes + self.segment_sum(rows - mean[index], index, count)
+        # Without the fence, XLA adds the terms straight to the large product.
+        return mean * sizes + self.fence(self.segment_sum(rows - mean[index], index, count))
 
     def segment_max(self, rows: jax.Array, index: jax.Array, count: int) -> jax.Array:
         return jax.ops.segment_max(rows, index, count)
