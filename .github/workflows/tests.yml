@@ -22,7 +22,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: make lint PYTHON=python3.11
+      - run: make lint docs PYTHON=python3.11
 
   test:
     name: test (${{ matrix.os }}, ${{ matrix.python }})
