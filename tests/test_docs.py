@@ -54,8 +54,8 @@ def test_python_blocks_run(page, tmp_path, monkeypatch):
         run_apart(text, tmp_path)
         return
     for block in PYTHON_BLOCK.finditer(text):
-        if re.search(r"^(from|import) flax\b", block[1], re.MULTILINE):
-            pytest.importorskip("flax")  # the newest JAX may have no Flax yet
+        for library in re.findall(r"^(?:from|import) (flax|torch_geometric)\b", block[1], re.MULTILINE):
+            pytest.importorskip(library)  # the newest JAX may have no Flax yet, and the newest PyTorch no PyG
         padding = "\n" * text.count("\n", 0, block.start(1))  # so that a traceback shows the page's own lines
         exec(compile(padding + block[1], str(page), "exec"), namespace)
 

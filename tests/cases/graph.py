@@ -81,10 +81,12 @@ GRAPH_ATTENTION = [
 ]
 
 
-def _check(actual, exact, like, size):
+def _check(actual, exact, like, size, computed_as=None):
     """Within 16 roundings of the terms' `size`, and one of the result."""
     assert (actual.shape, actual.dtype) == (exact.shape, like.dtype)
-    bound = 16 * unit(size, np.dtype(compute_type(like.dtype))) + unit(np.abs(exact), like.dtype)
+    bound = 16 * unit(
+        size, np.dtype(compute_type((like if computed_as is None else computed_as).dtype))
+    ) + unit(np.abs(exact), like.dtype)
     assert_within(actual, exact, np.where(exact == 0, np.where(size == 0, 0, bound), bound))
 
 
@@ -117,5 +119,7 @@ def check_graph_attention_backward(gradients, dy, arguments, slack=1):
         * values.shape[-1] ** 0.5
         / max(1 - arguments.get("dropout_p", 0), 0.1)
     )
-    _check(dscores, exact[0], scores, slack * weights * dots)
+    _check(
+        dscores, exact[0], scores, slack * weights * dots, min(scores, values, key=lambda each: each.itemsize)
+    )
     _check(dvalues, exact[1], values, slack * graph.graph_attention(**arguments, dy=np.abs(dy))[1])

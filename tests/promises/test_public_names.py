@@ -10,9 +10,14 @@ import pytest
 
 from tests.promises.signatures import MODULES, STORED, describe, is_compatible, public_objects, signature
 
-# The newest JAX may have no Flax yet.
-NEEDS_FLAX = pytest.mark.skipif(not find_spec("flax"), reason="needs Flax, which is not installed")
-INSTALLED = [pytest.param(name, marks=[NEEDS_FLAX] * name.startswith("keepbit.flax")) for name in MODULES]
+
+def _if_installed(module):
+    """The newest JAX may have no Flax yet, and the newest PyTorch no PyG."""
+    library = {"flax": "flax", "pyg": "torch_geometric"}.get([*module.split("."), None][1], "keepbit")
+    return pytest.param(module, marks=pytest.mark.skipif(not find_spec(library), reason=f"needs {library}"))
+
+
+INSTALLED = list(map(_if_installed, MODULES))
 
 
 @pytest.mark.parametrize("module", INSTALLED)
