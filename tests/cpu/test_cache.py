@@ -104,6 +104,11 @@ def test_another_processor_has_other_files_and_another_front_end_has_not(tmp_pat
     assert fingerprint(PYTHONPATH=release(tmp_path, "torch/__init__.py")) == cache.fingerprint()
 
 
+def test_a_processor_that_llvm_cannot_name_keeps_its_features():
+    unnamed = "import llvmlite.binding as llvm; llvm.get_host_cpu_name = lambda: 'generic'"
+    assert fingerprint(unnamed) != fingerprint(NUMBA_CPU_NAME="generic")
+
+
 def test_source_that_cannot_be_read_matches_no_other(tmp_path):
     frozen = f"""
 import importlib.resources, pathlib, llvmlite.binding

@@ -13,8 +13,10 @@ llvm.initialize_native_asmparser()
 TRIPLE: str = llvm.get_process_triple()
 # Numba's own settings, so that one switch governs all its code in a process.
 CPU: str = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
+# LLVM also calls a processor "generic" if it is newer than LLVM, and that one keeps its features.
 FEATURES: str = os.environ.get(
-    "NUMBA_CPU_FEATURES", "" if CPU == "generic" else llvm.get_host_cpu_features().flatten()
+    "NUMBA_CPU_FEATURES",
+    "" if os.environ.get("NUMBA_CPU_NAME") == "generic" else llvm.get_host_cpu_features().flatten(),
 )
 
 _ENABLED = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}
