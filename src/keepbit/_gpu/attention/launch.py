@@ -70,6 +70,7 @@ class _Call:
             "where_is_packed": options.where_shape is not None,
             "where_has_rows": "where" in arrays and self.rows["where"].walk.row_stride != 0,
             "bias_has_rows": "bias" in arrays and self.rows["bias"].walk.row_stride != 0,
+            "drops": mask is not None,
             "rows_start_words": all(step % 32 == 0 for step in row_steps),
             "index": index_type(wide),
         }

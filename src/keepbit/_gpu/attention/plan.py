@@ -34,6 +34,7 @@ class Form:
     where_is_packed: bool
     where_has_rows: bool  # if not, as for padding, a tile reads one row
     bias_has_rows: bool
+    drops: bool
     rows_start_words: bool  # of the mask stream
     index: tl.dtype
 

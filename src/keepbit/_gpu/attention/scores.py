@@ -126,7 +126,7 @@ def draw_keep(
     inputs: Inputs, stream: Stream, span: Span, first_key: tl.tensor, FORM: tl.constexpr
 ) -> tl.tensor:
     """Which of a tile's weights dropout keeps. Each word of the stream is drawn once, and then spread."""
-    if inputs.mask is None:
+    if not FORM.drops:  # Triton 3.6 cannot always compare `inputs.mask` with None
         keep = tl.full((1, 1), 1, tl.int1)
     else:
         row = offset_of(span.sheet.to(tl.int64), inputs.mask.sheets)
