@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from keepbit.torch._internals import tree_leaves, without_function_modes
-from keepbit.torch._nodes import node_of
+from keepbit.torch._nodes import base_of
 
 
 def _storages(values: Any) -> Iterator[UntypedStorage]:
@@ -38,9 +39,11 @@ class Allocations:
         self.tensors += [weakref.ref(each) for each in tree_leaves(results) if isinstance(each, Tensor)]
 
     def graph(self, outputs: Any) -> list[Any]:
-        """Nodes that keep the whole graph alive, whatever kind of object the outputs come in."""
+        """Edges that keep the whole graph alive, whatever kind of object the outputs come in."""
         tensors = chain(tree_leaves(outputs), (reference() for reference in self.tensors))
-        return [node_of(each) for each in tensors if isinstance(each, Tensor)]
+        bases = [base_of(each) for each in tensors if isinstance(each, Tensor)]
+        # In PyTorch 2.11, the bare node of an `autograd.Function` does not own the nodes before it.
+        return [get_gradient_edge(each) for each in bases if each.grad_fn is not None]
 
     def held_bytes(self, model: nn.Module) -> int:
         own = set(_storages([*model.parameters(), *model.buffers()]))
