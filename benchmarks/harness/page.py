@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
+from llvmlite.binding import get_host_cpu_name
+
 PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"
 PACKAGES = ("numpy", "numba", "torch", "triton", "jax", "flax", "onnxruntime", "transformers", "peft")
 
@@ -15,7 +17,9 @@ PACKAGES = ("numpy", "numba", "torch", "triton", "jax", "flax", "onnxruntime", "
 def describe_machine(devices: Sequence[str]) -> str:
     """The hardware, and the version of each library that this process has loaded."""
     models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    cpu = f"{len(os.sched_getaffinity(0))} cores of {models[0] if models else 'a CPU'} ({platform.machine()})"
+    # A virtual machine gives every generation of a processor the same name. LLVM tells them apart.
+    kind = f"{platform.machine()}, {get_host_cpu_name()}"
+    cpu = f"{len(os.sched_getaffinity(0))} cores of {models[0] if models else 'a CPU'} ({kind})"
     versions = [f"{name} {version(name)}" for name in PACKAGES if name in sys.modules]
     return f"{', '.join([*devices, cpu])}; Python {platform.python_version()}, {', '.join(versions)}"
 
