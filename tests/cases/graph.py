@@ -67,6 +67,7 @@ GRAPH_ATTENTION = [
     *(graph_case(90, 20, 3, channels, quick=channels == 5, **DROP) for channels in (1, 3, 5, 8, 32, 45)),
     *(graph_case(90, 20, heads, 1) for heads in (1, 29)),
     *(graph_case(90, 20, 2, 29, dtype, quick=dtype == "bfloat16", **DROP) for dtype in FLOATS),
+    *(graph_case(40, 9, 3, 191, dtype, **DROP) for dtype in FLOATS),  # a run of each width
     *(
         graph_case(*sizes, quick=True, **DROP)
         for sizes in [(0, 4), (0, 0), (9, 4, 0), (9, 4, 2, 0), (5, 40), (50, 1)]

@@ -8,13 +8,21 @@ pass adds those.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from keepbit._cpu.graph.nodes import EDGES_AHEAD, in_range, prefetch_row, row_at, source_of, target_of
+from keepbit._cpu.graph.nodes import EDGES_AHEAD, in_range, row_at, source_of, target_of
 from keepbit._cpu.graph.plan import EdgeCall, EdgeSumPlan
 from keepbit._cpu.simd.bridge import hot_routine, routine, traced
-from keepbit._cpu.simd.lanes import convert, item_size, maximum, minimum, multiply_add, select, splat
+from keepbit._cpu.simd.lanes import convert, item_size, maximum, minimum, multiply_add, select
 from keepbit._cpu.simd.loops import Step, count_up, either, exact_runs, when
-from keepbit._cpu.simd.memory import fill_bytes, pointer, prefetch, read_fields
-from keepbit._cpu.simd.values import I64, Element, Pointer, Vector
+from keepbit._cpu.simd.memory import (
+    address,
+    fill_bytes,
+    load_like,
+    pointer,
+    prefetch,
+    prefetch_like,
+    read_fields,
+)
+from keepbit._cpu.simd.values import I64, Element, Index, Pointer, Value, Vector
 from keepbit._cpu.stages import add_run, copy_run
 from keepbit._cpu.threads.records import Scratch
 
@@ -30,20 +38,46 @@ class _Work(NamedTuple):
     width: int  # of a row
 
 
-@routine
-def _count_or_place(work: _Work, part: int, places: bool) -> None:
-    plan, graph = work.plan, work.plan.graph
-    counts = work.counts + part * (graph.targets + 1)
-    if not places:
-        fill_bytes(counts, 0, 8 * (graph.targets + 1))
-    for edge in range(part * plan.part_edges, minimum((part + 1) * plan.part_edges, graph.edges)):
-        target = target_of(graph, work.call, edge)
-        place = counts[target]
-        counts[target] = place + 1
-        if places:
-            # `order` is written and read within bounds even if another thread changes the index meanwhile.
-            entry = work.order + 2 * minimum(place, graph.edges - 1)
-            entry[0], entry[1] = edge, source_of(graph, work.call, edge)
+class _Edge(NamedTuple):
+    weights: Pointer
+    value: Pointer
+
+    def piece(self, head: Index, offset: Index, zeros: Pointer) -> Pointer:
+        """A head of weight 0 reads `zeros`. Its value may be NaN, and fetching it is most of the cost."""
+        return pointer(zeros, select(self.weights[head] != 0, address(self.value + offset), address(zeros)))
+
+
+def _edges_of(work: _Work, part: int) -> tuple[Pointer, Value, Value]:
+    """The part's counts, its first edge, and the end of its edges."""
+    graph, size = work.plan.graph, work.plan.part_edges
+    return work.counts + part * (graph.targets + 1), part * size, minimum((part + 1) * size, graph.edges)
+
+
+@traced
+def _count(work: _Work, part: int) -> None:
+    graph, call = read_fields(work.plan.graph), read_fields(work.call)
+    counts, first, end = _edges_of(work, part)
+    fill_bytes(counts, 0, 8 * (graph.targets + 1))
+    for edge in count_up(first, end):
+        counts[target_of(graph, call, edge)] += 1
+
+
+@traced
+def _place(work: _Work, part: int) -> None:
+    graph, call, compute = read_fields(work.plan.graph), read_fields(work.call), work.element.compute
+    (places, first, end), entry_bytes = _edges_of(work, part), work.plan.entry_bytes
+    for edge in count_up(first, end):
+        later_place = places[target_of(graph, call, minimum(edge + 2 * EDGES_AHEAD, end - 1))]
+        prefetch(work.order.shifted((later_place + 1) * entry_bytes - 1))
+        target = target_of(graph, call, edge)
+        place = places[target]
+        places[target] = place + 1
+        # `order` is written and read within bounds even if another thread changes the index meanwhile.
+        entry = work.order.shifted(minimum(place, graph.edges - 1) * entry_bytes)
+        entry[0], weights = source_of(graph, call, edge), pointer(compute, call.weights) + edge * graph.heads
+        for zeros, start, stop in exact_runs(compute, graph.heads):
+            for at in count_up(start, stop, zeros.lanes):
+                Step(at, zeros).store(pointer(compute, entry + 1), Step(at, zeros).load(weights))
 
 
 @routine
@@ -72,41 +106,52 @@ def _target_at(work: _Work, item: int) -> int:
 
 
 @traced
-def _add_edges(work: _Work, sums: Pointer, target: int, first: int, end: int) -> None:
+def _add_edges(work: _Work, sums: Pointer, zero_row: Pointer, target: int, first: int, end: int) -> None:
     """Those from `first` up to `end` in `order`."""
     graph, call, element = read_fields(work.plan.graph), read_fields(work.call), work.element
-    last, slope = graph.edges - 1, convert(call.negative_slope, element)
-    weights, query = pointer(element.compute, call.weights), row_at(graph, element, call.queries, target)
+    entry_bytes, slope = work.plan.entry_bytes, convert(call.negative_slope, element)
+    query = row_at(graph, element, call.queries, target)
 
-    def edges() -> Iterator[tuple[Pointer, Pointer]]:
-        """Each good one's weights and value."""
+    def edges() -> Iterator[tuple[_Edge, _Edge]]:
+        """Each good one, and a later one to prefetch."""
         for place in count_up(first, end):
-            entry, later = work.order + 2 * place, work.order + 2 * minimum(place + EDGES_AHEAD, last)
-            prefetch(weights + later[0] * graph.heads)
-            prefetch_row(graph, row_at(graph, element, call.values, later[1]))
-            edge, source = in_range(entry[0], last), in_range(entry[1], graph.sources)
-            with when(source < graph.sources):
-                yield weights + edge * graph.heads, row_at(graph, element, call.values, source)
+            later_place = minimum(place + EDGES_AHEAD, graph.edges - 1)
+            entries = [work.order.shifted(each * entry_bytes) for each in (place, later_place)]
+            with when(in_range(entries[0][0], graph.sources) < graph.sources):
+                edge, later = (
+                    _Edge(pointer(element.compute, entry + 1), row_at(graph, element, call.values, entry[0]))
+                    for entry in entries
+                )
+                yield edge, later
 
-    def add(step: Step, weight: Vector, value: Pointer, is_slope: bool) -> None:
-        terms, so_far = step.load(value), step.load(sums)
+    def added(step: Step, weight: Vector, terms: Vector, is_slope: bool) -> Vector:
         if is_slope:
             terms = select(terms + step.load(query) > 0, step.splat(1.0), slope)
-        # A hidden or dropped edge has weight 0, but its value may be NaN.
-        step.store(sums, select(weight != 0, multiply_add(weight, terms, so_far), so_far))
+        return multiply_add(weight, terms, step.load(sums))
+
+    def add_across_heads(is_slope: bool) -> None:
+        for zeros, start, stop in exact_runs(element, graph.heads):
+            for edge, later in edges():
+                for at in count_up(start, stop, zeros.lanes):
+                    step = Step(at, zeros)
+                    step.prefetch(later.value)
+                    weights = step.load(edge.weights)
+                    terms = select(weights != 0, step.load(edge.value), 0.0)
+                    step.store(sums, added(step, weights, terms, is_slope))
+
+    def add_along_channels(is_slope: bool) -> None:
+        for zeros, start, stop in exact_runs(element, graph.channels, wider=(4, 2)):
+            for edge, later in edges():
+                for at in count_up(start, stop, zeros.lanes):
+                    for head in count_up(0, graph.heads):
+                        step = Step(head * graph.channels + at, zeros)
+                        prefetch_like(later.piece(head, step.at, zero_row), zeros)
+                        terms = load_like(edge.piece(head, step.at, zero_row), zeros)
+                        step.store(sums, added(step, step.splat(edge.weights[head]), terms, is_slope))
 
     for is_slope in either(call.queries != 0):
         for lanes_are_heads in either(graph.channels == 1):
-            for zeros, start, stop in exact_runs(element, graph.heads if lanes_are_heads else graph.channels):
-                for own_weights, value in edges():
-                    if lanes_are_heads:
-                        for at in count_up(start, stop, zeros.lanes):
-                            add(Step(at, zeros), Step(at, zeros).load(own_weights), value, is_slope)
-                        continue
-                    for at in count_up(start, stop, zeros.lanes):
-                        for head in count_up(0, graph.heads):
-                            step = Step(head * graph.channels + at, zeros)
-                            add(step, splat(own_weights[head], zeros), value, is_slope)
+            (add_across_heads if lanes_are_heads else add_along_channels)(is_slope)
 
 
 @routine
@@ -118,7 +163,8 @@ def _store(work: _Work, target: int, sums: Pointer) -> None:
 @hot_routine
 def _sum_chunk(work: _Work, chunk: int, own: Pointer) -> None:
     first, end = chunk * work.plan.chunk_items, (chunk + 1) * work.plan.chunk_items
-    target = _target_at(work, first)
+    target, zero_row = _target_at(work, first), pointer(work.element, own + work.width)
+    fill_bytes(zero_row, 0, work.width * item_size(zero_row))
     while target < work.plan.graph.targets and work.offsets[target] + target < end:
         first_edge, end_edge = work.offsets[target], work.offsets[target + 1]
         starts_here, ends_here = first_edge + target >= first, end_edge + target < end
@@ -126,9 +172,8 @@ def _sum_chunk(work: _Work, chunk: int, own: Pointer) -> None:
         if not (starts_here and ends_here):
             sums = work.partials + (2 * chunk + select(starts_here, 1, 0)) * work.width
         fill_bytes(sums, 0, work.width * item_size(sums))
-        _add_edges(
-            work, sums, target, maximum(first_edge, first - target - 1), minimum(end_edge, end - target - 1)
-        )
+        first_edge, end_edge = maximum(first_edge, first - target - 1), minimum(end_edge, end - target - 1)
+        _add_edges(work, sums, zero_row, target, first_edge, end_edge)
         if starts_here and ends_here:
             _store(work, target, sums)
         target += 1
@@ -159,10 +204,12 @@ def _work_on(plan: EdgeSumPlan, call: EdgeCall, shared: int, element: Element) -
 @routine
 def edge_sum(plan: EdgeSumPlan, call: EdgeCall, chunk: int, scratch: Scratch, element: Element) -> None:
     work, ends = _work_on(plan, call, scratch.shared, element), plan.schedule.pass_ends
-    if chunk == ends[0]:
+    if chunk < ends[0]:
+        _count(work, chunk)
+    elif chunk < ends[1]:
         _find_places(work)
     elif chunk < ends[2]:
-        _count_or_place(work, chunk if chunk < ends[0] else chunk - ends[1], chunk > ends[0])
+        _place(work, chunk - ends[1])
     elif chunk < ends[3]:
         _sum_chunk(work, chunk - ends[2], pointer(work.partials, scratch.own))
     else:

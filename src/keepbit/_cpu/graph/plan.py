@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from keepbit._cpu.schedule import Schedule, carve, schedule
-from keepbit._strides.axes import ceil_div
+from keepbit._strides.axes import ceil_div, round_up
 
 _CHUNK = 2**15  # elements of light work
 _ROW_CHUNK = 2**18  # elements of the rows that a chunk's edges read
@@ -114,7 +114,7 @@ class Lists(NamedTuple):
 
     counts: int  # for each part and target: its edges, and then where the next of them goes in `order`
     offsets: int  # where each target's edges start in `order`
-    order: int  # each edge's number and its source, sorted by target
+    order: int  # an entry for each edge, sorted by target: its source as int64, and then its weights
     partials: int  # two rows for each chunk: its shares of the targets that it starts and ends inside
 
 
@@ -125,6 +125,7 @@ class EdgeSumPlan(NamedTuple):
     parts: int  # runs of edges, which are counted and placed apart
     part_edges: int
     chunk_items: int
+    entry_bytes: int
 
 
 def plan_edge_sum(graph: Graph, item_size: int, threads: int) -> EdgeSumPlan:
@@ -132,12 +133,14 @@ def plan_edge_sum(graph: Graph, item_size: int, threads: int) -> EdgeSumPlan:
     rows, row_bytes = graph.targets + 1, graph.heads * graph.channels * item_size
     parts = max(min(threads, graph.edges // rows, graph.edges // _CHUNK, _MOST_PARTS), 1)
     chunks = ceil_div(graph.edges + graph.targets, _chunk_edges(graph))
+    entry_bytes = round_up(8 + graph.heads * item_size, 8)
     lists, shared_bytes = carve(
         Lists,
         counts=8 * parts * rows,
         offsets=8 * rows,
-        order=16 * graph.edges,
+        order=entry_bytes * graph.edges,
         partials=2 * chunks * row_bytes,
     )
-    passes = schedule([parts, 1, parts, chunks, chunks - 1 if chunks else 0], row_bytes, shared_bytes)
-    return EdgeSumPlan(passes, graph, lists, parts, ceil_div(graph.edges, parts), _chunk_edges(graph))
+    passes = schedule([parts, 1, parts, chunks, chunks - 1 if chunks else 0], 2 * row_bytes, shared_bytes)
+    sizes = parts, ceil_div(graph.edges, parts), _chunk_edges(graph), entry_bytes
+    return EdgeSumPlan(passes, graph, lists, *sizes)

@@ -64,8 +64,13 @@ class _Block(NamedTuple):
                     own.prefetch(*(array + self.rows * self.columns for array in streams))
                     yield own, Step(self.places[row] + at, zeros)
 
-    def gather(self, table: Pointer, streams: tuple[Pointer, ...] = ()) -> None:
+    def gather(
+        self, table: Pointer, streams: tuple[Pointer, ...] = (), next_table: Pointer | None = None
+    ) -> None:
+        """The same rows of `next_table` are prefetched."""
         for own, segment in self.beside_table(streams):
+            if next_table:
+                segment.prefetch(next_table)
             own.store(self.gathered, segment.load(table))
 
 
@@ -127,7 +132,7 @@ def _scan_sums(work: _Work, part: int) -> None:
     _fill(work, sums, 0.0)
     for block in _blocks(work, part, work.plan.part_rows):
         with when(work.call.x != 0):
-            block.gather(joined_maxima)
+            block.gather(joined_maxima, next_table=sums)
             for step in block.steps():
                 step.store(block.terms, _weights(block, step))
         with when(work.call.x == 0):
@@ -166,7 +171,7 @@ def _write_results(work: _Work, chunk: int) -> None:
     maxima, sums = _tables(work, 0)
     for block in _blocks(work, chunk, work.plan.chunk_rows):
         with when(work.call.x != 0):  # to keep the weights in memory would cost more
-            block.gather(maxima)
+            block.gather(maxima, next_table=sums)
             for step in block.steps():
                 step.store(block.terms, _weights(block, step))
         block.gather(sums, (*block.inputs, block.out))

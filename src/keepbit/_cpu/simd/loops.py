@@ -135,17 +135,19 @@ def vector_steps(
 
 
 def exact_runs(
-    kind: Element | Pointer, count: Index, narrower: tuple[int, ...] = (8, 4, 1)
+    kind: Element | Pointer, count: Index, narrower: tuple[int, ...] = (8, 4, 1), wider: tuple[int, ...] = ()
 ) -> Iterator[tuple[Value, Value, Value]]:
-    """Cut `count` elements into runs, of vectors that narrow from a whole register to a single lane.
+    """Cut `count` elements into runs of ever narrower vectors: `wider` registers, one, and `narrower` lanes.
 
     The caller's body gets zeros of that width, and the run's start and end. It is skipped for an empty run.
     """
     register, start = splat(0.0, kind), as_value(0)
-    for width in (register.lanes, *(lanes for lanes in narrower if lanes < register.lanes)):
-        end = align_down(count, width)
+    whole = [splat(0.0, kind, registers) for registers in (*wider, 1)]
+    parts = [spread(0.0, register.element, lanes) for lanes in narrower if lanes < register.lanes]
+    for zeros in whole + parts:
+        end = align_down(count, zeros.lanes)
         with when(start < end):
-            yield spread(0.0, register.element, width), start, end
+            yield zeros, start, end
         start = end
 
 
