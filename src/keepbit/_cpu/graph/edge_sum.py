@@ -22,7 +22,7 @@ from keepbit._cpu.simd.memory import (
     prefetch_like,
     read_fields,
 )
-from keepbit._cpu.simd.values import I64, Element, Index, Pointer, Value, Vector
+from keepbit._cpu.simd.values import I64, Element, Index, Pointer, Vector
 from keepbit._cpu.stages import add_run, copy_run
 from keepbit._cpu.threads.records import Scratch
 
@@ -47,7 +47,7 @@ class _Edge(NamedTuple):
         return pointer(zeros, select(self.weights[head] != 0, address(self.value + offset), address(zeros)))
 
 
-def _edges_of(work: _Work, part: int) -> tuple[Pointer, Value, Value]:
+def _edges_of(work: _Work, part: int) -> tuple[Pointer, Index, Index]:
     """The part's counts, its first edge, and the end of its edges."""
     graph, size = work.plan.graph, work.plan.part_edges
     return work.counts + part * (graph.targets + 1), part * size, minimum((part + 1) * size, graph.edges)

@@ -129,8 +129,8 @@ def draw_keep(
     if not FORM.drops:  # Triton 3.6 cannot always compare `inputs.mask` with None
         keep = tl.full((1, 1), 1, tl.int1)
     else:
-        row = offset_of(span.sheet.to(tl.int64), inputs.mask.sheets)
-        row += span.query.to(tl.int64) * inputs.mask.row_stride
+        row = offset_of(span.sheet.to(tl.int64), inputs.mask.sheets)  # type: ignore[union-attr]
+        row += span.query.to(tl.int64) * inputs.mask.row_stride  # type: ignore[union-attr]
         column = first_key + 32 * tl.arange(0, FORM.keys // 32)
         offset = per_query(row, FORM) + tl.expand_dims(column, 1 if FORM.keys_down else 0)
         index = stream.origin + offset.to(tl.uint64)
