@@ -88,6 +88,28 @@ sys.exit("numba" in sys.modules)
     assert python("-c", script, **folder).returncode == 0
 
 
+@pytest.mark.parametrize(
+    ("operator", "call"),
+    [
+        ("choice", "masked_sample(x)"),
+        ("graph", "graph_attention_backward(x, x[..., 0], x, [[0, 1], [1, 1]], dropout_p=0.5, seed=1)"),
+    ],
+    ids=["choice", "graph"],
+)
+def test_warmup_covers_the_float32_kernels_that_a_half_type_needs(operator, call):
+    script = f"""
+import ml_dtypes, numpy, keepbit
+from keepbit._cli import main
+from keepbit._cpu import cache
+main("warmup --dtype bfloat16 --operator {operator}".split())
+warmed, x = set(cache._addresses), numpy.ones((2, 3, 4), "bfloat16")
+keepbit.{call}
+assert set(cache._addresses) == warmed, set(cache._addresses) - warmed
+"""
+    result = python("-c", script)
+    assert result.returncode == 0, result.stderr
+
+
 def test_warmup_fails_where_the_folder_cannot_be_made(tmp_path):
     (tmp_path / "file").touch()
     result = python("-m", "keepbit", "warmup", KEEPBIT_CACHE_DIR=str(tmp_path / "file" / "cache"))

@@ -4,15 +4,31 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
 
 from tqdm import tqdm
 
+from keepbit._contract.arrays import compute_type
 from keepbit._cpu import cache
+from keepbit._cpu.choice import launch as choice
 from keepbit._cpu.dropout import launch as dropout
+from keepbit._cpu.graph import launch as graph
 from keepbit._cpu.operators import OPERATORS
+from keepbit._cpu.program import Routine
 from keepbit._cpu.threads.records import Helper
 from keepbit._cpu.threads.teams import runner_address
 from keepbit._cpu.xla.launch import handler_address
+
+
+def _routines(operator: str, dtype: str) -> list[tuple[Routine, str]]:
+    """Those that the operator runs on data of this type, each with the type that it runs in."""
+    own = [(routine, dtype) for routine in OPERATORS[operator].ROUTINES if dtype in routine.dtypes]
+    in_other_types = {
+        "dropout": [(dropout.ROUTINE, dropout.MASK_DTYPE)],
+        "choice": [(choice.UNIFORM, "float32")],
+        "graph": [(graph.SEGMENTS, compute_type(dtype)), (dropout.ROUTINE, compute_type(dtype))],
+    }
+    return own + in_other_types.get(operator, [])
 
 
 def _compile(operators: Sequence[str], dtypes: Sequence[str]) -> None:
@@ -22,11 +38,9 @@ def _compile(operators: Sequence[str], dtypes: Sequence[str]) -> None:
     }
     if "dropout" in operators:  # `dropout_linear` is a form of it
         operators = [*operators, "linear"]
-        steps["keep_mask"] = partial(dropout.ROUTINE.address, dropout.MASK_DTYPE)
-    for routine in (routine for operator in operators for routine in OPERATORS[operator].ROUTINES):
-        for dtype in dtypes:
-            if dtype in routine.dtypes:
-                steps[f"{routine.name} {dtype}"] = partial(routine.address, dtype)
+    for operator, data_type in product(operators, dtypes):
+        for routine, dtype in _routines(operator, data_type):
+            steps[f"{routine.name} {dtype}"] = partial(routine.address, dtype)
     with tqdm(steps.items(), unit="step") as progress:
         for name, step in progress:
             progress.set_description(name)
