@@ -36,6 +36,7 @@ def test_info_describes_the_install(capsys):
         " bits",
         f" {keepbit.get_num_threads()} (from ",
         "PyTorch: installed",
+        "PyTorch Geometric: ",
         cache_folder(),
     ):
         assert str(fact) in shown

@@ -11,6 +11,7 @@ from keepbit._cpu.threads.teams import threads_and_origin
 _EXTRAS = {
     "torch": ("PyTorch", ["torch"]),
     "gpu": ("Triton kernels, for PyTorch on a GPU", ["torch", "triton"]),
+    "pyg": ("PyTorch Geometric", ["torch", "torch-geometric"]),
     "jax": ("JAX", ["jax"]),
     "flax": ("Flax", ["jax", "flax"]),
 }
