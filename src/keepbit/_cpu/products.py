@@ -14,9 +14,8 @@ SET, ADD = False, True
 
 # Six rows of these, one row of the right matrix and a broadcast fill the registers.
 _PANEL_REGISTERS = 4 if target.REGISTERS == 32 and target.VECTOR_BITS < 512 else 2
-_HAS_DOUBLE_PANELS = (
-    target.REGISTERS == 32 and _PANEL_REGISTERS == 2
-)  # which take fewer loads for each product
+# Two panels at once take fewer loads for each product.
+_HAS_DOUBLE_PANELS = target.REGISTERS == 32 and _PANEL_REGISTERS == 2
 _UNROLL = 4
 
 

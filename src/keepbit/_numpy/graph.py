@@ -16,9 +16,8 @@ from keepbit._numpy.seeds import Seed, resolve_seed, resolve_seed_again
 
 
 def _run(kernel: Kernel, options: Any, **operands: Array) -> Array:
-    return launch(kernel, options, **{name: np.ascontiguousarray(each) for name, each in operands.items()})[
-        "out"
-    ]
+    contiguous = {name: np.ascontiguousarray(each) for name, each in operands.items()}
+    return launch(kernel, options, **contiguous)["out"]
 
 
 def _in_range(name: str, index: Array, count: int | None) -> Array:

@@ -123,9 +123,8 @@ def _start_rows(work: Work, first_row: int, span: Span, dbias: int, deltas_only:
     """Make the span, which fits one block, the chunk's rows from `first_row` on."""
     plan, call, block_rows = work.plan, work.call, Range(first_row, span.size)
     rows, addresses = row_scratch(work, block_rows), address_list(work)
-    spare = block_scratch(
-        work, Block(block_rows, Range(0, 0), 0)
-    ).dscores.start  # unused until the first tile
+    # `dscores` is unused until the first tile, so it holds the output's rows until then.
+    spare = block_scratch(work, Block(block_rows, Range(0, 0), 0)).dscores.start
     out = Matrix(spare, plan.value_pitch, span.size, plan.value_dim)
     load_queries(work, first_row, span)
     load_rows(work, rows.dy, plan.dy, call.dy, span, 2)

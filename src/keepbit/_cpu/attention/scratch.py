@@ -132,9 +132,8 @@ def key_scratch(work: Work, keys: Range) -> KeyScratch:
     head, value = (work.plan.head_pitch, work.plan.head_dim), (work.plan.value_pitch, work.plan.value_dim)
     return KeyScratch(
         k=matrix("k", *head),
-        k_transposed=transposed(
-            "k_transposed", maximum(work.plan.head_dim, 1)
-        ),  # `tiles` marks its first row
+        # It has a row even if `head_dim` is 0, since `pack_tile` marks non-finite values in the first.
+        k_transposed=transposed("k_transposed", maximum(work.plan.head_dim, 1)),
         v=matrix("v", *value),
         v_transposed=transposed("v_transposed", work.plan.value_dim),
         dk=matrix("dk", *head),

@@ -68,8 +68,6 @@ class Static:
         self.value = value
 
 
-NO, YES = Static(False), Static(True)  # as arguments, each gets a routine compiled for it
-
 typeof_impl.register(Element)(lambda element, context: _Carried(object, element))
 typeof_impl.register(Static)(lambda static, context: _Carried(object, static.value))
 definitions.lower_constant(_Carried)(lambda context, current, kind, value: ir.Constant(BYTE_POINTER, None))

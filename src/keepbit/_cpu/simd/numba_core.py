@@ -53,11 +53,8 @@ class _TypingContext(typing.BaseContext):
 
     def resolve_function_type(self, function: Any, arguments: Any, keywords: Any) -> Any:
         function = operators.get(function, function)
-        key = (
-            function,
-            tuple(arguments),
-            tuple(dict(keywords).items()),
-        )  # inference asks the same questions many times over
+        # Inference asks the same questions many times over.
+        key = function, tuple(arguments), tuple(dict(keywords).items())
         if key not in self._signatures:
             self._signatures[key] = super().resolve_function_type(function, arguments, keywords)
         return self._signatures[key]
