@@ -2,9 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
 
+import keepbit.torch as kb
 from tests import cases
 from tests.cases import graph
+from tests.gpu.device import DEVICE
 from tests.operators.test_graph import check_attention, check_softmax
 
 
@@ -30,3 +33,11 @@ def test_a_hubs_sums_do_not_drift(front):
     assert front.graph_attention(scores=scores, values=ones, edges=edges)[0].item() == pytest.approx(
         1, abs=1e-6
     )
+
+
+def test_the_result_may_be_written_in_place():
+    scores = torch.zeros(2, 1, device=DEVICE)
+    values = torch.tensor([[[3.0]], [[-5.0]]], device=DEVICE, requires_grad=True)
+    out = kb.graph_attention(scores, values, torch.tensor([[0, 1], [1, 0]], device=DEVICE)).relu_()
+    assert out.flatten().tolist() == [0, 3]
+    assert torch.autograd.grad(out.sum(), values)[0].flatten().tolist() == [1, 0]

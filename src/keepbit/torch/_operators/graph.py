@@ -37,7 +37,8 @@ class _OnGraph(Operator):
         @torch.no_grad()
         def launcher(*given: Tensor | None) -> Results:
             named = {name: each for name, each in zip(self.operands, given, strict=True) if each is not None}
-            return (self.without_kernel(options, named).contiguous(),)
+            # A formula may give a view, and autograd forbids later writes to one made in here.
+            return (self.without_kernel(options, named).contiguous().detach(),)
 
         return launcher
 
