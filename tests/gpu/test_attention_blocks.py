@@ -136,3 +136,11 @@ def test_the_mask_is_dropouts(small_blocks):
     out = kb.attention(q.to(DEVICE), k.to(DEVICE), v.to(DEVICE), **DROP)
     keep = kb.keep_mask(out.shape, DROP["dropout_p"], seed=DROP["seed"], device=DEVICE).to_bool()
     assert torch.equal(out != 0, keep)
+
+
+@pytest.mark.parametrize("heads", [(), (2,), (2, 1)], ids=str)
+def test_the_gradient_of_lse_under_vmap(heads):
+    generator = torch.Generator().manual_seed(0)
+    q, k = torch.randn(2, *heads, 3, 4, dtype=torch.float64, generator=generator).to(DEVICE)
+    actual = torch.func.jacrev(lambda q: kb.attention(q, k, k, scale=1.0, return_lse=True)[1])(q)
+    torch.testing.assert_close(actual, torch.func.jacrev(lambda q: (q @ k.mT).logsumexp(-1))(q))

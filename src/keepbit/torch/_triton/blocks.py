@@ -111,6 +111,8 @@ def attention_backward(
     options: AttentionOptions, *, seed: int | Tensor, out: Tensor, stats: Tensor, **arrays: Tensor
 ) -> None:
     wanted = {name: arrays.pop(name) for name in ATTENTION_BACKWARD.results if name in arrays}
+    if "dlse" in arrays:  # `vmap` pads it to the rank of `q`
+        arrays["dlse"] = arrays["dlse"].reshape(options.scores[:-1])
     with _plain_arithmetic(out.device):
         # Blocks add up in the compute type, in a fixed order. A gradient of that type is its own total.
         totals = {name: gradient.zero_().to(compute_type(out.dtype)) for name, gradient in wanted.items()}
