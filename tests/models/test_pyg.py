@@ -251,3 +251,17 @@ def test_the_type_under_autocast_is_pygs(name):
     with torch.autocast("cpu"):
         ours, stock = (layer.float()(nodes().float(), edges()) for layer in make(name, bias=False))
     assert ours.dtype == stock.dtype
+
+
+@pytest.mark.parametrize("flow", ["source_to_target", "target_to_source"])
+@each_layer
+def test_a_subclass_with_a_step_of_its_own_keeps_sources_and_targets_apart(name, flow):
+    ours, stock = make(name, flow=flow)
+
+    class Unchanged(type(ours)):
+        def update(self, inputs):
+            return inputs
+
+    ours.__class__ = Unchanged
+    assert_same(ours, stock, nodes(), edges())
+    assert_same(ours, stock, (nodes(), nodes().flip(0)), edges())

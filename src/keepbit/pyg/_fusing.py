@@ -18,6 +18,7 @@ from keepbit.torch._operators.graph import EDGE_DOT, EDGE_SUM
 from keepbit.torch._tensors import is_dtensor, type_name, uncovered
 
 _STEPS = ("edge_update", "message", "aggregate", "update")
+_PAIRS = ("x", "alpha")  # the operands that the layers give as (sources', targets')
 _HOOKS = tuple(
     f"_{step}_forward_{when}hooks"
     for step in ("edge_update", "propagate", "message", "aggregate")
@@ -57,6 +58,14 @@ def is_plain(tensor: Any, dtypes: tuple[str, ...]) -> bool:
     return is_tensor and type_name(tensor) in dtypes
 
 
+def _swapped(pair: Any) -> Any:
+    """A pair for one set of nodes, in the other order. Anything else stays as it is."""
+    is_pair = (
+        isinstance(pair, (tuple, list)) and len(pair) == 2 and all(isinstance(each, Tensor) for each in pair)
+    )
+    return (pair[1], pair[0]) if is_pair and pair[0].shape[0] == pair[1].shape[0] else pair
+
+
 @functools.cache
 def _write_steps(stock: type) -> None:
     """PyG gives a class its `propagate` and `edge_updater` as the first layer is made."""
@@ -79,9 +88,15 @@ class Fusing:
             getattr(type(self), step) is getattr(stock, step) and step not in self.__dict__ for step in _STEPS
         )
 
-    def unfused(self) -> Any:
-        """The class whose `propagate` and `edge_updater` serve a call that cannot be fused."""
-        return self.stock_layer if self.has_stock_steps() else MessagePassing
+    def unfused(self: Any, name: str, edge_index: Any, size: Any, operands: dict[str, Any]) -> Tensor:
+        """Call PyG's `propagate` or `edge_updater`, for a call that cannot be fused."""
+        if self.has_stock_steps():
+            return getattr(self.stock_layer, name)(self, edge_index, size=size, **operands)
+        if self.flow == "target_to_source":
+            # The code that PyG writes for a layer takes `x_j` from a pair's first. Its general code, which
+            # alone suits any steps, takes it from the second under this flow.
+            operands = {key: _swapped(each) if key in _PAIRS else each for key, each in operands.items()}
+        return getattr(MessagePassing, name)(self, edge_index, size=size, **operands)
 
     def is_unobserved(self: Any) -> bool:
         """Whether nothing needs to see each message: no hook, explainer, subclass or other aggregation."""

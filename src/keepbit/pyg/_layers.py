@@ -22,7 +22,7 @@ class _TwoSteps(Fusing):
         alpha: Any = operands.get("alpha")
         edges = self.edges_for(edge_index, size, x, rank=3)
         if edges is None or not is_plain(alpha, FLOATS) or alpha.shape != (*edges.sources.shape, self.heads):
-            return self.unfused().propagate(self, edge_index, size=size, **operands)
+            return self.unfused("propagate", edge_index, size, operands)
         return edges.sum(alpha, x[0]).to(torch.promote_types(alpha.dtype, x[0].dtype))
 
 
@@ -66,7 +66,7 @@ class GATConv(_TwoSteps, pyg.GATConv):
     def edge_updater(self, edge_index: Any, size: Any = None, **operands: Any) -> Tensor:
         """Each edge's weights, after dropout."""
         if (edges := self.edges_for(edge_index, size, operands.get("alpha"), rank=2)) is None:
-            return self.unfused().edge_updater(self, edge_index, size=size, **operands)
+            return self.unfused("edge_updater", edge_index, size, operands)
         (by_source, by_target), edge_attr = operands["alpha"], operands.get("edge_attr")
         if by_target is None:
             by_target = by_source.new_zeros(edges.num_targets, self.heads)
@@ -91,7 +91,7 @@ class GATv2Conv(_TwoSteps, pyg.GATv2Conv):
         """Each edge's weights, after dropout."""
         edges = self.edges_for(edge_index, size, operands.get("x"), rank=3)
         if edges is None or operands["x"][1] is None or operands.get("edge_attr") is not None:
-            return self.unfused().edge_updater(self, edge_index, size=size, **operands)
+            return self.unfused("edge_updater", edge_index, size, operands)
         by_source, by_target = operands["x"]
         scores = edges.dot(by_source, by_target, self.att[0], self.negative_slope)
         return dropout(edges.softmax(scores, by_source), self.dropout, self.training).to(self.att.dtype)
@@ -114,7 +114,7 @@ class TransformerConv(Fusing, pyg.TransformerConv):
             None if has_features or query is None else self.edges_for(edge_index, size, (key, query), rank=3)
         )
         if edges is None or not is_plain(value, FLOATS) or value.shape != key.shape:
-            return self.unfused().propagate(self, edge_index, size=size, **operands)
+            return self.unfused("propagate", edge_index, size, operands)
         weights = edges.softmax(edges.dot(key, query) * self.out_channels**-0.5, value)
         self._alpha = weights.to(value.dtype)  # `forward` returns these, from before dropout
         return edges.sum(dropout(weights, self.dropout, self.training), value)
