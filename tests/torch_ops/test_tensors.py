@@ -88,6 +88,19 @@ def test_keepbit_s_own_operators_keep_a_plain_subclass():
         assert_same(y.as_subclass(torch.Tensor), function(x))
 
 
+@each("graph")
+def test_graph_attention_takes_a_seed_for_a_subclass_or_meta_tensors(call):
+    class Tagged(torch.Tensor):
+        pass
+
+    inputs = call.inputs(7)
+    expected = with_gradients(call.bound(), inputs)
+    tagged = with_gradients(call.bound(), [x.as_subclass(Tagged) for x in inputs])
+    assert_same([x.as_subclass(torch.Tensor) for x in tagged], list(expected))
+    with torch.device("meta"):
+        assert call.bound()(*(x.to("meta") for x in inputs)).shape == expected[0].shape
+
+
 def test_meta_tensors_get_shapes():
     x = torch.ones(2, 5, 4, device="meta", requires_grad=True)
     y = kt.masked_softmax(kt.dropout_add(kt.attention(x, x, x, dropout_p=0.1), x, 0.5))

@@ -7,7 +7,7 @@ from keepbit._contract import graph
 from keepbit._contract.arrays import compute_type, promoted_type
 from keepbit._contract.graph import EdgeOptions, SegmentOptions
 from keepbit._formulas.graph import good_edges, index_from_offsets, renumbered
-from keepbit.torch._dropout import dropout
+from keepbit.torch._dropout import dropout, dropout_add
 from keepbit.torch._indices import checked, is_on_host
 from keepbit.torch._modes import drops
 from keepbit.torch._namespace import XP
@@ -20,6 +20,7 @@ from keepbit.torch._tensors import (
     info,
     optional_info,
     type_name,
+    uncovered,
 )
 
 
@@ -91,5 +92,9 @@ def graph_attention(
         info(scores), info(values), info(edges), num_targets, dropout_p, training
     )
     sources, targets = checked("edges[0]", edges[0], values.shape[0]), checked("edges[1]", edges[1], count)
-    weights = dropout(edge_weights(scores, values, sources, targets, count), dropout_p, training, seed=seed)
+    weights = edge_weights(scores, values, sources, targets, count)
+    if seed is None or uncovered("scores", weights) is None:
+        weights = dropout(weights, dropout_p, training, seed=seed)
+    else:  # `dropout` leaves meta tensors and subclasses to PyTorch, and so would refuse the seed
+        weights = dropout_add(weights, weights.new_zeros(()), dropout_p, training, seed=seed)
     return EDGE_SUM(EdgeOptions(count), values=values, weights=weights, sources=sources, targets=targets)[0]
