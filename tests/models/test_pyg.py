@@ -265,3 +265,18 @@ def test_a_subclass_with_a_step_of_its_own_keeps_sources_and_targets_apart(name,
     ours.__class__ = Unchanged
     assert_same(ours, stock, nodes(), edges())
     assert_same(ours, stock, (nodes(), nodes().flip(0)), edges())
+
+
+@each_layer
+@pytest.mark.parametrize("is_patched_later", [False, True])
+def test_a_layer_is_fused_again_once_it_has_been_explained(name, is_patched_later):
+    ours, stock = make(name)
+    layer = copy.deepcopy(stock) if is_patched_later else ours
+    pyg.explain.algorithm.utils.set_masks(layer, torch.ones(40).double(), edges())
+    pyg.explain.algorithm.utils.clear_masks(layer)
+    if is_patched_later:
+        keepbit.pyg.patch(layer)
+    with _Largest() as largest:
+        layer(nodes(), edges(500))
+    assert largest.elements < 400 * 3 * 5
+    assert_same(layer, stock, nodes(), edges())

@@ -82,6 +82,18 @@ class Fusing:
         """PyG would write over the two steps, from source that it finds by the class's bare name."""
         _write_steps(self.stock_layer)
 
+    def _set_explain(self, explain: bool | None) -> None:
+        MessagePassing.explain.fset(self, explain)
+        self.remove_stock_propagate()
+
+    explain = MessagePassing.explain.setter(_set_explain)
+
+    def remove_stock_propagate(self) -> None:
+        """When an explanation ends, PyG sets its own `propagate` on the layer, which hides the class's."""
+        own = getattr(self.__dict__.get("propagate"), "__func__", None)
+        if own is not None and own is getattr(self.stock_layer, "_jinja_propagate", None):
+            del self.__dict__["propagate"]
+
     def has_stock_steps(self) -> bool:
         stock = self.stock_layer
         return all(

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from torch import nn
 
+from keepbit.pyg._fusing import Fusing
 from keepbit.pyg._layers import GATConv, GATv2Conv, TransformerConv
 from keepbit.torch._models.roles import check_model, stock_class
 
@@ -19,6 +20,8 @@ def _swap(model: Model, replacements: Mapping[type, type]) -> Model:
         # Changing the class keeps the object, so its state and every reference to it stay as they are.
         if (replacement := replacements.get(stock_class(module))) is not None:
             module.__class__ = replacement
+            if isinstance(module, Fusing):
+                module.remove_stock_propagate()
     return model
 
 
