@@ -196,6 +196,31 @@ def test_host_queries_beside_split_keys_with_no_mesh_in_force(mesh):
     assert_close(kb.attention(q, parts, parts), reference.attention(q, *[np.asarray(kv)] * 2).astype(q.dtype))
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"lengths": np.array([0, 3]), "dropout_p": P, "softcap": 2.0},
+        {"lengths": np.array([0, 3]), "sinks": np.float32([1, -np.inf])},
+        {"dropout_p": 1.0},
+    ],
+    ids=["plain", "empty rows", "sinks", "p=1"],
+)
+def test_attention_on_host_arrays_under_a_mesh_has_its_gradients(options):
+    """Forward names no mesh, so it gets the formula. Backward is given its results, and gets the kernel."""
+    arrays = [np.asarray(normal(2, 2, 4, 4, seed=seed)) for seed in range(3)]
+
+    def total(arrays):
+        out, lse = kb.attention(*arrays, seed=SEED, return_lse=True, **options)
+        return out.sum() + jnp.where(jnp.isinf(lse), 0, lse).sum()
+
+    with jax.set_mesh(make_mesh()):
+        found = jax.grad(jax.jit(total))(arrays)
+    dy, dlse = np.ones((2, 2, 4, 4)), np.ones((2, 2, 4))
+    expected = reference.attention_backward(dy, *arrays, dlse=dlse, seed=SEED, **options)
+    assert_close(found, [array.astype(np.float32) for array in expected[:3]])
+
+
 def test_pmap_gives_each_device_its_box():
     x = normal(4, 1, 10)
 

@@ -57,8 +57,8 @@ class _Attention(Task):
             with_lse=self.with_lse,
         )
 
-    def attend(self, operands: Operands) -> list[jax.Array]:
-        """The results that have derivatives, by the formula."""
+    def attend(self, operands: Operands, with_stats: bool = False) -> Operands:
+        """The results by name, by the formula."""
         operands = self.unpacked(operands)
         options = self.options(operands)
         if "query_start" in operands:
@@ -69,8 +69,8 @@ class _Attention(Task):
         inputs = {
             name: operands[name] for name in ATTENTION.operands if name in operands.keys() - PER_EXAMPLE
         }
-        results = _formulas.attention(XP, options, self.mask.keep(options.scores, operands), **inputs)
-        return [results["out"], *_lse_in(results)]
+        keep = self.mask.keep(options.scores, operands)
+        return _formulas.attention(XP, options, keep, with_stats=with_stats, **inputs)
 
     def launch(self, kernel: Kernel, operands: Operands, **wanted: Any) -> Operands:
         options = self.options(operands)._replace(**wanted)
@@ -107,11 +107,13 @@ class Attention(_Attention):
         return set()
 
     def formula(self, operands: Operands) -> Results:
-        out, *lse = self.attend(operands)
-        return [out, jnp.zeros((*out.shape[:-1], 2), XP.compute_type(out)), *lse]
+        # Backward may be lowered in a program of its own, and get the kernel, which reads `stats`.
+        return self._listed(self.attend(operands, with_stats=True))
 
     def kernel(self, operands: Operands) -> Results:
-        results = self.launch(ATTENTION, operands)
+        return self._listed(self.launch(ATTENTION, operands))
+
+    def _listed(self, results: Operands) -> Results:
         # An empty row's maximum is -inf, which `debug_infs` would report. Backward goes by its sum of 0.
         stats = jnp.where(results["stats"] == -jnp.inf, 0, results["stats"])
         return [results["out"], stats, *_lse_in(results)]
@@ -130,7 +132,9 @@ class _Derivative(_Attention):
     inputs: tuple[str, ...]  # those that are differentiated
 
     def attend_at(self, operands: Operands, *inputs: jax.Array) -> list[jax.Array]:
-        return self.attend(operands | dict(zip(self.inputs, inputs, strict=True)))
+        """The results that have derivatives."""
+        results = self.attend(operands | dict(zip(self.inputs, inputs, strict=True)))
+        return [results["out"], *_lse_in(results)]
 
     def never_broadcast(self, operands: Operands) -> set[str]:
         # Each example has gradients of its own, and they have their inputs' shapes.
