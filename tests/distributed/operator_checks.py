@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import pickle
 
 import pytest
 import torch
@@ -45,6 +46,30 @@ def check_the_family():
     ]
     for function, axis in itertools.product(functions, (0, 1)):
         compare(function, [randn(7, 5, 3, 2)], [(Shard(axis),)], exact=True)
+
+
+def check_a_rank_s_own_mask_serves_only_its_own_box():
+    ranks = dist.get_world_size()
+    x = randn(ranks, 2 * ranks, 5)
+
+    def own_mask(*placements, **options):
+        return kt.dropout(spread(x, *placements), 0.4, seed=1, return_mask=True, **options)[1]
+
+    for keep, shared_axes in ((own_mask(R), ()), (own_mask(Shard(0), shared_axes=0), 0)):
+        y = kt.apply_mask(spread(x, Shard(1)), keep, 0.4)
+        assert torch.equal(y.full_tensor(), kt.dropout(x, 0.4, seed=1, shared_axes=shared_axes))
+    for placement in (R, Shard(1)):  # a piece of size 1 is no shared axis
+        with pytest.raises(ValueError, match="keep was drawn for the piece"):
+            kt.apply_mask(spread(x, placement), own_mask(Shard(0)), 0.4)
+
+    # Pieces of one shape, in the opposite order. Only a middle rank has the same one.
+    backwards = DeviceMesh("cpu", list(range(ranks - 1, -1, -1)))
+    other = distribute_tensor(x.detach(), backwards, [Shard(1)], src_data_rank=None)
+    keep = own_mask(Shard(1))
+    if 2 * dist.get_rank() != ranks - 1:
+        with pytest.raises(ValueError, match="keep was drawn for the piece"):
+            kt.apply_mask(other, keep, 0.4)
+    assert pickle.dumps(keep) == pickle.dumps(kt.BitMask(keep.bits, keep.shape))
 
 
 def check_dropout_add():
@@ -254,6 +279,7 @@ def check_what_cannot_be_served_is_refused_before_any_draw():
 def compiled_calls_agree():
     def function(x):
         y = kt.attention(x, x, x, causal=True, dropout_p=0.3, seed=1)
+        y = kt.apply_mask(y, kt.dropout(x, 0.3, seed=3, return_mask=True)[1], 0.3)
         return kt.masked_softmax(kt.dropout_add(y, x, 0.3, seed=2)), kt.dropout(x)
 
     x = randn(2, 3, 5, 4)

@@ -40,12 +40,13 @@ class BitMask:
     """
 
     __module__ = "keepbit"  # pickles name the public path
-    __slots__ = ("_bits", "_shape")
+    __slots__ = ("_bits", "_box", "_shape")  # `_box`: where a `DTensor`'s piece lay in the whole, or None
 
     def __init__(self, bits: Any, shape: Any) -> None:
         self._shape = check_shape("shape", shape)
         check_bits(bits, self._shape)
         self._bits = bits
+        self._box: Any = None
 
     @property
     def bits(self) -> Any:
@@ -115,7 +116,7 @@ class BitMask:
 def rebuild_bitmask(bits: Any, shape: Shape) -> BitMask:
     """For pytrees, whose leaves may be batches of bytes, or no arrays at all: nothing is checked."""
     mask = object.__new__(BitMask)
-    mask._bits, mask._shape = bits, shape
+    mask._bits, mask._shape, mask._box = bits, shape, None
     return mask
 
 

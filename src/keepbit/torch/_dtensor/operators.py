@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Shard
 from keepbit._contract.arrays import ArrayInfo
 from keepbit._contract.attention import AttentionOptions
 from keepbit._contract.bitmask import BitMask, check_bits
-from keepbit._contract.dropout import DropoutOptions, check_keep
+from keepbit._contract.dropout import DropoutOptions, MaskBox, check_keep
 from keepbit._contract.linear import LinearOptions
 from keepbit._contract.masks import Band
 from keepbit._contract.softmax import SoftmaxOptions
@@ -40,8 +40,10 @@ def dropout(drop: Callable[..., Any], draw: DropoutOptions, seed: Any, input: Te
     operands = _trailing(input.ndim, input=input, **addends)
     split = Split(tuple(input.shape), operands, {})
     pieces = {operand.name: split.local(operand) for operand in operands}
-    result = drop(*_local_draw(split, draw, seed, input), **pieces)
+    draw, seed = _local_draw(split, draw, seed, input)
+    result = drop(draw, seed, **pieces)
     if isinstance(result, tuple):
+        result[1]._box = draw.box
         return split.join(result[0], operands[0].axes, input), result[1]
     return split.join(result, operands[0].axes, input)
 
@@ -60,11 +62,25 @@ def _covers(keep: BitMask, piece: Tensor) -> bool:
     )
 
 
+def _check_own_mask(split: Split, drawn: MaskBox, input: Any) -> None:
+    """A piece's shape does not say where it lay, and a size of 1 would read as a shared axis."""
+    check_keep(ArrayInfo(drawn.whole, "bool"), tuple(input.shape))
+    needed = split.local_box(drawn._replace(shape=drawn.whole))
+    if drawn.shape != drawn.whole and (needed.shape != drawn.shape or needed.start != drawn.start):
+        raise ValueError(
+            f"keep was drawn for the piece of shape {drawn.shape} at {drawn.start}, but input's placements "
+            f"{input.placements} need that of shape {needed.shape} at {needed.start}; split input as the "
+            "forward call's was, or pass the whole's mask from keep_mask"
+        )
+
+
 def apply_mask(apply: Callable[..., Tensor], input: Tensor, keep: Any, p: float) -> Tensor:
     """`keep` is the whole's mask, or the piece's own, which holds only under the placements of its draw."""
     data, mask = _trailing(input.ndim, input=input, keep=keep if isinstance(keep, Tensor) else None)
     split = Split(tuple(input.shape), [data, mask], {})
     piece = split.local(data)
+    if isinstance(keep, BitMask) and keep._box is not None:
+        _check_own_mask(split, keep._box, input)
     if isinstance(keep, BitMask) and not _covers(keep, piece):
         check_keep(ArrayInfo(keep.shape, "bool"), tuple(input.shape))
         check_bits(keep.bits, keep.shape)
