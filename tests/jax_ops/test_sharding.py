@@ -13,6 +13,7 @@ import keepbit.jax as kb
 from keepbit.jax._dropout_tasks import Dropout
 from tests import reference
 from tests.jax_ops.support import assert_close, assert_equal, collectives, normal
+from tests.reference.graph import segment_softmax
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -112,6 +113,12 @@ def attend_with_extras(q, k, sinks):
 
 
 BITS = kb.BitMask.from_bool(reference.keep_mask((4, 6), P, seed=SEED))
+EDGES = np.array([[0, 2, 1, 3, 0, 2], [1, 1, 0, 2, 2, 2]])
+
+
+def attend_on_graph(scores, values):
+    return kb.graph_attention(scores, values, EDGES, dropout_p=P, seed=SEED)
+
 
 # name: (operator, each input's shape and split, whether its parts can work apart)
 OPERATORS = {
@@ -156,6 +163,13 @@ OPERATORS = {
         [((1, 4, 8, 4), (None, "b")), ((2, 2, 8, 4), ("a", "b")), ((2, 2, 8, 3), ("a", "b")), ((8,), ())],
         True,
     ),
+    "segment_softmax": (lambda x: kb.segment_softmax(x, EDGES[1]), [((6, 2), ("a", "b"))], False),
+    "graph_attention": (attend_on_graph, [((6, 2), ("a", "b")), ((4, 2, 2), ("a", "b"))], False),
+    "graph_attention for each example": (
+        jax.vmap(attend_on_graph),
+        [((2, 6, 2), ("a",)), ((2, 4, 2, 2), ("a", "b"))],
+        False,
+    ),
     "dropout_add split two ways": (
         lambda x, residual: kb.dropout_add(x, residual, P, seed=SEED),
         [((4, 6), ("a", "b")), ((4, 6), ("b", "a"))],
@@ -177,6 +191,18 @@ def test_results_and_gradients_match_the_unsplit(mesh, name):
     results, moved = run_split(mesh, with_gradient(operator), *parts)
     assert_close(results, jax.jit(with_gradient(operator))(*arrays))
     assert not independent or moved <= {"all-reduce"}  # the sum for a broadcast input's gradient
+
+
+@pytest.mark.parametrize(
+    "given",
+    [{"index": np.array([2, 2, 0, 1, 1, 1])}, {"offsets": np.array([0, 2, 3, 6])}],
+    ids=["index", "offsets"],
+)
+def test_segments_may_be_split(mesh, given):
+    x = normal(6, 2)
+    parts = split(mesh, x, "a"), {name: split(mesh, array, "a") for name, array in given.items()}
+    y, _ = run_split(mesh, lambda x, given: kb.segment_softmax(x, **given), *parts)
+    assert_close(y, segment_softmax(np.asarray(x), np.array([0, 0, 1, 2, 2, 2])).astype(np.float32))
 
 
 def test_grouped_heads_give_a_residual_on_explicit_axes():

@@ -16,7 +16,7 @@ from keepbit.jax._dropout import dropout
 from keepbit.jax._graph_tasks import EdgeSum, SegmentSoftmax
 from keepbit.jax._mask import Seed
 from keepbit.jax._namespace import XP, standard_promotion
-from keepbit.jax._primitive import run
+from keepbit.jax._primitive import gathered, run
 
 
 def _in_range(name: str, index: Any, count: int | None) -> jax.Array:
@@ -55,7 +55,7 @@ def segment_softmax(
     if isinstance(offsets, np.ndarray):
         graph.check_offsets(offsets, x.shape[0])
     if offsets is not None:
-        index = index_from_offsets(XP, jnp.asarray(offsets).astype(int), x.shape[0])
+        index = index_from_offsets(XP, gathered(jnp.asarray(offsets)).astype(int), x.shape[0])
     elif isinstance(index, np.ndarray) and index.size and (count is None or count > largest_int()):
         graph.check_in_range("index", int(index.min()), int(index.max()), count)
         index, count = np.unique(index, return_inverse=True)[1], x.shape[0]  # before int32 could wrap it
@@ -65,7 +65,7 @@ def segment_softmax(
     index = _in_range("index", index, count)
     if count is None or is_sparse:
         index = index if count is None or count > largest_int() else jnp.where(index < count, index, -1)
-        index, count = renumbered(XP, index), x.shape[0]
+        index, count = renumbered(XP, gathered(index)), x.shape[0]
     return run(SegmentSoftmax(SegmentOptions(count)), {"x": jnp.asarray(x), "index": index})[0]
 
 

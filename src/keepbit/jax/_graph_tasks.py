@@ -16,7 +16,7 @@ from keepbit._contract.kernel import Kernel
 from keepbit._formulas import graph as formulas
 from keepbit.jax._launch import launch
 from keepbit.jax._namespace import XP
-from keepbit.jax._primitive import run
+from keepbit.jax._primitive import gathered, run
 from keepbit.jax._task import Operands, Results, Task
 
 
@@ -34,6 +34,10 @@ class _OnGraph(Task):
     def _mapped_axes(self, operands: Operands) -> int:
         return operands["index" if "index" in operands else "sources"].ndim - 1
 
+    def _like_a_result(self, operands: Operands, tangent: jax.Array) -> jax.Array:
+        """Its cotangent will be a task's result, and on explicit axes the two must be split alike."""
+        return gathered(tangent, self._mapped_axes(operands))
+
     def never_broadcast(self, operands: Operands) -> set[str]:
         return set(operands)
 
@@ -41,8 +45,8 @@ class _OnGraph(Task):
         axes, first = self._mapped_axes(operands), next(iter(operands.values()))
         infos = {name: ArrayInfo(each.shape[axes:], each.dtype.name) for name, each in operands.items()}
         result = self.declaration.describe(self.options, **infos)["out"]
-        # Any edge may lead anywhere, so the result is not split.
-        whole = first.sharding.update(spec=jax.P())
+        # Any edge may lead anywhere, so the result is split only along `vmap`'s axes.
+        whole = first.sharding.update(spec=jax.P(*first.sharding.spec[:axes]))
         return [
             first.update(
                 shape=first.shape[:axes] + result.shape, dtype=jnp.dtype(result.dtype), sharding=whole
@@ -70,9 +74,8 @@ class SegmentSoftmax(_OnGraph):
         return formulas.segment_softmax(XP, self.options, **operands)
 
     def tangents(self, operands: Operands, results: Results, tangents: Operands) -> Results:
-        return run(
-            SegmentJacobian(self.options), {"dy": tangents["x"], "y": results[0], "index": operands["index"]}
-        )
+        dy = self._like_a_result(operands, tangents["x"])
+        return run(SegmentJacobian(self.options), {"dy": dy, "y": results[0], "index": operands["index"]})
 
 
 @dataclass(frozen=True)
@@ -96,7 +99,10 @@ class _AlongEdges(_OnGraph):
     options: EdgeOptions
 
     def tangents(self, operands: Operands, results: Results, tangents: Operands) -> Results:
-        first, *rest = (run(self, operands | {name: tangent})[0] for name, tangent in tangents.items())
+        first, *rest = (
+            run(self, operands | {name: self._like_a_result(operands, tangent)})[0]
+            for name, tangent in tangents.items()
+        )
         return [sum(rest, first)]
 
     def _to_sources(self, operands: Operands, rows: jax.Array, weights: jax.Array) -> Operands:

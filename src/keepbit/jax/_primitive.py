@@ -42,6 +42,14 @@ def spread(array: jax.Array, like: jax.Array) -> jax.Array:
     return jnp.broadcast_to(moved, like.shape, out_sharding=sharding)
 
 
+def gathered(array: jax.Array, first_axis: int = 0) -> jax.Array:
+    """Whole from `first_axis` on, where the mesh has explicit axes."""
+    sharding = jax.typeof(array).sharding
+    if all(entry is None for entry in sharding.spec[first_axis:]):
+        return array
+    return jax.sharding.reshard(array, sharding.update(spec=jax.P(*sharding.spec[:first_axis])))
+
+
 def _named(names: Names, values: Sequence[Any]) -> Operands:
     return dict(zip(names, values, strict=True))
 
