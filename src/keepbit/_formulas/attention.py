@@ -128,7 +128,7 @@ def _summed_to(xp: Namespace, gradient: Array, like: Array) -> Array:
 
 
 def _for_each_group(xp: Namespace, gradient: Array, grouped: Array, visible: Array) -> Array:
-    """The transpose of `seen`."""
+    """The transpose of `zero_unseen_keys`."""
     gradient = xp.where(xp.any(visible, axis=-2)[..., None], gradient, 0.0)
     if grouped.ndim > 2 and grouped.shape[-3] != gradient.shape[-3]:
         *batch, heads, keys, width = gradient.shape
