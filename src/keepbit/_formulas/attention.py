@@ -96,27 +96,35 @@ def _stats(xp: Namespace, logits: Array, masks: dict[str, Array]) -> Array:
     return xp.concatenate([row_max, xp.where(sees_a_key, row_sum, 0.0)], axis=-1)
 
 
-def attention(
+def _results(
     xp: Namespace,
     options: AttentionOptions,
     keep: Array | None,
-    q: Array,
-    k: Array,
+    softmax: _Softmax,
     v: Array,
-    with_stats: bool = False,
-    **masks: Array,
+    masks: dict[str, Array],
 ) -> dict[str, Array]:
-    """`out`, and `stats` and `lse` if they are wanted.
+    dropped = apply_mask(xp, _of_keys(softmax.weights, masks), keep, options.p)
+    out = xp.matmul(dropped, zero_unseen_keys(xp, v, softmax.for_values))
+    results = {"out": xp.cast(zero_empty_queries(xp, out, softmax.for_values), v.dtype)}
+    return results | {"lse": log_sum_exp(xp, softmax.logits)} if options.with_lse else results
+
+
+def attention(
+    xp: Namespace, options: AttentionOptions, keep: Array | None, q: Array, k: Array, v: Array, **masks: Array
+) -> dict[str, Array]:
+    """`out`, and `lse` if it is wanted.
 
     `keep` broadcasts to the scores. It is None if nothing is dropped, and may be None at `p=1`.
     """
+    return _results(xp, options, keep, _softmax(xp, options, q, k, **masks), v, masks)
+
+
+def attention_with_stats(
+    xp: Namespace, options: AttentionOptions, keep: Array | None, q: Array, k: Array, v: Array, **masks: Array
+) -> dict[str, Array]:
     softmax = _softmax(xp, options, q, k, **masks)
-    dropped = apply_mask(xp, _of_keys(softmax.weights, masks), keep, options.p)
-    out = xp.matmul(dropped, zero_unseen_keys(xp, v, softmax.for_values))
-    results = {"out": xp.cast(zero_empty_queries(xp, out, softmax.for_values), q.dtype)}
-    if with_stats:
-        results["stats"] = _stats(xp, softmax.logits, masks)
-    return results | {"lse": log_sum_exp(xp, softmax.logits)} if options.with_lse else results
+    return _results(xp, options, keep, softmax, v, masks) | {"stats": _stats(xp, softmax.logits, masks)}
 
 
 def _summed_to(xp: Namespace, gradient: Array, like: Array) -> Array:

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from keepbit import _formulas
 from keepbit._contract.arrays import Shape
 from keepbit._contract.attention import ATTENTION, ATTENTION_BACKWARD, AttentionOptions
 from keepbit._contract.kernel import Kernel
 from keepbit._contract.masks import Band
+from keepbit._formulas.attention import attention, attention_with_stats
 from keepbit.jax._alignment import common_shape, common_splits
 from keepbit.jax._launch import launch
 from keepbit.jax._mask import Mask, from_words
@@ -70,7 +70,7 @@ class _Attention(Task):
             name: operands[name] for name in ATTENTION.operands if name in operands.keys() - PER_EXAMPLE
         }
         keep = self.mask.keep(options.scores, operands)
-        return _formulas.attention(XP, options, keep, with_stats=with_stats, **inputs)
+        return (attention_with_stats if with_stats else attention)(XP, options, keep, **inputs)
 
     def launch(self, kernel: Kernel, operands: Operands, **wanted: Any) -> Operands:
         options = self.options(operands)._replace(**wanted)
