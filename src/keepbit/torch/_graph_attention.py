@@ -50,7 +50,7 @@ def segment_softmax(
             count = (int(index.max()) + 1 if index.numel() else 0) if count is None else count
             count = None if graph.is_sparse_numbering(count, x.shape[0]) else count
     if count is None:
-        index, count = renumbered(XP, index), x.shape[0]
+        index, count = renumbered(XP, index.contiguous()), x.shape[0]
     return SEGMENT_SOFTMAX(SegmentOptions(count), x=x, index=index)[0]
 
 
