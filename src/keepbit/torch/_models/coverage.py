@@ -109,7 +109,9 @@ class _Watcher(TorchFunctionMode):
 
     def modules(self) -> list[nn.Module]:
         """The model's modules that are running, from the inside out."""
-        selves = (lora.module_behind(frame.f_locals.get("self")) for frame in callers())
+        # In Python 3.12, a frame that reads its own locals makes a cycle, which holds its callers' tensors.
+        frames = (frame for frame in callers() if frame.f_globals is not globals())
+        selves = (lora.module_behind(frame.f_locals.get("self")) for frame in frames)
         return list({id(module): module for module in selves if id(module) in self.names}.values())
 
     def add(self, op: str, p: Any, served_by: Literal["keepbit", "torch"], reason: str) -> None:
