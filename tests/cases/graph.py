@@ -73,13 +73,39 @@ GRAPH_ATTENTION = [
         for sizes in [(0, 4), (0, 0), (9, 4, 0), (9, 4, 2, 0), (5, 40), (50, 1)]
     ),
     *(graph_case(90, 20, num_targets=count, quick=True) for count in (3, 500)),
-    *(graph_case(90, 20, layout=layout, index="int32") for layout in ("transposed", "padded", "reversed")),
+    *(
+        graph_case(90, 20, heads, channels, layout=layout, index="int32")
+        for layout in ("transposed", "padded", "reversed", "strided", "broadcast")
+        for heads, channels in [(2, 8), (9, 1)]
+    ),
     graph_case(90, 20, dropout_p=1.0, seed=1, index="uint8", quick=True),
     # Many chunks: of one hub, of a few, of many targets, and of targets with no edges.
     *(graph_case(9000, 700, 8, 16, hubs=hubs, **DROP) for hubs in (1, 5, 700)),
     graph_case(40, 7000, 8, 16),
     graph_case(70_000, 50, 1, 2, **DROP),
 ]
+
+
+def check_hub(softmax, attention, dtype, rows=((1, 1), (2, 5))):
+    """Sums of 100,000 equal terms, which round the same way at each step. The two functions are `front`'s."""
+    count = 100_000
+
+    def check(actual, exact):
+        exact = np.broadcast_to(exact, actual.shape).astype(float)
+        assert_within(actual, exact, 16 * unit(np.abs(exact), np.dtype(dtype)))
+
+    x, index = np.full((count, 1), -2.25, dtype), np.zeros(count, np.int32)
+    x[0] = 0
+    y, backward = softmax(x=x, index=index)
+    check(y[0], 1 / (1 + (count - 1) * np.exp(-2.25)))
+    dy = np.full_like(y, 0.75)
+    dy[0] = 0
+    check(backward(dy)[0][0], -0.75 * float(y[0, 0]) * (1 - float(y[0, 0])))
+    for heads, channels in rows:
+        scores, values = np.zeros((count, heads), dtype), np.ones((1, heads, channels), dtype)
+        out, backward = attention(scores=scores, values=values, edges=np.stack([index, index]))
+        check(out, 1)
+        check(backward(np.ones_like(out))[1], 1)
 
 
 def _check(actual, exact, like, size, computed_as=None):

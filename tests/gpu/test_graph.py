@@ -1,6 +1,5 @@
 """The GPU back end has no kernels for graphs, so the formulas serve."""
 
-import numpy as np
 import pytest
 import torch
 
@@ -26,13 +25,9 @@ def test_graph_attention(front, case, small_blocks):
     check_attention(front, case.arguments())
 
 
-def test_a_hubs_sums_do_not_drift(front):
-    scores = np.full((200_000, 1), -2.3, np.float32)
-    scores[0] = 0
-    edges, ones = np.zeros((2, len(scores)), np.int64), np.ones((1, 1, 1), np.float32)
-    assert front.graph_attention(scores=scores, values=ones, edges=edges)[0].item() == pytest.approx(
-        1, abs=1e-6
-    )
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_hubs_sums_are_as_accurate_as_pairwise_ones(front, dtype):
+    graph.check_hub(front.segment_softmax, front.graph_attention, dtype)
 
 
 def test_the_result_may_be_written_in_place():

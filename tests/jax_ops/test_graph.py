@@ -100,10 +100,34 @@ def test_no_row_is_held_for_each_edge():
     assert compiled.memory_analysis().temp_size_in_bytes < 20_000 * 2 * 64 * 4 / 8
 
 
-def test_a_hubs_sums_do_not_drift_in_the_formulas():
-    scores = np.full((200_000, 1), -2.3, np.float32)
-    scores[0] = 0
-    inputs = scores, np.ones((1, 1, 1), np.float32), np.zeros((2, len(scores)), np.int32)
-    assert jax.export.export(jax.jit(kj.graph_attention))(*inputs).call(*inputs).item() == pytest.approx(
-        1, abs=1e-5
+def _as_front(function, names, exported):
+    """As in the operators' tests: the result, and a function from `dy` to the gradients."""
+
+    def run(traced, *inputs):
+        return (jax.export.export(jax.jit(traced))(*inputs).call if exported else jax.jit(traced))(*inputs)
+
+    def call(**arguments):
+        *inputs, index = (arguments[name] for name in names)
+
+        def gradients(dy, index, *inputs):
+            return jax.vjp(lambda *inputs: function(*inputs, index), *inputs)[1](dy)
+
+        return np.asarray(run(function, *inputs, index)), lambda dy: [
+            np.asarray(each) for each in run(gradients, dy, index, *inputs)
+        ]
+
+    return call
+
+
+@pytest.mark.parametrize("exported", [False, True], ids=["kernels", "formulas"])
+def test_a_hubs_sums_are_as_accurate_as_pairwise_ones(exported):
+    softmax = _as_front(
+        lambda x, index: kj.segment_softmax(x, index, num_segments=3), ["x", "index"], exported
     )
+    attention = _as_front(kj.graph_attention, ["scores", "values", "edges"], exported)
+    graph.check_hub(softmax, attention, "float32", [(2, 3)])
+    # Here the running sum strays far from its share of the total.
+    values, edges = np.float32([0.1, 7.7]).reshape(2, 1, 1), np.zeros((2, 2**18), np.int32)
+    edges[0, 2**17 :] = 1
+    out = attention(scores=np.zeros((2**18, 1), np.float32), values=values, edges=edges)[0]
+    np.testing.assert_array_max_ulp(out[0], values.mean(0), 16)

@@ -1,5 +1,7 @@
 """Softmax within segments, and graph attention."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -63,6 +65,61 @@ def test_the_bits_are_the_same_at_any_thread_count(front, set_threads, operator,
         y, backward = getattr(front, operator)(**arguments)
         results.append([each.tobytes() for each in (y, *backward(cases.output_gradient(y)))])
     assert results[0] == results[1] == results[2]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_hubs_sums_are_as_accurate_as_pairwise_ones(front, dtype):
+    # The widest rows cut the hub into 1,500 chunks.
+    graph.check_hub(front.segment_softmax, front.graph_attention, dtype, [(1, 1), (2, 5), (8, 512)])
+
+
+@pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan])
+def test_a_hubs_sum_keeps_what_is_not_finite(front, value):
+    values, edges = np.float32([1, value]).reshape(2, 1, 1), np.zeros((2, 40_000), np.int64)
+    edges[0, 5] = 1
+    out = front.graph_attention(scores=np.zeros((40_000, 1), np.float32), values=values, edges=edges)[0]
+    np.testing.assert_equal(out.ravel(), [value, 0])
+
+
+@pytest.mark.parametrize("shape", [(1, 8, 16), (1, 8, 1), (1, 1, 16), (1, 1, 1)])
+def test_broadcast_values_are_not_expanded(front, rng, shape):
+    """They would take 2**59 bytes."""
+    values = np.broadcast_to(rng.standard_normal(shape, np.float32), (2**50, 8, 16))
+    scores, edges = rng.standard_normal((2, 8), np.float32), np.array([[3, 1], [0, 0]])
+    if front.module is keepbit:
+        given = values
+    else:
+        given = torch.from_numpy(values[: shape[0], : shape[1], : shape[2]].copy()).expand(values.shape)
+    out = front.module.graph_attention(front.own(scores), given, front.own(edges), num_targets=1)
+    graph.check_graph_attention(
+        front.array(out), {"scores": scores, "values": values[:4], "edges": edges, "num_targets": 1}
+    )
+
+
+def test_a_broadcast_argument_costs_no_memory():
+    def peak(function, *arguments, **options):
+        function(*arguments, **options)
+        tracemalloc.start()
+        try:
+            size = function(*arguments, **options).nbytes
+            return tracemalloc.get_traced_memory()[1] - size
+        finally:
+            tracemalloc.stop()
+
+    x, index = np.broadcast_to(np.float32(1), (2**18, 2)), np.broadcast_to(0, 2**18)
+    values = np.broadcast_to(np.ones((2**14, 1, 16), np.float32), (2**14, 2, 16))
+    assert peak(keepbit.segment_softmax, x, index) < 2**16
+    assert peak(keepbit.segment_softmax_backward, x, x.copy(), index) < 2**16
+    assert peak(keepbit.graph_attention, x[:2], values, [[0, 1], [0, 0]], num_targets=1) < 2**16
+
+
+@pytest.mark.parametrize(("heads", "channels"), [(0, 1), (1, 0), (0, 0)])
+def test_an_empty_result_comes_at_once(front, heads, channels):
+    scores, values = np.ones((2, heads), np.float32), np.ones((3, heads, channels), np.float32)
+    out = front.call(
+        "graph_attention", scores=scores, values=values, edges=np.eye(2, dtype=int), num_targets=2**60
+    )
+    assert out.shape == (2**60, heads, channels)
 
 
 X, INDEX = np.ones((4, 2), np.float32), np.array([0, 2, 2, 1])

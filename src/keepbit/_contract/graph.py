@@ -6,7 +6,7 @@ gradients. No kernel follows an index that is out of range: that element gives 0
 
 from typing import Any, NamedTuple
 
-from keepbit._contract.arrays import ArrayInfo, check_float, check_integers, compute_type
+from keepbit._contract.arrays import ArrayInfo, Shape, check_float, check_integers, compute_type
 from keepbit._contract.kernel import Kernel, Result
 from keepbit._contract.scalars import check_flag, check_integer, check_probability
 
@@ -98,15 +98,28 @@ def is_sparse_numbering(highest: int, elements: int) -> bool:
     return highest > 4 * elements + 2**16
 
 
+def softmax_for_sums(num_targets: int, values: Shape) -> SegmentOptions:
+    """Rows with no channels need no weights, and so no table of the targets, however many those are."""
+    return SegmentOptions(0 if 0 in values[2:] else num_targets)
+
+
+def gains_by_copy(strides: Shape, item_size: int) -> bool:
+    """Whether to make nodes' rows contiguous. Channels that lie apart are slow, but a broadcast must stay."""
+    return strides[-1] != item_size and 0 not in strides
+
+
 def _graph_kernel(name: str, operands: tuple[str, ...], describe: Any) -> Kernel:
-    """Indices are int32 or int64, and everything is contiguous."""
+    """Indices are int32 or int64. They and the nodes' rows have any strides, and the rest is contiguous.
+
+    A softmax may write its result over one of its operands.
+    """
     return Kernel(
         "graph",
         name,
         operands,
         ("out",),
         lambda *given, **named: {"out": describe(*given, **named)},
-        operands,
+        tuple(name for name in operands if name in ("x", "dy", "y", "weights", "att")),
     )
 
 

@@ -5,6 +5,8 @@ import math
 from keepbit._contract.graph import EdgeOptions, SegmentOptions
 from keepbit._formulas.namespace import Array, Namespace
 
+_RUN, _LEVELS = 16, 5  # of the tree in which a hub's terms are added
+
 
 def _fitted(xp: Namespace, index: Array, count: int) -> Array:
     """`count` stands for anything out of range."""
@@ -29,13 +31,33 @@ def renumbered(xp: Namespace, index: Array) -> Array:
     return xp.where(index < 0, -1, xp.searchsorted(index[xp.argsort(index)], index))
 
 
+def _long_sums(xp: Namespace, rows: Array, index: Array, count: int) -> Array:
+    """Each segment's sum, as accurate as a pairwise one. Added one by one, a million floats can be 1% off."""
+    if xp.has_float64 and rows.dtype != xp.float64:
+        return xp.cast(xp.segment_sum(xp.cast(rows, xp.float64), index, count), rows.dtype)
+    if 0 in rows.shape[1:]:
+        return xp.segment_sum(rows, index, count)
+    # In sorted order, the rows are cut into runs. The pair of a run and a segment gets the number
+    # run + segment, which no other pair has. The sums of the pairs are the next level's rows.
+    places, sizes = xp.argsort(xp.argsort(index)), xp.segment_sum(xp.ones_like(index), index, count)
+    starts, runs = xp.cumsum(sizes, 0) - sizes, rows.shape[0]
+    for _ in range(_LEVELS):
+        if type(runs) is int and runs <= _RUN:  # a traced size may be any
+            break
+        starts, runs = starts // _RUN, runs // _RUN + 1
+        rows = xp.segment_sum(rows, places // _RUN + index, runs + count)
+        index = index_from_offsets(xp, starts + xp.positions(count, index), runs + count)
+        places = xp.positions(runs + count, index) - index
+    return xp.segment_sum(rows, index, count)
+
+
 def segment_softmax(xp: Namespace, options: SegmentOptions, x: Array, index: Array) -> Array:
     rows, index = options.segments + 1, _fitted(xp, index, options.segments)
     logits = xp.where(_by_row(index < options.segments, x), xp.cast(x, xp.compute_type(x)), -math.inf)
     visible = logits != -math.inf
     shifted = xp.where(visible, logits - xp.segment_max(xp.detach(logits), index, rows)[index], 0.0)
     weights = xp.where(visible, xp.exp(shifted), 0.0)
-    total = xp.where(visible, xp.long_segment_sum(weights, index, rows)[index], 1.0)
+    total = xp.where(visible, _long_sums(xp, weights, index, rows)[index], 1.0)
     y = xp.cast(weights / total, x.dtype)
     return xp.where(y == 0.0, 0.0, y)  # so that backward ignores `dy` there
 
@@ -45,7 +67,7 @@ def segment_softmax_backward(
 ) -> Array:
     index, stored = _fitted(xp, index, options.segments), xp.cast(y, xp.compute_type(y))
     dy = xp.where(stored != 0.0, xp.cast(dy, stored.dtype), 0.0)
-    dx = stored * (dy - xp.long_segment_sum(dy * stored, index, options.segments + 1)[index])
+    dx = stored * (dy - _long_sums(xp, dy * stored, index, options.segments + 1)[index])
     return xp.cast(xp.where(stored != 0.0, dx, 0.0), y.dtype)
 
 
@@ -78,7 +100,7 @@ def edge_sum(
         is_positive = terms + _rows(xp, queries, targets, is_good) > 0.0
         terms = xp.where(is_positive, xp.ones_like(terms), options.negative_slope)
     terms = weights * xp.where((weights != 0.0) | xp.isfinite(terms), terms, 0.0)
-    return xp.long_segment_sum(terms, xp.where(is_good, targets, count), count + 1)[:-1]
+    return _long_sums(xp, terms, xp.where(is_good, targets, count), count + 1)[:-1]
 
 
 def edge_dot(

@@ -12,6 +12,8 @@ Array = Any
 class Namespace(ABC):
     """`torch` or `jax.numpy`, and the few operators that the two spell differently."""
 
+    has_float64 = False  # whatever the program's settings
+
     def __init__(self, module: ModuleType) -> None:
         self._module = module
 
@@ -33,10 +35,6 @@ class Namespace(ABC):
     @abstractmethod
     def segment_sum(self, rows: Array, index: Array, count: int) -> Array:
         """`count` sums of the rows, by an index that is in range."""
-
-    @abstractmethod
-    def long_segment_sum(self, rows: Array, index: Array, count: int) -> Array:
-        """As `segment_sum`, for floats. Added one by one in float32, a million can be 1% off."""
 
     @abstractmethod
     def segment_max(self, rows: Array, index: Array, count: int) -> Array:

@@ -16,14 +16,34 @@ from keepbit._numpy.seeds import Seed, resolve_seed, resolve_seed_again
 
 
 def _run(kernel: Kernel, options: Any, **operands: Array) -> Array:
-    contiguous = {name: np.ascontiguousarray(each) for name, each in operands.items()}
-    return launch(kernel, options, **contiguous)["out"]
+    """A softmax writes over the copy of an operand that is not contiguous, so that costs no memory."""
+    copies = {
+        name: each.copy()
+        for name, each in operands.items()
+        if name in kernel.packed and not each.flags.c_contiguous
+    }
+    into = next(iter(copies.values()), None) if "index" in operands else None
+    return launch(kernel, options, into, **operands | copies)["out"]
+
+
+def _as_rows(name: str, given: Any) -> Array:
+    rows = as_input(name, given)
+    return (
+        np.ascontiguousarray(rows)
+        if rows.ndim == 3 and graph.gains_by_copy(rows.strides, rows.itemsize)
+        else rows
+    )
 
 
 def _in_range(name: str, index: Array, count: int | None) -> Array:
+    stored = index[:1] if index.strides == (0,) else index
     if index.size:
-        graph.check_in_range(name, int(index.min()), int(index.max()), count)
-    return index if index.dtype in (np.int32, np.int64) else index.astype(np.int64)
+        graph.check_in_range(name, int(stored.min()), int(stored.max()), count)
+    return (
+        index
+        if index.dtype in (np.int32, np.int64)
+        else np.broadcast_to(stored.astype(np.int64), index.shape)
+    )
 
 
 def _segments(x: Array, index: Any, offsets: Any, num_segments: Any) -> tuple[SegmentOptions, Array]:
@@ -83,12 +103,13 @@ class _GraphAttention:
     def __init__(self, scores: Any, values: Any, edges: Any, *settings: Any) -> None:
         self.scores, self.values, edges = (
             as_input("scores", scores),
-            as_input("values", values),
+            _as_rows("values", values),
             as_input("edges", edges),
         )
         self.count, self.p = graph.check_graph_attention(
             info(self.scores), info(self.values), info(edges), *settings
         )
+        self.segments = graph.softmax_for_sums(self.count, self.values.shape)
         self.sources = _in_range("edges[0]", edges[0], len(self.values))
         self.targets = _in_range("edges[1]", edges[1], self.count)
 
@@ -96,7 +117,7 @@ class _GraphAttention:
         """Before dropout, in the values' compute type."""
         dtype = compute_type(promoted_type(self.scores.dtype.name, self.values.dtype.name))
         x = self.scores.astype(dtype, copy=False)
-        weights = _run(graph.SEGMENT_SOFTMAX, SegmentOptions(self.count), x=x, index=self.targets)
+        weights = _run(graph.SEGMENT_SOFTMAX, self.segments, x=x, index=self.targets)
         return weights.astype(compute_type(self.values.dtype.name), copy=False)
 
 
@@ -143,7 +164,7 @@ def graph_attention_backward(
 
     The other arguments are the forward call's. With dropout, `seed` must be the int that it had.
     """
-    call, dy = _GraphAttention(scores, values, edges, num_targets, dropout_p, training), as_input("dy", dy)
+    call, dy = _GraphAttention(scores, values, edges, num_targets, dropout_p, training), _as_rows("dy", dy)
     values, sources, targets = call.values, call.sources, call.targets
     check_alike("dy", info(dy), "the result", ArrayInfo((call.count, *values.shape[1:]), info(values).dtype))
     seed, weights = resolve_seed_again(seed, call.p, None), call.weights()
@@ -155,7 +176,5 @@ def graph_attention_backward(
         graph.EDGE_DOT, EdgeOptions(call.count), values=values, queries=dy, sources=sources, targets=targets
     )
     dropout(dweights, call.p, seed=seed, out=dweights)
-    dscores = _run(
-        graph.SEGMENT_SOFTMAX_BACKWARD, SegmentOptions(call.count), dy=dweights, y=weights, index=targets
-    )
+    dscores = _run(graph.SEGMENT_SOFTMAX_BACKWARD, call.segments, dy=dweights, y=weights, index=targets)
     return dscores.astype(call.scores.dtype, copy=False), dvalues

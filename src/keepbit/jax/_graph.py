@@ -106,7 +106,7 @@ def graph_attention(
     # An edge with a bad source must not share in its target's softmax.
     targets = jnp.where(good_edges(sources, targets, values.shape[0], count), targets, -1)
     x = jnp.asarray(scores).astype(compute_type(promoted_type(info(scores).dtype, info(values).dtype)))
-    weights = run(SegmentSoftmax(SegmentOptions(count)), {"x": x, "index": targets})[0]
+    weights = run(SegmentSoftmax(graph.softmax_for_sums(count, values.shape)), {"x": x, "index": targets})[0]
     weights = dropout(weights.astype(compute_type(info(values).dtype)), p, seed=seed)
     operands = {"values": jnp.asarray(values), "weights": weights, "sources": sources, "targets": targets}
     return run(EdgeSum(EdgeOptions(count)), operands)[0]

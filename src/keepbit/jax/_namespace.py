@@ -24,15 +24,6 @@ class _JaxNamespace(Namespace):
     def segment_sum(self, rows: jax.Array, index: jax.Array, count: int) -> jax.Array:
         return jax.ops.segment_sum(rows, index, count)
 
-    def long_segment_sum(self, rows: jax.Array, index: jax.Array, count: int) -> jax.Array:
-        # There may be no float64. What is left once a rough mean is off has small partial sums.
-        sizes = self.segment_sum(jnp.ones_like(index), index, count).astype(rows.dtype)
-        sizes = jnp.expand_dims(sizes, range(1, rows.ndim))
-        mean = self.detach(self.segment_sum(rows, index, count) / jnp.maximum(sizes, 1))
-        mean = jnp.where(jnp.isfinite(mean), mean, 0)
-        # Without the fence, XLA adds the terms straight to the large product.
-        return mean * sizes + self.fence(self.segment_sum(rows - mean[index], index, count))
-
     def segment_max(self, rows: jax.Array, index: jax.Array, count: int) -> jax.Array:
         return jax.ops.segment_max(rows, index, count)
 

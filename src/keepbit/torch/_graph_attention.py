@@ -59,7 +59,8 @@ def edge_weights(scores: Tensor, values: Tensor, sources: Tensor, targets: Tenso
     if not targets.is_cpu:  # An edge with a bad source must not share in its target's softmax.
         targets = torch.where(good_edges(sources, targets, values.shape[0], count), targets, -1)
     x = scores.to(DTYPES[compute_type(promoted_type(type_name(scores), type_name(values)))])
-    return SEGMENT_SOFTMAX(SegmentOptions(count), x=x, index=targets)[0].to(XP.compute_type(values))
+    options = graph.softmax_for_sums(count, values.shape)
+    return SEGMENT_SOFTMAX(options, x=x, index=targets)[0].to(XP.compute_type(values))
 
 
 @drops
@@ -92,6 +93,8 @@ def graph_attention(
         info(scores), info(values), info(edges), num_targets, dropout_p, training
     )
     sources, targets = checked("edges[0]", edges[0], values.shape[0]), checked("edges[1]", edges[1], count)
+    if graph.gains_by_copy(values.stride(), 1):
+        values = values.contiguous()
     weights = edge_weights(scores, values, sources, targets, count)
     if seed is None or uncovered("scores", weights) is None:
         weights = dropout(weights, dropout_p, training, seed=seed)

@@ -37,7 +37,7 @@ def _check(index: Tensor, name: str, count: int | None, rule: str) -> None:
     elif rule == "below" and index.numel():
         check_below(name, int(index.max()), count or 0)
     elif index.numel():
-        lowest, highest = torch.aminmax(index)
+        lowest, highest = torch.aminmax(index[:1] if index.stride() == (0,) else index)
         check_in_range(name, int(lowest), int(highest), count)
 
 

@@ -7,6 +7,8 @@ from keepbit._formulas import Namespace
 
 
 class _Torch(Namespace):
+    has_float64 = True
+
     def cast(self, array: Tensor, dtype: torch.dtype) -> Tensor:
         return array.to(dtype)
 
@@ -18,9 +20,6 @@ class _Torch(Namespace):
 
     def segment_sum(self, rows: Tensor, index: Tensor, count: int) -> Tensor:
         return rows.new_zeros((count, *rows.shape[1:])).scatter_add(0, _for_each_element(index, rows), rows)
-
-    def long_segment_sum(self, rows: Tensor, index: Tensor, count: int) -> Tensor:
-        return self.segment_sum(rows.double(), index, count).to(rows.dtype)
 
     def segment_max(self, rows: Tensor, index: Tensor, count: int) -> Tensor:
         lowest = rows.new_full((count, *rows.shape[1:]), -torch.inf)

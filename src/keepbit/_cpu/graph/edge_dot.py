@@ -4,12 +4,12 @@ import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from keepbit._cpu.graph.nodes import EDGES_AHEAD, prefetch_row, row_at, source_of, target_of
+from keepbit._cpu.graph.nodes import EDGES_AHEAD, Row, first_rows, prefetch_row, source_of, target_of
 from keepbit._cpu.graph.plan import EdgeCall, EdgeDotPlan
 from keepbit._cpu.simd.bridge import routine, traced
 from keepbit._cpu.simd.lanes import add_lanes, convert, item_size, minimum, multiply_add, select
 from keepbit._cpu.simd.loops import Step, Variable, count_up, either, exact_runs, when
-from keepbit._cpu.simd.memory import fill_bytes, pointer, read_fields
+from keepbit._cpu.simd.memory import fill_bytes, load_like, pointer, read_fields
 from keepbit._cpu.simd.values import Element, Index, Pointer, Scalar, Vector
 from keepbit._cpu.threads.records import Scratch
 
@@ -17,22 +17,25 @@ from keepbit._cpu.threads.records import Scratch
 class _Rows(NamedTuple):
     """One edge's, and the arguments that all edges share."""
 
-    query: Pointer
-    value: Pointer
+    query: Row
+    value: Row
+    channels: Index
     att: Pointer | None
     slope: Scalar
 
-    def factors(self, step: Step) -> tuple[Vector, Vector]:
-        query, value = step.load(self.query), step.load(self.value)
+    def factors(self, zeros: Vector, head: Index, channel: Index = 0) -> tuple[Vector, Vector]:
+        query, value = (load_like(row.at(head, channel), zeros) for row in (self.query, self.value))
         if self.att is None:
             return query, value
         both = query + value
-        return step.load(self.att), select(both > 0, both, both * self.slope)
+        return load_like(self.att + (head * self.channels + channel), zeros), select(
+            both > 0, both, both * self.slope
+        )
 
-    def dot(self, zeros: Vector, start: Index, end: Index) -> Scalar:
+    def dot(self, zeros: Vector, head: Index, start: Index, end: Index) -> Scalar:
         sums = Variable(zeros)
         for at in count_up(start, end, zeros.lanes):
-            sums.value = multiply_add(*self.factors(Step(at, zeros)), sums.value)
+            sums.value = multiply_add(*self.factors(zeros, head, at), sums.value)
         return add_lanes(sums.value) if zeros.lanes > 1 else sums.value
 
 
@@ -40,33 +43,31 @@ class _Rows(NamedTuple):
 def _score_edges(plan: EdgeDotPlan, call: EdgeCall, first: int, end: int, element: Element) -> None:
     graph, call = read_fields(plan.graph), read_fields(call)
     scores, slope = pointer(element.compute, call.out), convert(call.negative_slope, element)
+    values, queries = first_rows(graph, call, element)
 
     def edges(att: Pointer | None) -> Iterator[tuple[_Rows, Pointer]]:
         """Each good one's rows and scores."""
         for edge in count_up(first, end):
             later = minimum(edge + EDGES_AHEAD, end - 1)
-            prefetch_row(graph, row_at(graph, element, call.values, source_of(graph, call, later)))
-            prefetch_row(graph, row_at(graph, element, call.queries, target_of(graph, call, later)))
+            prefetch_row(graph, values.later(source_of(graph, call, later)).start)
+            prefetch_row(graph, queries.later(target_of(graph, call, later)).start)
             source, target = source_of(graph, call, edge), target_of(graph, call, edge)
-            value, query = (
-                row_at(graph, element, call.values, source),
-                row_at(graph, element, call.queries, target),
-            )
+            rows = _Rows(queries.later(target), values.later(source), graph.channels, att, slope)
             with when((source < graph.sources) & (target < graph.targets)):
-                yield _Rows(query, value, att, slope), scores + edge * graph.heads
+                yield rows, scores + edge * graph.heads
 
     fill_bytes(scores + first * graph.heads, 0, (end - first) * graph.heads * item_size(scores))
     for has_att in either(call.att != 0):
         for lanes_are_heads in either(graph.channels == 1):
-            for zeros, start, stop in exact_runs(element, graph.heads if lanes_are_heads else graph.channels):
+            count = graph.heads if lanes_are_heads else graph.channels
+            for zeros, start, stop in exact_runs(element, count, is_dense=graph.is_dense):
                 for rows, out in edges(pointer(element, call.att) if has_att else None):
                     if lanes_are_heads:
                         for at in count_up(start, stop, zeros.lanes):
-                            Step(at, zeros).store(out, operator.mul(*rows.factors(Step(at, zeros))))
+                            Step(at, zeros).store(out, operator.mul(*rows.factors(zeros, at)))
                         continue
                     for head in count_up(0, graph.heads):
-                        offset = head * graph.channels
-                        out[head] += rows.dot(zeros, offset + start, offset + stop)
+                        out[head] += rows.dot(zeros, head, start, stop)
 
 
 @routine

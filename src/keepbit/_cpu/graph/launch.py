@@ -4,7 +4,15 @@ import math
 
 from keepbit._contract.arrays import compute_type
 from keepbit._contract.graph import EdgeOptions, SegmentOptions
-from keepbit._cpu.graph.plan import EdgeCall, Graph, SegmentCall, plan_edge_dot, plan_edge_sum, plan_segments
+from keepbit._cpu.graph.plan import (
+    EdgeCall,
+    Graph,
+    RowStrides,
+    SegmentCall,
+    plan_edge_dot,
+    plan_edge_sum,
+    plan_segments,
+)
 from keepbit._cpu.program import Launch, Routine, make_program
 from keepbit._strides.axes import ITEM_SIZES, Strided
 
@@ -24,20 +32,33 @@ def segment_softmax(
     options: SegmentOptions, threads: int, index: Strided, out: Strided, **data: Strided
 ) -> Launch:
     """Backward, if there is a `dy`."""
-    sizes = out.shape[0], math.prod(out.shape[1:]), options.segments
+    sizes = (0, 0, 0) if 0 in out.shape else (out.shape[0], math.prod(out.shape[1:]), options.segments)
     item_size = ITEM_SIZES[compute_type(out.dtype)]
     return Launch(
-        make_program(SEGMENTS, out.dtype, *sizes, _is_wide(index), item_size, "dy" in data), SegmentCall()
+        make_program(SEGMENTS, out.dtype, *sizes, _is_wide(index), *index.strides, item_size, "dy" in data),
+        SegmentCall(),
     )
 
 
 segment_softmax_backward = segment_softmax
 
 
-def _graph(options: EdgeOptions, values: Strided, sources: Strided, targets: Strided, **_: Strided) -> Graph:
-    nodes, heads, channels = values.shape
-    return Graph(
-        sources.shape[0], nodes, options.num_targets, heads, channels, _is_wide(sources), _is_wide(targets)
+def _graph(
+    options: EdgeOptions, values: Strided, sources: Strided, targets: Strided, **others: Strided
+) -> Graph:
+    """One with no edges and no nodes, if the result is empty."""
+    sizes = sources.shape[0], values.shape[0], options.num_targets, *values.shape[1:]
+    rows, lane_axis = (values, others.get("queries", values)), 1 if values.shape[2] == 1 else 2
+    return Graph._make(
+        (
+            *(0 if 0 in others["out"].shape else size for size in sizes),
+            _is_wide(sources),
+            _is_wide(targets),
+            *sources.strides,
+            *targets.strides,
+            *(RowStrides(*each.strides) for each in rows),
+            all(each.strides[lane_axis] == ITEM_SIZES[each.dtype] for each in rows),
+        )
     )
 
 

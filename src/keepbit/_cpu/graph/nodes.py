@@ -1,11 +1,13 @@
 """Reading an index that may be out of range, and finding the row that it names."""
 
-from keepbit._cpu.graph.plan import EdgeCall, Graph
+from typing import NamedTuple
+
+from keepbit._cpu.graph.plan import EdgeCall, Graph, RowStrides
 from keepbit._cpu.schedule import CACHE_LINE
 from keepbit._cpu.simd.bridge import traced
 from keepbit._cpu.simd.lanes import item_size, minimum
 from keepbit._cpu.simd.loops import Variable, count_up, either
-from keepbit._cpu.simd.memory import address, pointer, prefetch
+from keepbit._cpu.simd.memory import address, pointer, prefetch, read_fields
 from keepbit._cpu.simd.values import I32, I64, U64, Element, Index, Pointer, Value, as_value
 
 EDGES_AHEAD = 8  # rows lie anywhere, so the processor cannot foresee them
@@ -19,26 +21,42 @@ def in_range(index: Value, count: Index) -> Value:
 
 
 @traced
-def index_at(array: int, is_wide: bool, position: Index, count: Index) -> Value:
+def index_at(array: int, is_wide: bool, offset: Index, count: Index) -> Value:
     index = Variable(as_value(0))
     for wide in either(is_wide):
-        index.value = pointer(I64 if wide else I32, array)[position].to(I64)
+        index.value = pointer(I64 if wide else I32, array + offset)[0].to(I64)
     return in_range(index.value, count)
 
 
 @traced
 def source_of(graph: Graph, call: EdgeCall, edge: Index) -> Value:
-    return index_at(call.sources, graph.sources_are_wide, edge, graph.sources)
+    return index_at(call.sources, graph.sources_are_wide, edge * graph.source_stride, graph.sources)
 
 
 @traced
 def target_of(graph: Graph, call: EdgeCall, edge: Index) -> Value:
-    return index_at(call.targets, graph.targets_are_wide, edge, graph.targets)
+    return index_at(call.targets, graph.targets_are_wide, edge * graph.target_stride, graph.targets)
 
 
-@traced
-def row_at(graph: Graph, element: Element, array: int, node: Index) -> Pointer:
-    return pointer(element, array) + node * (graph.heads * graph.channels)
+class Row(NamedTuple):
+    """One node's heads and channels."""
+
+    start: Pointer
+    strides: RowStrides
+
+    def later(self, nodes: Index) -> "Row":
+        return Row(self.start.shifted(nodes * self.strides.node), self.strides)
+
+    def at(self, head: Index, channel: Index = 0) -> Pointer:
+        return self.start.shifted(head * self.strides.head + channel * self.strides.channel)
+
+
+def first_rows(graph: Graph, call: EdgeCall, element: Element) -> tuple[Row, Row]:
+    """Of the values, and of the queries."""
+    return (
+        Row(pointer(element, call.values), read_fields(graph.value_strides)),
+        Row(pointer(element, call.queries), read_fields(graph.query_strides)),
+    )
 
 
 @traced

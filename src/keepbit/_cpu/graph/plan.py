@@ -29,6 +29,7 @@ class Tables(NamedTuple):
 
     maxima: int
     sums: int
+    residues: int  # what rounding has left out of the sums of float64 data
 
 
 class Buffers(NamedTuple):
@@ -47,6 +48,7 @@ class SegmentPlan(NamedTuple):
     columns: int
     segments: int
     is_wide: bool  # the index is int64, not int32
+    index_stride: int
     parts: int  # runs of rows, each with tables of its own
     part_rows: int
     chunk_rows: int
@@ -54,19 +56,24 @@ class SegmentPlan(NamedTuple):
 
 
 def plan_segments(
-    rows: int, columns: int, segments: int, is_wide: bool, item_size: int, backward: bool
+    rows: int, columns: int, segments: int, is_wide: bool, index_stride: int, item_size: int, backward: bool
 ) -> SegmentPlan:
     """`item_size` is the compute type's. All the parts' tables take less memory than the data."""
     most_parts = max(min(rows // (4 * segments + 4), rows * columns // _CHUNK, _MOST_PARTS), 1)
     parts, chunk_rows = 1 << (most_parts.bit_length() - 1), max(_CHUNK // max(columns, 1), 1)
     entries = parts * (segments + 1) * columns
-    tables, shared_bytes = carve(Tables, maxima=entries * item_size * (not backward), sums=entries * 8)
+    tables, shared_bytes = carve(
+        Tables,
+        maxima=entries * item_size * (not backward),
+        sums=entries * 8,
+        residues=entries * 8 * (item_size == 8),
+    )
     scan_and_join = [parts, ceil_div(segments + 1, chunk_rows)]
     chunks = [*([0, 0] if backward else scan_and_join), *scan_and_join, ceil_div(rows, chunk_rows)]
     block_rows = max(min(_BLOCK // max(columns, 1), rows), 1)
     block_bytes = block_rows * columns * item_size
     buffers, own_bytes = carve(Buffers, places=8 * block_rows, gathered=block_bytes, terms=block_bytes)
-    sizes = parts, ceil_div(rows, parts), chunk_rows, block_rows
+    sizes = index_stride, parts, ceil_div(rows, parts), chunk_rows, block_rows
     return SegmentPlan(
         schedule(chunks, own_bytes, shared_bytes), tables, buffers, rows, columns, segments, is_wide, *sizes
     )
@@ -85,6 +92,14 @@ class EdgeCall(NamedTuple):
     out: int = 0
 
 
+class RowStrides(NamedTuple):
+    """In bytes, of an array with a row for each node."""
+
+    node: int
+    head: int
+    channel: int
+
+
 class Graph(NamedTuple):
     edges: int
     sources: int
@@ -93,6 +108,11 @@ class Graph(NamedTuple):
     channels: int
     sources_are_wide: bool
     targets_are_wide: bool
+    source_stride: int
+    target_stride: int
+    value_strides: RowStrides
+    query_strides: RowStrides
+    is_dense: bool  # vectors can run along the channels of both, or along the heads if there is one channel
 
 
 class EdgeDotPlan(NamedTuple):
@@ -141,6 +161,6 @@ def plan_edge_sum(graph: Graph, item_size: int, threads: int) -> EdgeSumPlan:
         order=entry_bytes * graph.edges,
         partials=2 * chunks * row_bytes,
     )
-    passes = schedule([parts, 1, parts, chunks, chunks - 1 if chunks else 0], 2 * row_bytes, shared_bytes)
+    passes = schedule([parts, 1, parts, chunks, chunks - 1 if chunks else 0], 3 * row_bytes, shared_bytes)
     sizes = parts, ceil_div(graph.edges, parts), _chunk_edges(graph), entry_bytes
     return EdgeSumPlan(passes, graph, lists, *sizes)

@@ -13,6 +13,7 @@ arithmetic runs along the whole block.
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from keepbit._cpu.graph.long_sums import sum_and_residue
 from keepbit._cpu.graph.nodes import in_range
 from keepbit._cpu.graph.plan import SegmentCall, SegmentPlan
 from keepbit._cpu.logits import HIDDEN
@@ -20,12 +21,14 @@ from keepbit._cpu.simd.bridge import routine, traced
 from keepbit._cpu.simd.exp import exp_below
 from keepbit._cpu.simd.lanes import any_lane, item_size, maximum, minimum, select
 from keepbit._cpu.simd.loops import Step, Variable, count_up, either, exact_runs, exact_steps, when
-from keepbit._cpu.simd.memory import fill_bytes, pointer
+from keepbit._cpu.simd.memory import fill_bytes, load_like, pointer, prefetch_like
 from keepbit._cpu.simd.values import F64, I32, I64, Element, Index, Pointer, Value, Vector, as_value
 from keepbit._cpu.threads.records import Scratch
 
 
-class _Work(NamedTuple):
+class _Scanning(NamedTuple):
+    """One call, and the scratch that holds its tables."""
+
     plan: SegmentPlan
     call: SegmentCall
     element: Element
@@ -74,15 +77,16 @@ class _Block(NamedTuple):
             own.store(self.gathered, segment.load(table))
 
 
-def _tables(work: _Work, part: Index) -> tuple[Pointer, Pointer]:
-    """The maxima, and the sums. Those are in float64, since a hub's are long."""
+def _tables(work: _Scanning, part: Index) -> tuple[Pointer, Pointer, Pointer]:
+    """The maxima, the sums and their residues. The sums are in float64, since a hub's are long."""
     plan, shared = work.plan, work.scratch.shared
     first = part * (plan.segments + 1) * plan.columns
     maxima = pointer(work.element.compute, shared + plan.tables.maxima)
-    return maxima + first, pointer(F64, shared + plan.tables.sums) + first
+    sums, residues = (pointer(F64, shared + at) + first for at in (plan.tables.sums, plan.tables.residues))
+    return maxima + first, sums, residues
 
 
-def _blocks(work: _Work, number: Index, size: Index) -> Iterator[_Block]:
+def _blocks(work: _Scanning, number: Index, size: Index) -> Iterator[_Block]:
     """Those of one run of `size` rows."""
     plan, call, own = work.plan, work.call, work.scratch.own
     columns, segments, places = plan.columns, plan.segments, pointer(I64, own + plan.buffers.places)
@@ -91,14 +95,15 @@ def _blocks(work: _Work, number: Index, size: Index) -> Iterator[_Block]:
     for first in count_up(number * size, end, plan.block_rows):
         rows, has_bad_index = minimum(plan.block_rows, end - first), Variable(as_value(0) != 0)
         for is_wide in either(plan.is_wide):
-            index = pointer(I64 if is_wide else I32, call.index) + first
-            for step in exact_steps(places, rows):
-                segment = in_range(step.load(index).to(I64), segments)
-                step.store(places, segment * columns)
-                step.prefetch(index + rows)
-                has_bad_index.value |= (
-                    any_lane(segment == segments) if segment.lanes > 1 else segment == segments
-                )
+            index, stride = pointer(I64 if is_wide else I32, call.index), plan.index_stride
+            for zeros, start, stop in exact_runs(places, rows, (1,), is_dense=stride == item_size(index)):
+                for at in count_up(start, stop, zeros.lanes):
+                    piece = index.shifted((first + at) * stride)
+                    segment = in_range(load_like(piece, zeros).to(I64), segments)
+                    Step(at, zeros).store(places, segment * columns)
+                    prefetch_like(piece.shifted(rows * stride), zeros)
+                    is_bad = segment == segments
+                    has_bad_index.value |= any_lane(is_bad) if segment.lanes > 1 else is_bad
         arrays = (
             pointer(work.element, array) + first * columns
             for array in (call.x | call.y, call.x | call.dy, call.out)
@@ -112,14 +117,14 @@ def _weights(block: _Block, step: Step) -> Vector:
     return select(x == HIDDEN, 0.0, exp_below(x, step.load(block.gathered)))
 
 
-def _fill(work: _Work, table: Pointer, value: float) -> None:
+def _fill(work: _Scanning, table: Pointer, value: float) -> None:
     for step in exact_steps(table, (work.plan.segments + 1) * work.plan.columns):
         step.store(table, step.splat(value))
 
 
 @traced
-def _scan_maxima(work: _Work, part: int) -> None:
-    maxima, _ = _tables(work, part)
+def _scan_maxima(work: _Scanning, part: int) -> None:
+    maxima = _tables(work, part)[0]
     _fill(work, maxima, HIDDEN)
     for block in _blocks(work, part, work.plan.part_rows):
         for own, segment in block.beside_table((block.x,)):
@@ -127,9 +132,11 @@ def _scan_maxima(work: _Work, part: int) -> None:
 
 
 @traced
-def _scan_sums(work: _Work, part: int) -> None:
-    (joined_maxima, _), (_, sums) = _tables(work, 0), _tables(work, part)
-    _fill(work, sums, 0.0)
+def _scan_sums(work: _Scanning, part: int) -> None:
+    joined_maxima, (_, sums, residues) = _tables(work, 0)[0], _tables(work, part)
+    has_residues = work.element == F64  # narrower data has room to spare in the sums
+    for table in (sums, residues) if has_residues else (sums,):
+        _fill(work, table, 0.0)
     for block in _blocks(work, part, work.plan.part_rows):
         with when(work.call.x != 0):
             block.gather(joined_maxima, next_table=sums)
@@ -140,10 +147,14 @@ def _scan_sums(work: _Work, part: int) -> None:
                 y = step.load(block.x)
                 step.store(block.terms, select(y == 0, 0.0, step.load(block.dy) * y))
         for own, segment in block.beside_table(block.inputs):
-            segment.store(sums, segment.load(sums) + own.load(block.terms).to(F64))
+            total, term = segment.load(sums), own.load(block.terms).to(F64)
+            if has_residues:
+                total, residue = sum_and_residue(total, term + segment.load(residues))
+                segment.store(residues, residue)
+            segment.store(sums, total if has_residues else total + term)
 
 
-def _join(work: _Work, chunk: Index, which: int) -> Iterator[tuple[Vector, Vector, Step, Pointer]]:
+def _join(work: _Scanning, chunk: Index, which: int) -> Iterator[tuple[Vector, Vector, Step, Pointer]]:
     plan = work.plan
     first = chunk * plan.chunk_rows
     count = minimum(plan.chunk_rows, plan.segments + 1 - first) * plan.columns
@@ -155,20 +166,20 @@ def _join(work: _Work, chunk: Index, which: int) -> Iterator[tuple[Vector, Vecto
 
 
 @traced
-def _join_maxima(work: _Work, chunk: int) -> None:
+def _join_maxima(work: _Scanning, chunk: int) -> None:
     for so_far, other, step, joined in _join(work, chunk, 0):
         step.store(joined, maximum(so_far, other))
 
 
 @traced
-def _join_sums(work: _Work, chunk: int) -> None:
+def _join_sums(work: _Scanning, chunk: int) -> None:
     for so_far, other, step, joined in _join(work, chunk, 1):
         step.store(joined, so_far + other)
 
 
 @traced
-def _write_results(work: _Work, chunk: int) -> None:
-    maxima, sums = _tables(work, 0)
+def _write_results(work: _Scanning, chunk: int) -> None:
+    maxima, sums, _ = _tables(work, 0)
     for block in _blocks(work, chunk, work.plan.chunk_rows):
         with when(work.call.x != 0):  # to keep the weights in memory would cost more
             block.gather(maxima, next_table=sums)
@@ -193,7 +204,7 @@ def _write_results(work: _Work, chunk: int) -> None:
 def segment_softmax(
     plan: SegmentPlan, call: SegmentCall, chunk: int, scratch: Scratch, element: Element
 ) -> None:
-    work, ends = _Work(plan, call, element, scratch), plan.schedule.pass_ends
+    work, ends = _Scanning(plan, call, element, scratch), plan.schedule.pass_ends
     if chunk < ends[0]:
         _scan_maxima(work, chunk)
     elif chunk < ends[1]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 from keepbit._cpu.simd.bridge import hot_routine, traced
-from keepbit._cpu.simd.lanes import align_down, lanes_within, minimum, splat
+from keepbit._cpu.simd.lanes import align_down, lanes_within, minimum, select, splat
 from keepbit._cpu.simd.memory import load_like, prefetch_like, put, store
 from keepbit._cpu.simd.values import I64, Element, Index, Pointer, Scalar, Value, as_value, builder, spread
 
@@ -135,17 +135,24 @@ def vector_steps(
 
 
 def exact_runs(
-    kind: Element | Pointer, count: Index, narrower: tuple[int, ...] = (8, 4, 1), wider: tuple[int, ...] = ()
+    kind: Element | Pointer,
+    count: Index,
+    narrower: tuple[int, ...] = (8, 4, 1),
+    wider: tuple[int, ...] = (),
+    is_dense: Value | bool | None = None,
 ) -> Iterator[tuple[Value, Value, Value]]:
     """Cut `count` elements into runs of ever narrower vectors: `wider` registers, one, and `narrower` lanes.
 
     The caller's body gets zeros of that width, and the run's start and end. It is skipped for an empty run.
+    Where `is_dense` is given and false, the elements lie apart, and all go one by one.
     """
     register, start = splat(0.0, kind), as_value(0)
     whole = [splat(0.0, kind, registers) for registers in (*wider, 1)]
     parts = [spread(0.0, register.element, lanes) for lanes in narrower if lanes < register.lanes]
     for zeros in whole + parts:
         end = align_down(count, zeros.lanes)
+        if is_dense is not None and zeros.lanes > 1:
+            end = select(is_dense, end, 0)
         with when(start < end):
             yield zeros, start, end
         start = end

@@ -10,7 +10,7 @@ from torch import Tensor
 from keepbit._contract import graph as contract
 from keepbit._contract.graph import EdgeOptions, SegmentOptions
 from keepbit._formulas import graph as formulas
-from keepbit.torch._launch import Launcher, Named, Results
+from keepbit.torch._launch import Launcher, Named, Results, prepare
 from keepbit.torch._namespace import XP
 from keepbit.torch._operators.autograd import Gradient
 from keepbit.torch._operators.base import Operator
@@ -30,9 +30,11 @@ class _OnGraph(Operator):
         raise NotImplementedError("vmap runs these one example at a time")
 
     def prepare(self, options: Any, operands: Named) -> Launcher:
-        if not operands[self.tensors[0]].is_cuda:
+        if not (first := operands[self.tensors[0]]).is_cuda:
+            # A softmax writes over the copy of an operand that is not contiguous, so that costs no memory.
+            in_place = "index" in operands and not first.is_contiguous()
             with contextlib.suppress(NotImplementedError):  # from the GPU back end, in Triton's interpreter
-                return super().prepare(options, operands)
+                return prepare(self.kernel, options, operands, in_place)
 
         @torch.no_grad()
         def launcher(*given: Tensor | None) -> Results:
