@@ -62,6 +62,12 @@ def _packed(tokens, **options):
     return attention_case(tokens, tokens, heads=(4,), groups=(2,), starts=starts, lengths=ends, **options)
 
 
+def sized_logits(queries, fill, keys=50, size=64, dtype="float32", **options):
+    """The logits go with the square of the `fill`: from 1e-8 for "tiny" to 1e8 for "huge"."""
+    q, k = (Array((2, rows, size), dtype, fill=fill) for rows in (queries, keys))
+    return AttentionCase(q=q, k=k, v=Array((2, keys, size), dtype), **options)
+
+
 def _every_extra(dtype, **options):
     starts, sinks = lengths((2, 1, 21), 20), Array((4,), dtype)
     return _every_option(dtype, starts=starts, softcap=2.5, sinks=sinks, return_lse=True, **options)
@@ -247,6 +253,19 @@ ATTENTION = [
         for (queries, heads), dtype in zip([(1, 1), (1, 4), (3, 1), (2, 2)], FLOATS, strict=True)
     ),
     attention_case(1, 600, heads=(1, 1), causal="lower_right", window=(300, 0), softcap=2.0, return_lse=True),
+    # Large logits magnify any difference between forward's rounding and backward's.
+    *(
+        sized_logits(queries, fill, quick=(queries, fill) in [(1, "huge"), (5, "tiny")])
+        for queries in range(1, 6)
+        for fill in ("tiny", "wide", "huge")
+    ),
+    *(sized_logits(3, fill, 600, dtype=t, **DROP) for t in FLOATS for fill in ("tiny", "wide", "huge")),
+    *(sized_logits(queries, "huge", size=size) for queries in (2, 5) for size in (20, 320)),
+    *(
+        sized_logits(4, fill, 300, sinks=Array((2,)), bias=Array((4, 300)), return_lse=True, **cap, **DROP)
+        for fill in ("tiny", "wide", "huge")
+        for cap in ({}, {"softcap": 1e5})
+    ),
     *(_every_extra(dtype, quick=dtype == "float32") for dtype in FLOATS),
     *(_every_option(dtype, quick=dtype == "float32") for dtype in FLOATS),
     *(_every_option(layout=name, quick=name == "heads_inside") for name in LAYOUTS if name != "contiguous"),

@@ -70,6 +70,8 @@ def _documents(shape):
 FILLS = {
     "normal": lambda rng, shape, dtype: rng.standard_normal(shape),
     "wide": lambda rng, shape, dtype: 30 * rng.standard_normal(shape),
+    "huge": lambda rng, shape, dtype: 1e4 * rng.standard_normal(shape),
+    "tiny": lambda rng, shape, dtype: 1e-4 * rng.standard_normal(shape),
     "edges": _edge_values,
     "minus_inf": lambda rng, shape, dtype: _sprinkle(rng, rng.standard_normal(shape), [-np.inf], 0.3),
     "rare_nan": lambda rng, shape, dtype: _sprinkle(rng, rng.standard_normal(shape), [np.nan, np.inf], 0.02),

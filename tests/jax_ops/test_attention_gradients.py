@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import keepbit.jax as kb
-from tests import reference
+from tests import cases, reference
+from tests.cases.attention import sized_logits
 from tests.jax_ops.support import assert_close, normal, saved_for_backward
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -43,6 +44,20 @@ def test_attention_gradients_for_each_seed_and_length(compiled):
         arrays = map(np.asarray, (np.ones((5, 3), np.float32), q, k, v))
         expected = reference.attention_backward(*arrays, lengths=np.array(length), dropout_p=P, seed=seed)
         assert_close([array[i] for array in found], [array.astype(np.float32) for array in expected[:3]])
+
+
+def test_large_logits_of_examples_that_share_their_keys():
+    """Forward has one group of six queries. Backward has three of two, whose logits round otherwise."""
+    q, k, v = sized_logits(6, "huge").arguments().values()
+    arguments = {"q": q[0].reshape(3, 2, 64), "k": k[0], "v": v[0]}
+    dy = cases.output_gradient(arguments["q"])
+
+    def gradients(q, dy):
+        return jax.vjp(kb.attention, q, k[0], v[0])[1](dy)
+
+    found = jax.device_get(jax.jit(jax.vmap(gradients))(arguments["q"], dy))
+    for i, query in enumerate(arguments["q"]):
+        cases.check_attention_backward([each[i] for each in found], dy[i], arguments | {"q": query})
 
 
 def test_hidden_nan_reaches_no_second_derivative():

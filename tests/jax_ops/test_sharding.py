@@ -11,7 +11,8 @@ from jax.sharding import PartitionSpec as Spec
 
 import keepbit.jax as kb
 from keepbit.jax._dropout_tasks import Dropout
-from tests import reference
+from tests import cases, reference
+from tests.cases.attention import sized_logits
 from tests.jax_ops.support import assert_close, assert_equal, collectives, normal
 from tests.reference.graph import segment_softmax
 
@@ -245,6 +246,15 @@ def test_attention_on_host_arrays_under_a_mesh_has_its_gradients(options):
     dy, dlse = np.ones((2, 2, 4, 4)), np.ones((2, 2, 4))
     expected = reference.attention_backward(dy, *arrays, dlse=dlse, seed=SEED, **options)
     assert_close(found, [array.astype(np.float32) for array in expected[:3]])
+
+
+@pytest.mark.parametrize("queries", [1, 5])
+def test_large_logits_whose_forward_is_the_formula_and_whose_backward_is_the_kernel(queries):
+    arguments = sized_logits(queries, "huge", size=320).arguments()
+    dy = cases.output_gradient(arguments["q"])
+    with jax.set_mesh(make_mesh()):
+        found = jax.grad(jax.jit(lambda arrays: (kb.attention(**arrays) * dy).sum()))(arguments)
+    cases.check_attention_backward([np.asarray(found[name]) for name in "qkv"], dy, arguments)
 
 
 def test_pmap_gives_each_device_its_box():

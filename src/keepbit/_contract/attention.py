@@ -10,6 +10,9 @@ from keepbit._contract.masks import Band, Infos, check_band, check_masks, mask_o
 from keepbit._contract.scalars import check_flag, check_positive, check_probability
 from keepbit._contract.shard import check_shard
 
+# A true sum is 0, or at least 1. Stats filled with this tell the CPU's backward to work out its own.
+NO_STATS = 0.5
+
 
 class AttentionOptions(NamedTuple):
     scores: Shape  # (..., H, Q, K), with the batch axes broadcast
@@ -149,6 +152,7 @@ def _describe(options: AttentionOptions, q: ArrayInfo, v: ArrayInfo, **_: ArrayI
     results = {
         "out": Result((*rows, v.shape[-1]), q.dtype, ordered_as="q"),
         # For backward alone: each row's maximum and sum, with its sink. The sum is 0 if it sees no key.
+        # They hold only for logits that are rounded to the very same bits as forward's were.
         "stats": Result((*rows, 2), compute),
     }
     return results | {"lse": Result(rows, compute)} if options.with_lse else results

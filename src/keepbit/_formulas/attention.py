@@ -1,20 +1,12 @@
 """Attention with a bool keep mask. It holds all the scores."""
 
-import math
 from typing import NamedTuple
 
 from keepbit._contract.attention import AttentionOptions
 from keepbit._contract.softmax import SoftmaxOptions
 from keepbit._formulas.dropout import apply_mask
 from keepbit._formulas.namespace import Array, Namespace
-from keepbit._formulas.softmax import (
-    exponentiate,
-    form_logits,
-    log_sum_exp,
-    normalize,
-    softmax_backward,
-    times,
-)
+from keepbit._formulas.softmax import form_logits, log_sum_exp, normalize, softmax_backward, times
 from keepbit._formulas.visibility import restrict
 
 
@@ -87,29 +79,6 @@ def _of_keys(array: Array, masks: dict[str, Array]) -> Array:
     return array[..., :-1] if "sinks" in masks else array
 
 
-def _stats(xp: Namespace, logits: Array, masks: dict[str, Array]) -> Array:
-    """Each row's maximum and sum, as the kernels leave them for backward."""
-    if logits.shape[-1] == 0:
-        return xp.broadcast_to(xp.sum(logits, axis=-1, keepdims=True), (*logits.shape[:-1], 2))
-    row_max, _, _, row_sum = exponentiate(xp, logits, SoftmaxOptions(logits.ndim - 1, 1.0, 1.0))
-    sees_a_key = xp.any(_of_keys(logits, masks) != -math.inf, axis=-1)[..., None]
-    return xp.concatenate([row_max, xp.where(sees_a_key, row_sum, 0.0)], axis=-1)
-
-
-def _results(
-    xp: Namespace,
-    options: AttentionOptions,
-    keep: Array | None,
-    softmax: _Softmax,
-    v: Array,
-    masks: dict[str, Array],
-) -> dict[str, Array]:
-    dropped = apply_mask(xp, _of_keys(softmax.weights, masks), keep, options.p)
-    out = xp.matmul(dropped, zero_unseen_keys(xp, v, softmax.for_values))
-    results = {"out": xp.cast(zero_empty_queries(xp, out, softmax.for_values), v.dtype)}
-    return results | {"lse": log_sum_exp(xp, softmax.logits)} if options.with_lse else results
-
-
 def attention(
     xp: Namespace, options: AttentionOptions, keep: Array | None, q: Array, k: Array, v: Array, **masks: Array
 ) -> dict[str, Array]:
@@ -117,14 +86,11 @@ def attention(
 
     `keep` broadcasts to the scores. It is None if nothing is dropped, and may be None at `p=1`.
     """
-    return _results(xp, options, keep, _softmax(xp, options, q, k, **masks), v, masks)
-
-
-def attention_with_stats(
-    xp: Namespace, options: AttentionOptions, keep: Array | None, q: Array, k: Array, v: Array, **masks: Array
-) -> dict[str, Array]:
     softmax = _softmax(xp, options, q, k, **masks)
-    return _results(xp, options, keep, softmax, v, masks) | {"stats": _stats(xp, softmax.logits, masks)}
+    dropped = apply_mask(xp, _of_keys(softmax.weights, masks), keep, options.p)
+    out = xp.matmul(dropped, zero_unseen_keys(xp, v, softmax.for_values))
+    results = {"out": xp.cast(zero_empty_queries(xp, out, softmax.for_values), v.dtype)}
+    return results | {"lse": log_sum_exp(xp, softmax.logits)} if options.with_lse else results
 
 
 def _summed_to(xp: Namespace, gradient: Array, like: Array) -> Array:

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from keepbit._contract.arrays import Shape
-from keepbit._contract.attention import ATTENTION, ATTENTION_BACKWARD, AttentionOptions
+from keepbit._contract.attention import ATTENTION, ATTENTION_BACKWARD, NO_STATS, AttentionOptions
 from keepbit._contract.kernel import Kernel
 from keepbit._contract.masks import Band
-from keepbit._formulas.attention import attention, attention_with_stats
+from keepbit._formulas.attention import attention
 from keepbit.jax._alignment import common_shape, common_splits
 from keepbit.jax._launch import launch
 from keepbit.jax._mask import Mask, from_words
@@ -57,7 +57,7 @@ class _Attention(Task):
             with_lse=self.with_lse,
         )
 
-    def attend(self, operands: Operands, with_stats: bool = False) -> Operands:
+    def attend(self, operands: Operands) -> Operands:
         """The results by name, by the formula."""
         operands = self.unpacked(operands)
         options = self.options(operands)
@@ -70,7 +70,7 @@ class _Attention(Task):
             name: operands[name] for name in ATTENTION.operands if name in operands.keys() - PER_EXAMPLE
         }
         keep = self.mask.keep(options.scores, operands)
-        return (attention_with_stats if with_stats else attention)(XP, options, keep, **inputs)
+        return attention(XP, options, keep, **inputs)
 
     def launch(self, kernel: Kernel, operands: Operands, **wanted: Any) -> Operands:
         options = self.options(operands)._replace(**wanted)
@@ -107,13 +107,17 @@ class Attention(_Attention):
         return set()
 
     def formula(self, operands: Operands) -> Results:
-        # Backward may be lowered in a program of its own, and get the kernel, which reads `stats`.
-        return self._listed(self.attend(operands, with_stats=True))
+        # Backward may be lowered in a program of its own, and get the kernel, whose logits round otherwise.
+        results = self.attend(operands)
+        out = results["out"]
+        return [
+            out,
+            jnp.full_like(out, NO_STATS, XP.compute_type(out), (*out.shape[:-1], 2)),
+            *_lse_in(results),
+        ]
 
     def kernel(self, operands: Operands) -> Results:
-        return self._listed(self.launch(ATTENTION, operands))
-
-    def _listed(self, results: Operands) -> Results:
+        results = self.launch(ATTENTION, operands)
         # An empty row's maximum is -inf, which `debug_infs` would report. Backward goes by its sum of 0.
         stats = jnp.where(results["stats"] == -jnp.inf, 0, results["stats"])
         return [results["out"], stats, *_lse_in(results)]

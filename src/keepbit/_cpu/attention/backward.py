@@ -15,6 +15,7 @@ Under a soft cap, dq and dk take `dscores * (1 - tanh**2)`.
 """
 
 import math
+from typing import NamedTuple
 
 from keepbit._cpu.attention.blocks import (
     Keep,
@@ -27,7 +28,6 @@ from keepbit._cpu.attention.blocks import (
 )
 from keepbit._cpu.attention.deltas import (
     add_to_deltas,
-    delta_from_output,
     delta_shares,
     takes_deltas_from_scores,
 )
@@ -37,29 +37,47 @@ from keepbit._cpu.attention.reach import next_block, note_reach
 from keepbit._cpu.attention.records import AttentionCall, AttentionPlan, Splits
 from keepbit._cpu.attention.rows import add_to_rows, load_queries, load_rows, locate, store_rows
 from keepbit._cpu.attention.scratch import (
+    AttentionWork,
     Block,
     BlockScratch,
+    GroupSpan,
     Range,
     RowScratch,
-    Span,
-    Work,
     address_list,
     block_scratch,
     key_scratch,
     row_scratch,
 )
+from keepbit._cpu.attention.stats import find_stats
 from keepbit._cpu.attention.tiles import pack_tile
 from keepbit._cpu.logits import HIDDEN
-from keepbit._cpu.matrices import Matrix, clear, row_of, rows_of, scale_row
+from keepbit._cpu.matrices import clear, row_of, rows_of, scale_row
 from keepbit._cpu.products import ADD, Transposed, matmul
 from keepbit._cpu.simd.bridge import hot_routine, routine, traced
 from keepbit._cpu.simd.exp import exp_below, positive_in
-from keepbit._cpu.simd.lanes import convert, divide, is_finite, item_size, minimum, multiply_add, select
+from keepbit._cpu.simd.lanes import (
+    clamp,
+    convert,
+    divide,
+    is_finite,
+    item_size,
+    minimum,
+    multiply_add,
+    select,
+)
 from keepbit._cpu.simd.loops import vector_steps
 from keepbit._cpu.simd.memory import copy_bytes, pointer
 from keepbit._cpu.simd.values import Element, Pointer, Scalar
 from keepbit._cpu.stages import add_run
 from keepbit._cpu.threads.records import Scratch
+
+
+class _Share(NamedTuple):
+    """What one chunk takes."""
+
+    first_group: int  # of a set of groups that add to the same rows of dbias. Without dbias, each is a set.
+    split: Splits  # of that set's groups, of their rows, and of their keys
+    turn: int  # the first turn stores dk and dv, and later ones add to them
 
 
 @traced
@@ -85,13 +103,20 @@ def _through_tanh(dscores: Pointer, tanh: Pointer, visible: Visible) -> None:
         step.store(dscores, select(gradients == 0, 0.0, gradients * multiply_add(-values, values, 1.0)))
 
 
+@traced
+def _make_finite(query: Pointer, size: int) -> None:
+    """A capped infinite query has finite logits, with no slope. So has the largest, and 0 times that is 0."""
+    largest = positive_in(math.inf, query.element)
+    for step in vector_steps(query, 0, size, registers=1):
+        step.store(query, clamp(step.load(query), -largest, largest))
+
+
 @hot_routine
-def _add_block(work: Work, block: Block, deltas_only: bool) -> None:
+def _add_block(work: AttentionWork, group: int, block: Block, deltas_only: bool) -> None:
     plan, call = work.plan, work.call
     rows, keys, own = row_scratch(work, block.rows), key_scratch(work, block.keys), block_scratch(work, block)
     words = draw_mask(work, block)
-    multiply_over_heads(own.products, rows.q, keys.k_transposed)
-    compute_logits(work, block)
+    compute_logits(work, group, block)
     multiply_over_heads(own.dscores, rows.dy, keys.v_transposed)
     # Half types sum delta from the scores: here if one tile holds every key, or else in the delta pass.
     # Other types have it from `_start_rows`.
@@ -119,33 +144,29 @@ def _add_block(work: Work, block: Block, deltas_only: bool) -> None:
 
 
 @hot_routine
-def _start_rows(work: Work, first_row: int, span: Span, dbias: int, deltas_only: bool) -> None:
+def _start_rows(work: AttentionWork, first_row: int, span: GroupSpan, dbias: int, deltas_only: bool) -> None:
     """Make the span, which fits one block, the chunk's rows from `first_row` on."""
     plan, call, block_rows = work.plan, work.call, Range(first_row, span.size)
     rows, addresses = row_scratch(work, block_rows), address_list(work)
-    # `dscores` is unused until the first tile, so it holds the output's rows until then.
-    spare = block_scratch(work, Block(block_rows, Range(0, 0), 0)).dscores.start
-    out = Matrix(spare, plan.value_pitch, span.size, plan.value_dim)
     load_queries(work, first_row, span)
     load_rows(work, rows.dy, plan.dy, call.dy, span, 2)
-    load_rows(work, out, plan.out, call.out, span, 1)
     clear(rows.dq)
     if call.keep_scale == 0:  # the output is a constant
         clear(rows.dy)
-    for row in range(span.size):
-        rows.delta[row] = 0.0
-    if call.dlse != 0 and not deltas_only:
-        locate(addresses, plan.row_numbers, call.dlse, span)
-        for row in range(span.size):
-            rows.delta[row] = -pointer(rows.delta, addresses[row])[0]
     if call.dbias != 0:
         locate(rows.dbias_address, plan.dbias.target, dbias, span)
-    locate(addresses, plan.stats, call.stats, span)
+    find_stats(work, block_rows, span)
+    has_dlse = call.dlse != 0 and not deltas_only
+    if has_dlse:
+        locate(addresses, plan.row_numbers, call.dlse, span)
     for row in range(span.size):
-        stats, delta = pointer(rows.row_max, addresses[row]), delta_from_output(rows.dy, out, row)
-        rows.row_max[row], rows.row_sum[row] = stats[0], stats[1]
-        if rows.row_sum[row] != 0 and not takes_deltas_from_scores(work):
-            rows.delta[row] += delta
+        delta = rows.delta[row]
+        if rows.row_sum[row] == 0 or takes_deltas_from_scores(work):
+            rows.delta[row] = 0.0
+        if has_dlse:
+            rows.delta[row] -= pointer(rows.delta, addresses[row])[0]
+        if call.softcap != 0:
+            _make_finite(row_of(rows.q, row), plan.head_dim)
         # Hidden keys have weight 0, but 0 times NaN is NaN. So an empty or non-finite row has its q and dy
         # cleared. A NaN `row_max` still passes NaN to its visible keys.
         if not (rows.row_sum[row] > 0 and is_finite(delta) and is_finite(rows.delta[row])):
@@ -157,25 +178,25 @@ def _start_rows(work: Work, first_row: int, span: Span, dbias: int, deltas_only:
 
 
 @routine
-def _add_tile(work: Work, tile: Span, row_count: int, deltas_only: bool) -> None:
+def _add_tile(work: AttentionWork, tile: GroupSpan, row_count: int, deltas_only: bool) -> None:
     """Run all the chunk's rows against one tile. It is never packed if no row can see it."""
     block = next_block(work, Range(0, 0), row_count, tile)
     if block.rows.size > 0:
         pack_tile(work, tile, True)
     while block.rows.size > 0:
-        _add_block(work, block, deltas_only)
+        _add_block(work, tile.group, block, deltas_only)
         block = next_block(work, block.rows, row_count, tile)
 
 
 @traced
-def _block_span(plan: AttentionPlan, group: int, row_split: int, first_row: int) -> Span:
+def _block_span(plan: AttentionPlan, group: int, row_split: int, first_row: int) -> GroupSpan:
     """The block at the chunk's `first_row`. Splits take blocks in turn, which is even under `causal`."""
     first = first_row * plan.splits.rows + row_split * plan.block_rows
-    return Span(group, first, minimum(plan.block_rows, plan.rows - first))
+    return GroupSpan(group, first, minimum(plan.block_rows, plan.rows - first))
 
 
 @routine
-def _backward_group(work: Work, group: int, split: Splits, turn: int, deltas_only: bool) -> None:
+def _backward_group(work: AttentionWork, group: int, split: Splits, turn: int, deltas_only: bool) -> None:
     plan, call, scale = work.plan, work.call, positive_in(work.call.scale, work.element)
     key_copy, _ = divide(split.rows, plan.turns)
     dq, dk = target_of(work, plan.dq, call.dq, split.keys), target_of(work, plan.dk, call.dk, key_copy)
@@ -196,7 +217,7 @@ def _backward_group(work: Work, group: int, split: Splits, turn: int, deltas_onl
 
     note_reach(work, row_count)
     for first_key in range(split.keys * plan.tile_keys, plan.keys, plan.splits.keys * plan.tile_keys):
-        tile = Span(group, first_key, minimum(plan.tile_keys, plan.keys - first_key))
+        tile = GroupSpan(group, first_key, minimum(plan.tile_keys, plan.keys - first_key))
         keys = key_scratch(work, Range(0, tile.size))
         clear(keys.dk)
         clear(keys.dv)
@@ -224,27 +245,34 @@ def _backward_group(work: Work, group: int, split: Splits, turn: int, deltas_onl
 
 
 @routine
+def _share_of(plan: AttentionPlan, chunk: int) -> _Share:
+    """Chunks count through the key splits, then the row splits, the sets of groups, and the group splits."""
+    rest, key_split = divide(chunk, plan.splits.keys)
+    rest, row_split = divide(rest, plan.splits.rows)
+    group_split, group_set = divide(rest, plan.units)
+    turn = 0
+    if plan.turns > 1:
+        # The slowest count is then the turn. Each row split starts at another group split and moves on by one
+        # at each turn, so no two add to the same dk and dv at once.
+        turn = group_split
+        _, group_split = divide(turn + row_split, plan.splits.groups)
+    return _Share(group_set * plan.groups_per_dbias, Splits(group_split, row_split, key_split), turn)
+
+
+@routine
 def attention_backward(
     plan: AttentionPlan, call: AttentionCall, chunk: int, scratch: Scratch, element: Element
 ) -> None:
     """Its passes clear dbias, sum the deltas, make the gradients in one or more turns, and sum copies."""
-    work, ends = Work(plan, call, element, scratch.own, scratch.shared), plan.schedule.pass_ends
+    work, ends = AttentionWork(plan, call, element, scratch.own, scratch.shared), plan.schedule.pass_ends
     clearing_end, deltas_end, gradients_end = ends[0], ends[1], ends[1 + plan.turns]
     if chunk < clearing_end:
         clear_dbias(work, chunk)
     elif chunk < gradients_end:
         deltas_only = chunk < deltas_end
-        rest, key_split = divide(chunk - (clearing_end if deltas_only else deltas_end), plan.splits.keys)
-        rest, row_split = divide(rest, plan.splits.rows)
-        phase, unit = divide(rest, plan.units)
-        # In one turn, the row splits that add to one copy of dk and dv have different groups.
-        turn = phase if plan.turns > 1 else 0
-        _, group_split = divide(phase + row_split if plan.turns > 1 else phase, plan.splits.groups)
-        first_group = unit * plan.groups_per_dbias
-        for group in range(
-            first_group + group_split, first_group + plan.groups_per_dbias, plan.splits.groups
-        ):
-            _backward_group(work, group, Splits(group_split, row_split, key_split), turn, deltas_only)
+        share = _share_of(plan, chunk - (clearing_end if deltas_only else deltas_end))
+        for member in range(share.split.groups, plan.groups_per_dbias, plan.splits.groups):
+            _backward_group(work, share.first_group + member, share.split, share.turn, deltas_only)
     else:
         sum_copies(work, plan.dq, call.dq, chunk - gradients_end)
         sum_copies(work, plan.dk, call.dk, chunk - gradients_end)

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+from keepbit._cpu.attention.in_place import multiply_by_keys
 from keepbit._cpu.attention.masks import Visible, row_masks, visible_keys
-from keepbit._cpu.attention.scratch import Block, Work, block_scratch, row_scratch
+from keepbit._cpu.attention.scratch import AttentionWork, Block, block_scratch, key_scratch, row_scratch
 from keepbit._cpu.bits import bits_at
 from keepbit._cpu.logits import Scores, form_logits
 from keepbit._cpu.matrices import Matrix, clear, columns_of, row_of, rows_of
@@ -41,12 +42,16 @@ def _take_tanh(products: Pointer, visible: Visible, factor: Scalar) -> None:
 
 
 @hot_routine
-def compute_logits(work: Work, block: Block) -> None:
-    """`scores = products * scale + bias`, with -inf for what is hidden, and each row's `block_max`.
+def compute_logits(work: AttentionWork, group: int, block: Block) -> None:
+    """`scores = q @ k.T * scale + bias`, with -inf for what is hidden, and each row's `block_max`.
 
-    Under a soft cap, it is `tanh(products * scale / softcap) * softcap + bias`.
+    Under a soft cap, it is `tanh(q @ k.T * scale / softcap) * softcap + bias`.
     """
     call, rows, own = work.call, row_scratch(work, block.rows), block_scratch(work, block)
+    if work.plan.reads_in_place:
+        multiply_by_keys(work, group, block)
+    else:
+        multiply_over_heads(own.products, rows.q, key_scratch(work, block.keys).k_transposed)
     scale = positive_in(call.scale if call.softcap == 0 else call.softcap, work.element)
     if call.softcap != 0:
         inner_scale = positive_in(call.scale / call.softcap, work.element)
@@ -55,7 +60,7 @@ def compute_logits(work: Work, block: Block) -> None:
     for row in range(block.rows.size):
         visible, masks = visible_keys(rows, block, row), row_masks(work, own, block, row)
         products, logits = row_of(own.products, row), row_of(own.scores, row)
-        scores = Scores(x=products, bias=masks.bias, where=masks.where, caps=pointer(logits, 0), scale=scale)
+        scores = Scores(products, masks.bias, masks.where, pointer(logits, 0), scale)
         lane_max = form_logits(
             logits, scores, visible.first_vector, visible.start, visible.end, own.scores.pitch
         )
@@ -63,7 +68,7 @@ def compute_logits(work: Work, block: Block) -> None:
 
 
 @hot_routine
-def draw_mask(work: Work, block: Block) -> Pointer:
+def draw_mask(work: AttentionWork, block: Block) -> Pointer:
     """Draw the dropout mask of each row's visible keys. Fill in `first_bit`, and return the words."""
     if work.call.threshold == 0:
         return pointer(U32, 0)

@@ -7,7 +7,7 @@ of its own, in which each split of the keys leaves its share in the shared scrat
 
 from keepbit._cpu.attention.blocks import Keep, drop
 from keepbit._cpu.attention.masks import Visible, visible_keys
-from keepbit._cpu.attention.scratch import Block, Work, block_scratch, row_scratch
+from keepbit._cpu.attention.scratch import AttentionWork, Block, block_scratch, row_scratch
 from keepbit._cpu.logits import HIDDEN
 from keepbit._cpu.matrices import Matrix, row_of
 from keepbit._cpu.simd.bridge import hot_routine, traced
@@ -19,7 +19,7 @@ from keepbit._cpu.simd.values import Pointer, Scalar
 
 
 @traced
-def takes_deltas_from_scores(work: Work) -> bool:
+def takes_deltas_from_scores(work: AttentionWork) -> bool:
     return work.element != work.element.compute
 
 
@@ -32,7 +32,7 @@ def delta_from_output(dy: Matrix, out: Matrix, row: int) -> Scalar:
 
 
 @traced
-def _sum_terms(logits: Pointer, ddropped: Pointer, visible: Visible, row_max: Scalar, keep: Keep) -> Scalar:
+def sum_terms(logits: Pointer, ddropped: Pointer, visible: Visible, row_max: Scalar, keep: Keep) -> Scalar:
     total = Variable(splat(0.0, logits))
     for step in vector_steps(logits, visible.first_vector, visible.end, registers=1):
         terms = drop(exp_below(step.load(logits), row_max) * step.load(ddropped), keep, step)
@@ -41,21 +41,19 @@ def _sum_terms(logits: Pointer, ddropped: Pointer, visible: Visible, row_max: Sc
 
 
 @hot_routine
-def add_to_deltas(work: Work, block: Block, words: Pointer) -> None:
+def add_to_deltas(work: AttentionWork, block: Block, words: Pointer) -> None:
     """`scores` holds the block's logits, and `dscores` the gradients of its weights after dropout."""
     rows, own = row_scratch(work, block.rows), block_scratch(work, block)
     keep_scale = convert(work.call.keep_scale, work.element)
     for row in range(block.rows.size):
         visible, keep = visible_keys(rows, block, row), Keep(words, own.first_bit[row])
-        total = _sum_terms(
-            row_of(own.scores, row), row_of(own.dscores, row), visible, rows.row_max[row], keep
-        )
+        total = sum_terms(row_of(own.scores, row), row_of(own.dscores, row), visible, rows.row_max[row], keep)
         if rows.row_sum[row] != 0:  # an empty row's delta still reaches its sink
             rows.delta[row] += total * keep_scale / rows.row_sum[row]
 
 
 @traced
-def delta_shares(work: Work, group: int, row_split: int) -> Matrix:
+def delta_shares(work: AttentionWork, group: int, row_split: int) -> Matrix:
     """The deltas of a chunk's rows, as each split of the keys summed them: one split to a row."""
     plan, splits = work.plan, work.plan.splits
     first = (group * splits.rows + row_split) * splits.keys * plan.chunk_rows

@@ -20,21 +20,20 @@ from keepbit._cpu.attention.blocks import (
     compute_logits,
     draw_mask,
     drop,
-    multiply_over_heads,
 )
-from keepbit._cpu.attention.in_place import add_weighted_values, multiply_by_keys
+from keepbit._cpu.attention.in_place import add_weighted_values
 from keepbit._cpu.attention.masks import Visible, visible_keys
 from keepbit._cpu.attention.reach import next_block, note_reach
 from keepbit._cpu.attention.records import AttentionCall, AttentionPlan
 from keepbit._cpu.attention.results import finish, shift_of
 from keepbit._cpu.attention.rows import load_queries
 from keepbit._cpu.attention.scratch import (
+    AttentionWork,
     Block,
     BlockScratch,
+    GroupSpan,
     Range,
     RowScratch,
-    Span,
-    Work,
     block_scratch,
     key_scratch,
     row_scratch,
@@ -94,14 +93,10 @@ def _exponentiate(logits: Pointer, visible: Visible, row_max: Scalar, keep: Keep
 
 
 @hot_routine
-def _add_block(work: Work, group: int, block: Block) -> None:
+def _add_block(work: AttentionWork, group: int, block: Block) -> None:
     rows, keys, own = row_scratch(work, block.rows), key_scratch(work, block.keys), block_scratch(work, block)
     words = draw_mask(work, block)
-    if work.plan.reads_in_place:
-        multiply_by_keys(work, group, block)
-    else:
-        multiply_over_heads(own.products, rows.q, keys.k_transposed)
-    compute_logits(work, block)
+    compute_logits(work, group, block)
     _raise_row_max(rows, own)
     for row in range(block.rows.size):
         visible, keep = visible_keys(rows, block, row), Keep(words, own.first_bit[row])
@@ -119,7 +114,7 @@ def _add_block(work: Work, group: int, block: Block) -> None:
 
 
 @routine
-def _attend(work: Work, span: Span, key_split: int) -> None:
+def _attend(work: AttentionWork, span: GroupSpan, key_split: int) -> None:
     """Run the span's rows against one split's tiles. A tile that no row can see is never packed."""
     plan = work.plan
     load_queries(work, 0, span)
@@ -127,7 +122,7 @@ def _attend(work: Work, span: Span, key_split: int) -> None:
     rounds, _ = divide(reach.first, plan.splits.keys * plan.tile_keys)
     first_tile = (rounds * plan.splits.keys + key_split) * plan.tile_keys
     for first_key in range(first_tile, reach.first + reach.size, plan.splits.keys * plan.tile_keys):
-        tile = Span(span.group, first_key, minimum(plan.tile_keys, plan.keys - first_key))
+        tile = GroupSpan(span.group, first_key, minimum(plan.tile_keys, plan.keys - first_key))
         block = next_block(work, Range(0, 0), span.size, tile)
         if block.rows.size > 0 and not plan.reads_in_place:
             pack_tile(work, tile, False)
@@ -137,7 +132,7 @@ def _attend(work: Work, span: Span, key_split: int) -> None:
 
 
 @traced
-def _partial(work: Work, rows: RowScratch, chunk: int) -> _Partial:
+def _partial(work: AttentionWork, rows: RowScratch, chunk: int) -> _Partial:
     room = work.plan.chunk_rows
     start = pointer(rows.row_max, work.shared) + chunk * room * (rows.out.pitch + 2)
     return _Partial(row_max=start, row_sum=start + room, out=rows.out._replace(start=start + 2 * room))
@@ -167,13 +162,13 @@ def _join_partial(rows: RowScratch, partial: _Partial, row: int) -> None:
 def attention(
     plan: AttentionPlan, call: AttentionCall, chunk: int, scratch: Scratch, element: Element
 ) -> None:
-    work, splits = Work(plan, call, element, scratch.own, scratch.shared), plan.splits
+    work, splits = AttentionWork(plan, call, element, scratch.own, scratch.shared), plan.splits
     first_pass_end = plan.schedule.pass_ends[0]
     is_joining = chunk >= first_pass_end
     span_number, key_split = (chunk - first_pass_end, 0) if is_joining else divide(chunk, splits.keys)
     group, row_split = divide(span_number, splits.rows)
     first_row = (splits.rows - 1 - row_split) * plan.chunk_rows  # under `causal` the last rows take longest
-    span = Span(group, first_row, minimum(plan.chunk_rows, plan.rows - first_row))
+    span = GroupSpan(group, first_row, minimum(plan.chunk_rows, plan.rows - first_row))
 
     rows = row_scratch(work, Range(0, span.size))
     clear(rows.out)

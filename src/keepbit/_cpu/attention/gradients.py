@@ -3,7 +3,7 @@
 from keepbit._cpu.attention.plan import SUM_CHUNK
 from keepbit._cpu.attention.records import Gradient
 from keepbit._cpu.attention.rows import locate, read_sinks
-from keepbit._cpu.attention.scratch import Range, Span, Work, address_list, row_scratch
+from keepbit._cpu.attention.scratch import AttentionWork, GroupSpan, Range, address_list, row_scratch
 from keepbit._cpu.logits import HIDDEN
 from keepbit._cpu.simd.bridge import hot_routine, routine, traced
 from keepbit._cpu.simd.exp import exp_below
@@ -16,13 +16,13 @@ _SUMS_ON_STACK = 1024
 
 
 @traced
-def target_of(work: Work, gradient: Gradient, array: int, split: int) -> int:
+def target_of(work: AttentionWork, gradient: Gradient, array: int, split: int) -> int:
     """The address that one split writes a gradient to."""
     return select(gradient.in_scratch, work.shared + gradient.offset + split * gradient.split_stride, array)
 
 
 @traced
-def clear_dbias(work: Work, chunk: int) -> None:
+def clear_dbias(work: AttentionWork, chunk: int) -> None:
     dbias, start = work.plan.dbias, chunk * SUM_CHUNK
     target = pointer(work.element.compute, target_of(work, dbias, work.call.dbias, 0))
     fill_bytes(
@@ -31,7 +31,7 @@ def clear_dbias(work: Work, chunk: int) -> None:
 
 
 @routine
-def store_row_gradients(work: Work, first_row: int, span: Span) -> None:
+def store_row_gradients(work: AttentionWork, first_row: int, span: GroupSpan) -> None:
     """Each row's share of dsinks, and of the gradient of a bias that is constant along the keys.
 
     The span is the chunk's rows from `first_row` on.
@@ -61,7 +61,7 @@ def store_row_gradients(work: Work, first_row: int, span: Span) -> None:
 
 
 @hot_routine
-def sum_copies(work: Work, gradient: Gradient, array: int, chunk: int) -> None:
+def sum_copies(work: AttentionWork, gradient: Gradient, array: int, chunk: int) -> None:
     """Do nothing unless `chunk` is this gradient's. The order of the sum is fixed."""
     first, compute = (chunk - gradient.first_chunk) * SUM_CHUNK, compute_type(work.element)
     if not gradient.in_scratch or first < 0:

@@ -1,7 +1,7 @@
-"""Forward's two products for a few rows, as in decoding. They read the keys and values where those lie."""
+"""Two products for a few rows, as in decoding. They read the keys and values where those lie."""
 
 from keepbit._cpu.attention.records import Layout
-from keepbit._cpu.attention.scratch import Block, Work, block_scratch, row_scratch
+from keepbit._cpu.attention.scratch import AttentionWork, Block, block_scratch, row_scratch
 from keepbit._cpu.matrices import row_of
 from keepbit._cpu.simd.bridge import hot_routine, routine, traced
 from keepbit._cpu.simd.lanes import add_lanes, multiply_add, select, splat
@@ -14,7 +14,9 @@ _KEYS_AHEAD = 16
 
 
 @routine
-def _first_key(work: Work, layout: Layout, array: int, group: int, block: Block) -> tuple[Pointer, int]:
+def _first_key(
+    work: AttentionWork, layout: Layout, array: int, group: int, block: Block
+) -> tuple[Pointer, int]:
     """Where the block's keys or values start, and the bytes from each to the next."""
     stride = layout.rows.strides[1]
     return pointer(work.element, array + offset_of(layout.groups, group) + block.first_key * stride), stride
@@ -31,7 +33,7 @@ def _dot(query: Pointer, key: Pointer, later_key: Pointer, size: int) -> Scalar:
 
 
 @hot_routine
-def multiply_by_keys(work: Work, group: int, block: Block) -> None:
+def multiply_by_keys(work: AttentionWork, group: int, block: Block) -> None:
     """`products = q @ k.T`."""
     q, products = row_scratch(work, block.rows).q, block_scratch(work, block).products
     keys, stride = _first_key(work, work.plan.k, work.call.k, group, block)
@@ -60,7 +62,7 @@ def _add_weighted(
 
 
 @hot_routine
-def add_weighted_values(work: Work, group: int, block: Block) -> None:
+def add_weighted_values(work: AttentionWork, group: int, block: Block) -> None:
     """`out += weights @ v`."""
     out, weights = row_scratch(work, block.rows).out, block_scratch(work, block).scores
     values, stride = _first_key(work, work.plan.v, work.call.v, group, block)

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from keepbit._cpu.attention.records import Layout
 from keepbit._cpu.attention.scratch import (
+    AttentionWork,
     Block,
     BlockScratch,
+    GroupSpan,
     Range,
     RowScratch,
-    Span,
-    Work,
     block_scratch,
     row_scratch,
 )
@@ -47,7 +47,7 @@ def visible_keys(rows: RowScratch, block: Block, row: int) -> Visible:
 
 
 @traced
-def row_masks(work: Work, own: BlockScratch, block: Block, row: int) -> RowMasks:
+def row_masks(work: AttentionWork, own: BlockScratch, block: Block, row: int) -> RowMasks:
     def mask(array: int, addresses: Pointer, like: Pointer) -> Pointer:
         return pointer(like, select(array != 0, addresses[row] + block.keys.first * item_size(like), 0))
 
@@ -82,7 +82,7 @@ def _find_mask_rows(
 
 
 @routine
-def _find_masks(work: Work, block: Block) -> None:
+def _find_masks(work: AttentionWork, block: Block) -> None:
     """Fill in `where_row` and `bias_row`, for a block that is as wide as its tile."""
     plan, rows, own = work.plan, row_scratch(work, block.rows), block_scratch(work, block)
     whole_vectors, first_key = block.keys.size & (lanes(work.element) - 1) == 0, block.first_key
@@ -111,7 +111,7 @@ def _shows_any(masks: RowMasks, key: int) -> bool:
 
 
 @hot_routine
-def visible_block(work: Work, block_rows: Range, tile: Span) -> Block:
+def visible_block(work: AttentionWork, block_rows: Range, tile: GroupSpan) -> Block:
     """The rows against those of the tile's keys that any of them may see, from the start of a panel."""
     whole = Block(block_rows, Range(0, tile.size), tile.first)
     rows, own, step = row_scratch(work, block_rows), block_scratch(work, whole), lanes(work.element)

@@ -231,9 +231,7 @@ def plan_attention(
         units=units,
         dbias_stride=(turns == 1) * (dbias.copies // splits.groups) * dbias.elements * item_size,
         turns=turns,
-        reads_in_place=not backward
-        and axes.rows <= _MOST_ROWS_IN_PLACE
-        and all(map(_has_whole_vectors, (k, v))),
+        reads_in_place=axes.rows <= _MOST_ROWS_IN_PLACE and all(map(_has_whole_vectors, (k, v))),
         has_delta_pass=has_delta_pass,
         deltas_offset=copy_bytes,
         q=by_row(q),

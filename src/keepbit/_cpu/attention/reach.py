@@ -2,7 +2,7 @@
 
 from keepbit._cpu.attention.masks import visible_block
 from keepbit._cpu.attention.plan import REACH_ROWS
-from keepbit._cpu.attention.scratch import Block, Range, Span, Work, reach_lists, row_scratch
+from keepbit._cpu.attention.scratch import AttentionWork, Block, GroupSpan, Range, reach_lists, row_scratch
 from keepbit._cpu.simd.bridge import hot_routine, routine
 from keepbit._cpu.simd.lanes import divide, maximum, minimum
 
@@ -10,7 +10,7 @@ _FEWEST_ROWS = 6  # a smaller block wastes more than it skips
 
 
 @routine
-def note_reach(work: Work, row_count: int) -> Range:
+def note_reach(work: AttentionWork, row_count: int) -> Range:
     """Note the reach of each stretch of the chunk's rows, and return that of all."""
     rows, (starts, ends) = row_scratch(work, Range(0, row_count)), reach_lists(work)
     low, high, stretch = work.plan.keys, 0, 0
@@ -25,13 +25,13 @@ def note_reach(work: Work, row_count: int) -> Range:
 
 
 @routine
-def _seen_by(work: Work, row: int, tile: Span) -> tuple[int, int]:
+def _seen_by(work: AttentionWork, row: int, tile: GroupSpan) -> tuple[int, int]:
     rows = row_scratch(work, Range(row, 1))
     return maximum(rows.start[0], tile.first), minimum(rows.end[0], tile.first + tile.size)
 
 
 @routine
-def _first_seeing(work: Work, row: int, row_count: int, tile: Span) -> int:
+def _first_seeing(work: AttentionWork, row: int, row_count: int, tile: GroupSpan) -> int:
     starts, ends = reach_lists(work)
     while row < row_count:
         stretch, _ = divide(row, REACH_ROWS)
@@ -46,7 +46,7 @@ def _first_seeing(work: Work, row: int, row_count: int, tile: Span) -> int:
 
 
 @routine
-def _rows_seeing_alike(work: Work, first: int, row_count: int, tile: Span) -> Range:
+def _rows_seeing_alike(work: AttentionWork, first: int, row_count: int, tile: GroupSpan) -> Range:
     """They end before a row that sees none of their keys, as the next of several packed documents does."""
     (low, high), last = _seen_by(work, first, tile), first
     for row in range(first + 1, minimum(first + work.plan.block_rows, row_count)):
@@ -59,7 +59,7 @@ def _rows_seeing_alike(work: Work, first: int, row_count: int, tile: Span) -> Ra
 
 
 @hot_routine
-def next_block(work: Work, after: Range, row_count: int, tile: Span) -> Block:
+def next_block(work: AttentionWork, after: Range, row_count: int, tile: GroupSpan) -> Block:
     """The first block past the rows `after` that sees any of the tile. It has no rows if none is left."""
     row = _first_seeing(work, after.first + after.size, row_count, tile)
     while row < row_count:

@@ -133,7 +133,7 @@ class AttentionPlan(NamedTuple):
     units: int  # such sets of groups
     dbias_stride: int  # from one group split's copy of dbias to the next
     turns: int  # 1, or `splits.groups` if those take turns instead of having a copy each
-    reads_in_place: bool  # forward only: the rows are too few to repay packing the tiles
+    reads_in_place: bool  # the rows are too few to repay packing. Backward does so for the logits alone.
     has_delta_pass: bool
     deltas_offset: int  # in the shared scratch
     q: Layout

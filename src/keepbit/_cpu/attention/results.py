@@ -1,7 +1,14 @@
 """Finishing forward's rows: the sink, `lse`, the numbers that backward needs, and the output."""
 
 from keepbit._cpu.attention.rows import locate, read_sinks, store_rows
-from keepbit._cpu.attention.scratch import Range, RowScratch, Span, Work, address_list, row_scratch
+from keepbit._cpu.attention.scratch import (
+    AttentionWork,
+    GroupSpan,
+    Range,
+    RowScratch,
+    address_list,
+    row_scratch,
+)
 from keepbit._cpu.logits import HIDDEN
 from keepbit._cpu.matrices import clear, scale_row
 from keepbit._cpu.simd.bridge import routine, traced
@@ -9,7 +16,7 @@ from keepbit._cpu.simd.exp import exp_below, log
 from keepbit._cpu.simd.lanes import convert, maximum, select
 from keepbit._cpu.simd.loops import vector_steps
 from keepbit._cpu.simd.memory import pointer
-from keepbit._cpu.simd.values import F64, Pointer, Vector
+from keepbit._cpu.simd.values import F64, Pointer, Scalar, Vector
 
 
 @traced
@@ -19,7 +26,13 @@ def shift_of(row_max: Vector) -> Vector:
 
 
 @traced
-def _join_sinks(rows: RowScratch, count: int) -> None:
+def signed_sum(work: AttentionWork, row_sum: Scalar) -> Scalar:
+    """To or from `stats`. The two ways to multiply `q` by `k` round apart, so the sign says which it was."""
+    return select(work.plan.reads_in_place, -row_sum, row_sum)
+
+
+@traced
+def join_sinks(rows: RowScratch, count: int) -> None:
     """One more step of the online softmax. A row that sees no key keeps its sum of 0.
 
     Each sink is replaced by the correction that its row's output needs.
@@ -41,17 +54,17 @@ def _log_sum_exp(rows: RowScratch, lse: Pointer, count: int) -> None:
 
 
 @routine
-def finish(work: Work, span: Span) -> None:
+def finish(work: AttentionWork, span: GroupSpan) -> None:
     plan, call, rows = work.plan, work.call, row_scratch(work, Range(0, span.size))
     addresses, keep_scale = address_list(work), convert(call.keep_scale, work.element)
     if call.sinks != 0:
         read_sinks(work, rows.sink, span)
-        _join_sinks(rows, span.size)
+        join_sinks(rows, span.size)
     corrections = rows.sink
     locate(addresses, plan.stats, call.stats, span)
     for row in range(span.size):
         stats = pointer(rows.row_max, addresses[row])
-        stats[0], stats[1] = rows.row_max[row], rows.row_sum[row]
+        stats[0], stats[1] = rows.row_max[row], signed_sum(work, rows.row_sum[row])
         # With no maximum, the row is empty or every logit is NaN, and `out` is the answer as it stands.
         if rows.row_max[row] != HIDDEN and rows.row_sum[row] != 0:
             factor = keep_scale * corrections[row] if call.sinks != 0 else keep_scale

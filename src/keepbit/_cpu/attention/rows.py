@@ -1,7 +1,7 @@
 """Moving rows between the arrays, whatever their strides, and scratch."""
 
 from keepbit._cpu.attention.records import Layout
-from keepbit._cpu.attention.scratch import Range, Span, Work, address_list, row_scratch
+from keepbit._cpu.attention.scratch import AttentionWork, GroupSpan, Range, address_list, row_scratch
 from keepbit._cpu.logits import read_bound, visible_range
 from keepbit._cpu.matrices import Matrix, clear, row_of, rows_of
 from keepbit._cpu.products import panel_width
@@ -17,7 +17,7 @@ _PREFETCH_ROWS = 8
 
 
 @hot_routine
-def locate(addresses: Pointer, layout: Layout, base: int, span: Span) -> None:
+def locate(addresses: Pointer, layout: Layout, base: int, span: GroupSpan) -> None:
     """List where the span's rows begin, in an array that begins at `base`."""
     origin, run = base + offset_of(layout.groups, span.group), first_run(layout.rows, span.first, span.size)
     while run.length > 0:
@@ -35,7 +35,9 @@ def _prefetch_later_row(addresses: Pointer, row: int, rows: int, row_bytes: int)
 
 
 @hot_routine
-def load_rows(work: Work, matrix: Matrix, layout: Layout, base: int, span: Span, row_multiple: int) -> None:
+def load_rows(
+    work: AttentionWork, matrix: Matrix, layout: Layout, base: int, span: GroupSpan, row_multiple: int
+) -> None:
     """Copy the span's rows into the matrix. Zeros pad it to whole panels, and to a multiple of rows."""
     addresses, stride, columns = address_list(work), layout.column_stride, matrix.columns
     step, panel = lanes(matrix.start), panel_width(matrix.start)
@@ -53,7 +55,7 @@ def load_rows(work: Work, matrix: Matrix, layout: Layout, base: int, span: Span,
 
 
 @hot_routine
-def store_rows(work: Work, matrix: Matrix, layout: Layout, base: int, span: Span) -> None:
+def store_rows(work: AttentionWork, matrix: Matrix, layout: Layout, base: int, span: GroupSpan) -> None:
     """Copy the matrix to the span's rows, in an array of the kernel's type or of the compute type."""
     addresses, stride, columns = address_list(work), layout.column_stride, matrix.columns
     locate(addresses, layout, base, span)
@@ -67,7 +69,7 @@ def store_rows(work: Work, matrix: Matrix, layout: Layout, base: int, span: Span
 
 
 @routine
-def add_to_rows(work: Work, matrix: Matrix, layout: Layout, base: int, span: Span) -> None:
+def add_to_rows(work: AttentionWork, matrix: Matrix, layout: Layout, base: int, span: GroupSpan) -> None:
     """Add the matrix to the span's rows, which are contiguous and of the compute type."""
     addresses = address_list(work)
     locate(addresses, layout, base, span)
@@ -76,7 +78,7 @@ def add_to_rows(work: Work, matrix: Matrix, layout: Layout, base: int, span: Spa
 
 
 @hot_routine
-def load_queries(work: Work, first_row: int, span: Span) -> None:
+def load_queries(work: AttentionWork, first_row: int, span: GroupSpan) -> None:
     """Make the span the chunk's rows from `first_row` on: load its queries, and find its masks."""
     plan, call, rows = work.plan, work.call, row_scratch(work, Range(first_row, span.size))
     load_rows(work, rows.q, plan.q, call.q, span, 2)
@@ -102,7 +104,7 @@ def load_queries(work: Work, first_row: int, span: Span) -> None:
 
 
 @routine
-def read_sinks(work: Work, sinks: Pointer, span: Span) -> None:
+def read_sinks(work: AttentionWork, sinks: Pointer, span: GroupSpan) -> None:
     """List each row's sink."""
     addresses, layout = address_list(work), work.plan.sinks
     locate(addresses, layout, work.call.sinks, span)

@@ -10,7 +10,7 @@ from keepbit._cpu.simd.memory import pointer
 from keepbit._cpu.simd.values import FLAG, I64, Element, Pointer
 
 
-class Work(NamedTuple):
+class AttentionWork(NamedTuple):
     """What every routine of a chunk needs."""
 
     plan: AttentionPlan
@@ -20,7 +20,7 @@ class Work(NamedTuple):
     shared: int  # and of the scratch that one pass leaves for the next
 
 
-class Span(NamedTuple):
+class GroupSpan(NamedTuple):
     """Some of a group's rows, or of its keys."""
 
     group: int
@@ -87,24 +87,24 @@ class BlockScratch(NamedTuple):
     bias: Matrix
 
 
-def _buffer(work: Work, name: str, element: Element | None = None) -> Pointer:
+def _buffer(work: AttentionWork, name: str, element: Element | None = None) -> Pointer:
     return pointer(element or work.element.compute, work.own + getattr(work.plan.buffers, name))
 
 
 @traced
-def address_list(work: Work) -> Pointer:
+def address_list(work: AttentionWork) -> Pointer:
     """Room for an address for each row of the chunk, or each key of the tile."""
     return _buffer(work, "addresses", I64)
 
 
 @traced
-def reach_lists(work: Work) -> tuple[Pointer, Pointer]:
+def reach_lists(work: AttentionWork) -> tuple[Pointer, Pointer]:
     """The start and the end of the reach of each stretch of the chunk's rows."""
     return _buffer(work, "reach_start", I64), _buffer(work, "reach_end", I64)
 
 
 @traced
-def row_scratch(work: Work, rows: Range) -> RowScratch:
+def row_scratch(work: AttentionWork, rows: Range) -> RowScratch:
     def matrix(name: str, pitch: int, columns: int) -> Matrix:
         return rows_of(Matrix(_buffer(work, name), pitch, 0, columns), *rows)
 
@@ -122,7 +122,7 @@ def row_scratch(work: Work, rows: Range) -> RowScratch:
 
 
 @traced
-def key_scratch(work: Work, keys: Range) -> KeyScratch:
+def key_scratch(work: AttentionWork, keys: Range) -> KeyScratch:
     def matrix(name: str, pitch: int, columns: int) -> Matrix:
         return rows_of(Matrix(_buffer(work, name), pitch, 0, columns), *keys)
 
@@ -142,7 +142,7 @@ def key_scratch(work: Work, keys: Range) -> KeyScratch:
 
 
 @traced
-def block_scratch(work: Work, block: Block) -> BlockScratch:
+def block_scratch(work: AttentionWork, block: Block) -> BlockScratch:
     def matrix(name: str, element: Element | None = None) -> Matrix:
         return Matrix(_buffer(work, name, element), work.plan.key_pitch, block.rows.size, block.keys.size)
 

@@ -7,7 +7,7 @@ factors of such products. It shows in the key's scores instead, where hiding rem
 import math
 
 from keepbit._cpu.attention.rows import load_rows
-from keepbit._cpu.attention.scratch import Range, Span, Work, key_scratch
+from keepbit._cpu.attention.scratch import AttentionWork, GroupSpan, Range, key_scratch
 from keepbit._cpu.matrices import Matrix, clear, row_of, rows_of
 from keepbit._cpu.products import panel_width, transpose
 from keepbit._cpu.simd.bridge import hot_routine, routine
@@ -37,7 +37,7 @@ def _clear_non_finite_rows(matrix: Matrix, marks: Pointer) -> None:
 
 
 @hot_routine
-def pack_tile(work: Work, tile: Span, backward: bool) -> None:
+def pack_tile(work: AttentionWork, tile: GroupSpan, backward: bool) -> None:
     plan, call, keys = work.plan, work.call, key_scratch(work, Range(0, tile.size))
     panel = panel_width(keys.k.start)
     load_rows(work, keys.k, plan.k, call.k, tile, panel)
