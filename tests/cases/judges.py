@@ -116,13 +116,14 @@ def _check_like_plain(name, actual, exact, plain, conditioning, inputs_dtype, sl
     """At most twice the error of plain float32 arithmetic, plus the roundings it misses by luck.
 
     Where a few large terms decide an element, luck is most of that error, and the conditioning is the bound.
+    Each bound goes with the size of its own tensor, however small.
     """
     compute = np.dtype(reference.compute_type(inputs_dtype))
     plain_error = _row_max(np.abs(plain - exact), None)
     if compute == np.float64:
         plain_error = plain_error * 2 * 2.0**-29  # float64 has 29 more bits, and `exact` errs as much
     size = _row_max(np.abs(exact), None)
-    usual = 2 * plain_error + 8 * unit(np.maximum(size, 1), compute)
+    usual = 2 * plain_error + 8 * unit(size, compute)
     arithmetic = np.maximum(usual, 4 * np.finfo(compute).eps * conditioning)
     try:
         assert_within(actual, exact, slack * arithmetic + unit(np.abs(exact), actual.dtype))
@@ -140,7 +141,7 @@ def check_attention(out, arguments, slack=1):
         out, lse = out
         exact_lse, plain = (reference.attention_lse(**arguments, compute=t) for t in (np.float64, np.float32))
         _assert_form(lse, exact_lse.shape, np.dtype(reference.compute_type(dtype)))
-        _check_like_plain("lse", lse, exact_lse, plain, 0, dtype, slack)
+        _check_like_plain("lse", lse, exact_lse, plain, reference.lse_conditioning(**arguments), dtype, slack)
     _assert_form(out, exact.shape, dtype)
     plain = reference.attention(**arguments, compute=np.float32)
     (conditioning,) = reference.attention_conditioning(None, **arguments)

@@ -40,7 +40,7 @@ def check_attention(out, gradients, dy, arguments):
     dtype = arguments["q"].dtype
     if lse is not None:
         exact, plain = (reference.attention_lse(**arguments, compute=t) for t in (np.float64, np.float32))
-        _check_like_plain("lse", lse, exact, plain, 0, dtype, slack=1)
+        _check_like_plain("lse", lse, exact, plain, reference.lse_conditioning(**arguments), dtype, slack=1)
     exact = reference.attention(**arguments), *reference.attention_backward(dy, **arguments, dlse=dlse)
     yardstick = _with_half_operands(out, dy, dlse, **arguments)
     conditioning = reference.attention_conditioning(dy, **arguments, dlse=dlse)

@@ -4,7 +4,13 @@ They round where the contract rounds and otherwise work in float64. They check n
 nothing of keepbit; a `shard` is anything with `.shape` and `.start`.
 """
 
-from tests.reference.attention import attention, attention_backward, attention_conditioning, attention_lse
+from tests.reference.attention import (
+    attention,
+    attention_backward,
+    attention_conditioning,
+    attention_lse,
+    lse_conditioning,
+)
 from tests.reference.dropout import apply_mask, dropout, dropout_add
 from tests.reference.dtypes import BFLOAT16, FLOATS, compute_type, finfo, promoted_type
 from tests.reference.softmax import (
@@ -31,6 +37,7 @@ __all__ = [
     "finfo",
     "keep_at",
     "keep_mask",
+    "lse_conditioning",
     "masked_log_softmax",
     "masked_log_softmax_backward",
     "masked_softmax",

@@ -112,6 +112,19 @@ def _dot_error(left, right):
     return abs(left) @ abs(right).mT + abs(left @ right.mT) * left.shape[-1] / 16
 
 
+def _logits_variance(saved, bias):
+    error = _dot_error(saved.q, saved.k) * saved.scale + (0 if bias is None else abs(bias.astype(float)))
+    return np.where(saved.weights > 0, error**2, 0)
+
+
+@np.errstate(all="ignore")
+def lse_conditioning(q, k, v, where=None, **options):
+    """In epsilons. The sum's relative error, which is about one, is its log's absolute error."""
+    saved = _forward(q, k, v, where, **options | {"return_lse": True})
+    variance = (saved.weights**2 * _logits_variance(saved, options.get("bias"))).sum(-1)
+    return np.sqrt(1 + np.nan_to_num(variance, posinf=0))
+
+
 @np.errstate(all="ignore")
 def attention_conditioning(dy, q, k, v, where=None, dlse=None, **options):
     """How far rounding can be expected to move `(out, dq, dk, dv, dbias, dsinks)`, in epsilons.
@@ -120,11 +133,7 @@ def attention_conditioning(dy, q, k, v, where=None, dlse=None, **options):
     formulas above. Without `dy`, only `out` is given.
     """
     saved, bias = _forward(q, k, v, where, **options), options.get("bias")
-    weights = saved.weights
-    logits_error = _dot_error(saved.q, saved.k) * saved.scale + (
-        0 if bias is None else abs(bias.astype(float))
-    )
-    logits_variance = np.where(weights > 0, logits_error**2, 0)
+    weights, logits_variance = saved.weights, _logits_variance(saved, bias)
     # A weight's relative error is its own logit's, less the weighted mean of its row's.
     mean_variance = (weights**2 * logits_variance).sum(-1, keepdims=True)
     relative_variance = np.maximum(logits_variance * (1 - 2 * weights) + mean_variance, 0)

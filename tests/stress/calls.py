@@ -16,7 +16,7 @@ from tests.cases.judges import check_bits
 from tests.reference.choice import uniform
 
 # The campaign's arrays may be constant along a long axis, and then a sum's roundings all go one way.
-_ATTENTION_SLACK = 16
+_GRAPH_SLACK = 16
 
 
 def without(arguments, *names):
@@ -104,15 +104,16 @@ def attention_arguments(draw, return_lse=False):
         (long, draw.size((100_000 if draw.chance(0.05) else 3000) // (long + 1))), 2
     )
     depth, width = draw.size(draw.pick((20, 130))), draw.size(draw.pick((20, 130)))
-    if draw.chance(0.15):  # as in decoding
-        queries, depth, width = draw.pick((1, 2)), draw.pick((16, 80)), draw.pick((16, 64))
+    if draw.chance(0.3):  # as in decoding
+        queries, depth, width = draw.random.randint(1, 5), draw.pick((16, 80)), draw.pick((16, 64))
     shapes = {
         "q": (batch, heads, queries, depth),
         "k": (draw.pick((1, batch)), groups, keys, depth),
         "v": (draw.pick((1, batch)), groups, keys, width),
     }
     scores = (batch, heads, queries, keys)[-rank:]
-    arguments = {name: draw.data(shape[-rank:], dtype) for name, shape in shapes.items()}
+    sizes = dict.fromkeys("qk", draw.pick((1, 1, 1, 1e-4, 5, 30, 1e4))) | {"v": 1}
+    arguments = {name: draw.data(shape[-rank:], dtype, sizes[name]) for name, shape in shapes.items()}
     arguments |= {
         "dropout_p": draw.p(),
         **draw.masks(scores, rank - 1),
@@ -129,7 +130,7 @@ def attention_arguments(draw, return_lse=False):
 
 def attention(draw):
     def judge(out, given):
-        cases.check_attention(out, given, _ATTENTION_SLACK)
+        cases.check_attention(out, given)
 
     return_lse = draw.chance(0.3)
     return "attention", attention_arguments(draw, return_lse)[0] | {"return_lse": return_lse}, judge
@@ -148,7 +149,7 @@ def attention_backward(draw):
     def judge(gradients, given):
         assert len(gradients) == 3 + given["return_dbias"] + given["return_dsinks"]
         forward = without(given, "dy", "dlse", "return_dbias", "return_dsinks")
-        cases.check_attention_backward(gradients, (given["dy"], given["dlse"]), forward, _ATTENTION_SLACK)
+        cases.check_attention_backward(gradients, (given["dy"], given["dlse"]), forward)
 
     return "attention_backward", arguments, judge
 
@@ -181,7 +182,7 @@ def graph_attention(draw):
     return (
         "graph_attention",
         _graph_arguments(draw),
-        partial(graph.check_graph_attention, slack=_ATTENTION_SLACK),
+        partial(graph.check_graph_attention, slack=_GRAPH_SLACK),
     )
 
 
@@ -190,7 +191,7 @@ def graph_attention_backward(draw):
     arguments["dy"] = draw.data(arguments["values"].shape, arguments["values"].dtype)
 
     def judge(gradients, given):
-        graph.check_graph_attention_backward(gradients, given["dy"], without(given, "dy"), _ATTENTION_SLACK)
+        graph.check_graph_attention_backward(gradients, given["dy"], without(given, "dy"), _GRAPH_SLACK)
 
     return "graph_attention_backward", arguments, judge
 

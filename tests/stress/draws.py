@@ -46,9 +46,9 @@ class Draws:
         start = self.random.randrange(max(len(self._noise) - count, 1))
         return np.resize(self._noise[start : start + count], shape)
 
-    def data(self, shape, dtype=None):
+    def data(self, shape, dtype=None, size=1):
         stored = self.squeezed(shape) if self.chance(0.08) else shape
-        array = self.arena.holding(self.noise(stored).astype(dtype or self.pick(self.floats)))
+        array = self.arena.holding(np.asarray(self.noise(stored) * size, dtype or self.pick(self.floats)))
         return array if stored == shape else np.broadcast_to(array, shape)
 
     def addend(self, shape):
