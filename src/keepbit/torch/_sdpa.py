@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from keepbit._contract.arrays import broadcasts_to
 from keepbit._contract.scalars import check_flag, check_real
 from keepbit._contract.shard import Shard
 from keepbit.torch._attention import attention
@@ -16,6 +17,7 @@ from keepbit.torch._sdpa_layout import pytorch_keeps_query_order
 from keepbit.torch._seeds import Seed
 from keepbit.torch._tensors import (
     OperandError,
+    check_beside,
     is_dtensor,
     refuse_keywords,
     type_name,
@@ -88,6 +90,19 @@ def _own_copy(mask: Tensor) -> Tensor:
     return mask.clone() if is_dtensor(mask) else without_broadcast(mask).clone().expand(mask.shape)
 
 
+def _check_mask(attn_mask: Tensor, q: Tensor, k: Tensor, v: Tensor) -> None:
+    """`attention` would speak of `where` or `bias`."""
+    check_beside("query", q, attn_mask=attn_mask)
+    sizes = zip(q.shape[:-3], k.shape[:-3], v.shape[:-3], strict=True)
+    scores = (*(a if a != 1 else b if b != 1 else c for a, b, c in sizes), *q.shape[-3:-1], k.shape[-2])
+    if not broadcasts_to(attn_mask.shape, scores):
+        raise OperandError(
+            f"attn_mask has shape {tuple(attn_mask.shape)}, which does not broadcast to {scores}, the shape "
+            "of the scores; counted from the end, each axis must have that size or 1, as "
+            "attn_mask[:, None, None] gives a padding mask"
+        )
+
+
 def _where_and_bias(
     attn_mask: Tensor | None, rank: int, for_backward: bool
 ) -> tuple[Tensor | None, Tensor | None]:
@@ -135,6 +150,8 @@ def scaled_dot_product_attention(
             query, key, value, attn_mask, p, is_causal, scale=scale, enable_gqa=enable_gqa
         )
     q, k, v = _broadcast_heads(query, key, value, enable_gqa)
+    if attn_mask is not None:
+        _check_mask(attn_mask, q, k, v)
     for_backward = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
     where, bias = _where_and_bias(attn_mask, q.ndim, for_backward)
     out = attention(
