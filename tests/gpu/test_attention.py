@@ -10,7 +10,7 @@ from keepbit._gpu.attention import plan
 from keepbit._gpu.launch import Launch
 from tests import reference
 from tests.cases import Array
-from tests.cases.attention import DROP, attention_case
+from tests.cases.attention import DROP, attention_case, sized_logits
 from tests.cases.case import mask
 from tests.gpu.device import DEVICE, INTERPRETED, check_attention
 
@@ -41,6 +41,8 @@ TILED = {
         17, 33, heads=(2,), groups=(1,), dtype="float16", where=mask((33,)), bias=Array((33,))
     ),
     "a bias that keys share": attention_case(17, 33, **ONE_HEAD, bias=Array((17, 1)), return_lse=True),
+    "huge logits": sized_logits(2, "huge", 40),
+    "huge logits in a half type": sized_logits(5, "huge", 40, dtype="bfloat16"),
     "keys that the batch shares": attention_case(3, 5, heads=(2, 2), groups=(1, 1), bias=Array((2, 3, 5))),
 }
 
@@ -128,6 +130,30 @@ def test_a_nan_reaches_no_blind_query_and_no_unseen_key(hidden_by):
     assert not torch.cat([out[0], dq[0], dk[2], dv[2]]).any()
 
 
+@pytest.mark.parametrize("spoiled", ["q", "k", "v", "dy"])
+@pytest.mark.parametrize(
+    ("hidden_by", "value", "softcap"), [("bounds", torch.nan, None), ("where", torch.inf, 2.0)]
+)
+def test_what_is_not_finite_stays_in_its_own_document(spoiled, hidden_by, value, softcap):
+    starts = torch.arange(6, device=DEVICE) // 3 * 3
+    options = {
+        "bounds": {"starts": starts, "lengths": starts + 3},
+        "where": {"where": starts[:, None] == starts},
+    }
+
+    def results(value):
+        arrays = dict(zip(("q", "k", "v", "dy"), leaves(*[(6, 4)] * 4), strict=True))
+        arrays[spoiled].detach()[1, 2] = value
+        *inputs, dy = arrays.values()
+        out = kb.attention(*inputs, **options[hidden_by], softcap=softcap)
+        return torch.stack([out, *torch.autograd.grad(out, inputs, dy)])
+
+    found = results(value)
+    assert torch.equal(found[:, 3:], results(1.0)[:, 3:])
+    is_capped = softcap is not None and spoiled in ("q", "k")
+    assert found.isfinite().all() if is_capped else found[1:, 1].isnan().all()
+
+
 @pytest.mark.skipif(not INTERPRETED, reason="counts the interpreter's products")
 @pytest.mark.parametrize("hidden_by", ["window", "bounds", "where"])
 def test_hidden_tiles_are_skipped(small_tiles, monkeypatch, hidden_by):
@@ -161,3 +187,14 @@ def test_float32_follows_pytorchs_tf32_setting_at_each_call(monkeypatch):
     finally:
         torch.set_float32_matmul_precision(before)
     assert precisions == ["ieee"] * 3 + ["tf32"] * 3 + ["ieee"] * 3
+
+
+@pytest.mark.skipif(torch.version.hip is not None, reason="AMD's float32 products never take TF32")
+@pytest.mark.parametrize("forward_has_tf32", [False, True])
+def test_backward_repeats_a_forward_that_had_the_other_precision(monkeypatch, launches, forward_has_tf32):
+    settings = iter([forward_has_tf32, *[not forward_has_tf32] * 3])
+    monkeypatch.setattr("keepbit.torch._triton.kernels.allows_tf32", lambda: next(settings))
+    inputs = leaves(*[(2, 7, 11)] * 3)
+    mixed = both_ways(*inputs, **DROP)
+    assert launches == FORWARD + FORWARD + BACKWARD
+    assert all(map(torch.equal, mixed[1:], both_ways(*inputs, **DROP)[1:]))

@@ -11,6 +11,7 @@ from keepbit._gpu.attention.matrices import (
     add_weighted_rows,
     load_rows,
     matrix_of,
+    only_finite,
     only_rows,
     padded,
     row_products,
@@ -105,16 +106,16 @@ def attention_dk_dv_kernel(
                     terms = load_terms(row_terms, span, inputs.queries)
                     q = load_rows(queries, query, inside, FORM.key_size)
                     dy_rows = load_rows(gradients, query, inside, FORM.value_size)
-                    if HAS_GAPS:
-                        q, dy_rows = (
-                            only_rows(q, terms.inverse_sum != 0),
-                            only_rows(dy_rows, terms.inverse_sum != 0),
-                        )
+                    if HAS_GAPS:  # a NaN `inverse_sum` still reaches the keys that its query sees
+                        is_sound = terms.inverse_sum > 0
+                        q, dy_rows = only_rows(q, is_sound), only_rows(dy_rows, is_sound)
                     products, ddropped = row_products(k, q, FORM), row_products(v, dy_rows, FORM)
                     kept, dlogits, slope = tile_gradients(
                         inputs, terms, products, ddropped, visible, bias, keep, FORM
                     )
                     dv_total = add_weighted_rows(dv_total, kept, dy_rows, STORED, FORM)
+                    if inputs.softcap is not None:  # an infinite query has finite logits, and no slope
+                        q = only_finite(q)
                     dk_total = add_weighted_rows(dk_total, dlogits * slope, q, STORED, FORM)
     store_rows(matrix_of(dk, owner), key, is_key, only_rows(dk_total * inputs.scale, seen), FORM.key_size)
     store_rows(

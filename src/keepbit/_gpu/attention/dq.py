@@ -7,8 +7,10 @@ from keepbit._gpu.attention.forward import locate_queries
 from keepbit._gpu.attention.gradients import RowTerms, store_terms, tile_gradients
 from keepbit._gpu.attention.matrices import (
     add_weighted_rows,
+    is_finite,
     load_rows,
     matrix_of,
+    only_finite,
     only_rows,
     padded,
     row_products,
@@ -63,7 +65,8 @@ def attention_dq_kernel(
     delta = tl.where(sees, tl.sum(dy_rows.to(tl.float32) * out_rows.to(tl.float32), 1), 0.0)
     if dlse is not None:
         delta -= tl.load(dlse + row, mask=is_query, other=0.0)
-    terms = RowTerms(row_max, tl.where(sees, 1.0 / row_sum, 0.0), delta)
+    inverse_sum = tl.where(is_finite(delta), 1.0 / row_sum, float("nan"))
+    terms = RowTerms(row_max, tl.where(sees, inverse_sum, 0.0), delta)
     store_terms(row_terms, span, inputs.queries, terms)
     if dsinks is not None:
         sink = load_float(places(inputs.sinks, span.sheet, 0, 0), None, tl.float32)
@@ -82,12 +85,12 @@ def attention_dq_kernel(
                     load_rows(keys, key, inside, FORM.key_size),
                     load_rows(values, key, inside, FORM.value_size),
                 )
-                if EDGE and (FORM.has_bounds or FORM.has_masks):
-                    k = only_rows(k, any_along(visible, 0))
                 products, ddropped = row_products(q, k, FORM), row_products(dy_rows, v, FORM)
                 _, dlogits, slope = tile_gradients(
                     inputs, terms, products, ddropped, visible, bias, keep, FORM
                 )
+                if EDGE and (FORM.has_bounds or FORM.has_masks):
+                    k = only_finite(k)
                 total = add_weighted_rows(total, dlogits * slope, k, STORED, FORM)
     results = only_rows(total * inputs.scale, sees)
     store_rows(matrix_of(dq, span.sheet), span.query, is_query, results, FORM.key_size)

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from keepbit._gpu.attention.matrices import (
     add_weighted_rows,
+    is_finite,
     load_rows,
     matrix_of,
     only_rows,
@@ -18,7 +19,7 @@ from keepbit._gpu.attention.matrices import (
 from keepbit._gpu.attention.scores import (
     EACH_CALL,
     Inputs,
-    Span,
+    QuerySpans,
     any_along,
     draw_keep,
     form_logits,
@@ -36,7 +37,7 @@ from keepbit._gpu.walks import Rows, places
 @triton.jit
 def locate_queries(
     inputs: Inputs, program: tl.tensor, low: tl.tensor, high: tl.tensor, FORM: tl.constexpr
-) -> Span:
+) -> QuerySpans:
     """The last queries go first: under a causal mask they take longest, and short programs fill the end."""
     tiles = tl.cdiv(inputs.queries, FORM.queries)
     first_query = (tiles - 1 - program % tiles) * FORM.queries
@@ -77,14 +78,17 @@ def attention_kernel(
             if inputs.where is None or any_along(visible, None):
                 keep = draw_keep(inputs, stream, span, first_key, FORM)
                 k = load_rows(keys, key, inside, FORM.key_size)
-                logits = form_logits(inputs, row_products(q, k, FORM), visible, bias)[0]
+                products, v = row_products(q, k, FORM), load_rows(values, key, inside, FORM.value_size)
+                if EDGE and (FORM.has_bounds or FORM.has_masks):  # a band alone leaves no gaps in a sweep
+                    # A value that is not finite shows in its scores, so it spoils only the rows that see it.
+                    is_spoiled = any_along(~is_finite(v), 1)
+                    products = tl.where(is_spoiled[None, :], float("nan"), products)
+                    v = only_rows(v, ~is_spoiled)
+                logits = form_logits(inputs, products, visible, bias)[0]
                 tile_max = tl.max(logits, 1)
                 new_max = tl.where(tile_max > row_max, tile_max, row_max)
                 weights, correction = weigh(logits, new_max[:, None]), weigh(row_max, new_max)
                 row_max, row_sum = new_max, tl.fma(row_sum, correction, tl.sum(weights, 1))
-                v = load_rows(values, key, inside, FORM.value_size)
-                if EDGE and (FORM.has_bounds or FORM.has_masks):  # a band alone leaves no gaps in a sweep
-                    v = only_rows(v, any_along(visible, 0))
                 dropped = tl.where(keep, weights, 0.0)
                 total = add_weighted_rows(total * correction[:, None], dropped, v, STORED, FORM)
 

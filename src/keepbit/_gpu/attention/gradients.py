@@ -13,19 +13,19 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from keepbit._gpu.attention.scores import Inputs, Span, form_logits, per_query, weigh
+from keepbit._gpu.attention.scores import Inputs, QuerySpans, form_logits, per_query, weigh
 
 
 class RowTerms(NamedTuple):
     """The `dq` kernel leaves these for the others, in scratch of `(sheets, 3, Q)`."""
 
     row_max: tl.tensor
-    inverse_sum: tl.tensor  # 0 for a query that sees nothing
+    inverse_sum: tl.tensor  # 0 for a query that sees nothing, and NaN if its output or `dy` is not finite
     delta: tl.tensor
 
 
 @triton.jit
-def store_terms(scratch: tl.tensor, span: Span, queries: tl.tensor, terms: RowTerms) -> None:
+def store_terms(scratch: tl.tensor, span: QuerySpans, queries: tl.tensor, terms: RowTerms) -> None:
     for plane in tl.static_range(3):
         tl.store(
             scratch + (3 * span.sheet + plane) * queries + span.query, terms[plane], span.query < queries
@@ -33,7 +33,7 @@ def store_terms(scratch: tl.tensor, span: Span, queries: tl.tensor, terms: RowTe
 
 
 @triton.jit
-def load_terms(scratch: tl.tensor, span: Span, queries: tl.tensor) -> RowTerms:
+def load_terms(scratch: tl.tensor, span: QuerySpans, queries: tl.tensor) -> RowTerms:
     pointers, is_query = scratch + 3 * span.sheet * queries + span.query, span.query < queries
     return RowTerms(
         tl.load(pointers, mask=is_query, other=0.0),

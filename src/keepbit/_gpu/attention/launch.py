@@ -104,8 +104,12 @@ def attention_backward(
     dlse: Tensor | None = None,
     dsinks: Tensor | None = None,
     tf32: bool = False,
+    repeats_forward: bool = False,
     **arrays: Tensor,
 ) -> Iterator[Launch]:
+    if repeats_forward:
+        stats, arrays["out"] = torch.empty_like(stats), arrays["out"].new_empty(arrays["out"].shape)
+        yield from attention(options, stats=stats, lse=None, tf32=tf32, **arrays)
     call = _Call(options, arrays, tf32)
     sheets, tiles = call.sheets, call.tiles
     query_tiles = ceil_div(call.queries, tiles.dq.queries)

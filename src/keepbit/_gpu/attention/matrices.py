@@ -63,6 +63,17 @@ def only_rows(values: tl.tensor, wanted: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def is_finite(values: tl.tensor) -> tl.tensor:
+    return tl.abs(values) < float("inf")
+
+
+@triton.jit
+def only_finite(values: tl.tensor) -> tl.tensor:
+    """For a factor whose NaN or infinity has shown in the logits already, where hiding removes it."""
+    return tl.where(is_finite(values), values, 0.0)
+
+
+@triton.jit
 def row_products(down: tl.tensor, across: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     """Of each row of `down` with each row of `across`, in float32."""
     return tl.dot(down, tl.trans(across), input_precision=FORM.precision)

@@ -34,7 +34,7 @@ class Inputs(NamedTuple):
     keep_scale: float
 
 
-class Span(NamedTuple):
+class QuerySpans(NamedTuple):
     """A tile's queries. The band and the bounds let each see the keys from its `start` up to its `stop`."""
 
     sheet: tl.tensor
@@ -55,11 +55,13 @@ def any_along(flags: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def span_of(inputs: Inputs, sheet: tl.tensor, query: tl.tensor, low: tl.tensor, high: tl.tensor) -> Span:
+def span_of(
+    inputs: Inputs, sheet: tl.tensor, query: tl.tensor, low: tl.tensor, high: tl.tensor
+) -> QuerySpans:
     start, stop = visible_span(
         inputs.lengths, inputs.starts, sheet, query, inputs.queries, inputs.keys, low, high, BANDED=True
     )
-    return Span(sheet, query, start, stop)
+    return QuerySpans(sheet, query, start, stop)
 
 
 @triton.jit
@@ -73,7 +75,7 @@ def _mask_rows(inputs: Inputs, query: tl.tensor, key: tl.tensor, HAS_ROWS: tl.co
 
 @triton.jit
 def read_masks(
-    inputs: Inputs, span: Span, key: tl.tensor, EDGE: tl.constexpr, FORM: tl.constexpr
+    inputs: Inputs, span: QuerySpans, key: tl.tensor, EDGE: tl.constexpr, FORM: tl.constexpr
 ) -> tl.tuple:
     """Which of a tile's scores are visible, and their bias. A query or key past the end is hidden."""
     visible, bias = tl.full((1, 1), 1, tl.int1), 0.0
@@ -123,7 +125,7 @@ def weigh(logits: tl.tensor, row_max: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def draw_keep(
-    inputs: Inputs, stream: Stream, span: Span, first_key: tl.tensor, FORM: tl.constexpr
+    inputs: Inputs, stream: Stream, span: QuerySpans, first_key: tl.tensor, FORM: tl.constexpr
 ) -> tl.tensor:
     """Which of a tile's weights dropout keeps. Each word of the stream is drawn once, and then spread."""
     if not FORM.drops:  # Triton 3.6 cannot always compare `inputs.mask` with None
