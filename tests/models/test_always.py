@@ -35,7 +35,12 @@ def test_training_agrees_to_rounding_and_eval_to_the_bit():
     model = kb.patch(layer(), attention="always")
     assert_same_step(step(model, BATCH), step(layer(), BATCH))
     assert torch.equal(output(model.eval(), BATCH), output(layer().eval(), BATCH)) and not is_served(model)
-    assert kb.coverage(model, **BATCH) == []
+
+
+def test_coverage_lists_attention_that_keepbit_serves_without_dropout():
+    assert kb.coverage(kb.patch(layer()), **BATCH) == []
+    sites = kb.coverage(kb.patch(layer(), attention="always"), **BATCH)
+    assert sites == [("self_attn", "scaled_dot_product_attention", 0.0, "keepbit", "")]
 
 
 @pytest.mark.parametrize("clone", [copy.copy, copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])

@@ -46,6 +46,32 @@ def test_every_site_is_listed_in_order():
     assert masks_drawn(model, {"x": x}) == {"keepbit": 4, "torch": 4}
 
 
+OFFSETS, EDGES = torch.tensor([0, 3]), torch.tensor([[0, 1], [1, 2]])
+OWN_CALLS = {
+    "dropout1d": lambda x, p: kb.dropout1d(x, p),
+    "drop_path": lambda x, p: kb.drop_path(x, p),
+    "dropout_linear": lambda x, p: kb.dropout_linear(x, x[0], p=p),
+    "attention": lambda x, p: kb.attention(x, x, x, dropout_p=p),
+    "scaled_dot_product_attention": lambda x, p: kb.scaled_dot_product_attention(x, x, x, dropout_p=p),
+    "varlen_attn": lambda x, p: kb.varlen_attn(x, x, x, OFFSETS, None, 3, 3, dropout_p=p),
+    "graph_attention": lambda x, p: kb.graph_attention(x[:2, :, 0], x, EDGES, dropout_p=p),
+}
+
+
+@pytest.mark.parametrize("op", OWN_CALLS)
+def test_keepbits_own_calls_are_listed_once_by_name_and_attention_at_any_rate(op):
+    class Twice(nn.Module):
+        def forward(self, x):
+            return OWN_CALLS[op](x, 0.25), OWN_CALLS[op](x, 0.0), F.dropout(x, 0.5)
+
+    rates = [0.25, 0.0] if "att" in op else [0.25]
+    sites = kb.coverage(kb.patch(Twice()), torch.ones(3, 2, 4))
+    assert [site[1:4] for site in sites] == [
+        *((op, p, "keepbit") for p in rates),
+        ("dropout", 0.5, "keepbit"),
+    ]
+
+
 def test_it_prints_as_a_table():
     model = nn.Sequential(kb.patch(nn.Dropout(0.25)), nn.Dropout1d())
     assert str(kb.coverage(model, torch.ones(2, 3))).splitlines() == [

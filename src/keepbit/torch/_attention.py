@@ -10,7 +10,7 @@ from keepbit._contract.bitmask import BitMask
 from keepbit._contract.masks import Causal, Window, mask_infos
 from keepbit._contract.shard import Shard
 from keepbit.torch._distributed import on_dtensors
-from keepbit.torch._modes import adjusted, count_modes, drops
+from keepbit.torch._modes import adjusted, count_modes
 from keepbit.torch._operators.attention import ATTENTION
 from keepbit.torch._seeds import Seed
 from keepbit.torch._tensors import (
@@ -34,7 +34,6 @@ def _autocast(tensor: Tensor) -> Tensor:
     return without_broadcast(tensor).to(dtype).expand(tensor.shape)
 
 
-@drops
 def attention(
     q: Tensor,
     k: Tensor,
@@ -73,7 +72,7 @@ def attention(
             dropout. It has a gradient. Then `shard` may cut the keys too.
     """
     if count_modes():
-        dropout_p, training, seed = adjusted(q, dropout_p, training, seed)
+        dropout_p, training, seed = adjusted("attention", q, dropout_p, training, seed)
     settings = causal, window, scale, dropout_p, shared_axes, training, shard, softcap, return_lse
     call = ATTENTION.repeat((q, k, v, bias, where, lengths, starts, sinks), settings, seed)
     if type(call) is tuple:

@@ -14,7 +14,7 @@ from keepbit._contract.scalars import check_flag
 from keepbit._contract.shard import Shard
 from keepbit.torch._distributed import on_dtensors
 from keepbit.torch._dropout import draw_for, drop, dropout, namesake_probability
-from keepbit.torch._modes import drops
+from keepbit.torch._modes import announce, note_call
 from keepbit.torch._operators.masks import apply_bits, draw_bits
 from keepbit.torch._seeds import Seed
 from keepbit.torch._tensors import (
@@ -66,6 +66,7 @@ def _drop_channels(
 ) -> Tensor:
     p = namesake_probability("p", p)
     live = check_flag("training", training) and p > 0.0
+    announce(namesake.__name__)
     kind = uncovered("input", input)
     if kind is not None:
         if live:
@@ -78,7 +79,6 @@ def _drop_channels(
     return dropout(input, p, training, inplace, seed=seed, shared_axes=axes, shard=shard)
 
 
-@drops
 def dropout1d(
     input: Tensor,
     p: float | Tensor = 0.5,
@@ -92,7 +92,6 @@ def dropout1d(
     return _drop_channels(F.dropout1d, _first_shared_1d, input, p, training, inplace, seed, shard)
 
 
-@drops
 def dropout2d(
     input: Tensor,
     p: float | Tensor = 0.5,
@@ -106,7 +105,6 @@ def dropout2d(
     return _drop_channels(F.dropout2d, _first_shared_2d, input, p, training, inplace, seed, shard)
 
 
-@drops
 def dropout3d(
     input: Tensor,
     p: float | Tensor = 0.5,
@@ -120,7 +118,6 @@ def dropout3d(
     return _drop_channels(F.dropout3d, _first_shared_3d, input, p, training, inplace, seed, shard)
 
 
-@drops
 def drop_path(
     input: Tensor,
     p: float,
@@ -141,6 +138,7 @@ def drop_path(
     check_tensor("input", input)
     check_float("input", type_name(input))
     options, seed = draw_for(input, p, seed, tuple(range(1, input.ndim)), shard)
+    note_call("drop_path", input, p)
     apply = drop if scale_by_keep else _drop_unscaled
     return (
         on_dtensors().dropout(apply, options, seed, input)

@@ -15,7 +15,7 @@ from keepbit._contract.shard import Shard
 from keepbit._strides.overlap import overlaps_itself
 from keepbit.torch._distributed import on_dtensors
 from keepbit.torch._internals import is_bare_call
-from keepbit.torch._modes import adjusted, count_modes, drops
+from keepbit.torch._modes import adjusted, count_modes
 from keepbit.torch._operators.base import Unchecked
 from keepbit.torch._operators.dropout import DROPOUT, dropout_in_place
 from keepbit.torch._operators.linear import DROPOUT_LINEAR
@@ -92,7 +92,6 @@ def dropout(
     shard: Shard | None = ...,
     return_mask: Literal[True],
 ) -> tuple[Tensor, BitMask | None]: ...
-@drops
 def dropout(
     input: Tensor,
     p: float | Tensor = 0.5,
@@ -120,7 +119,7 @@ def dropout(
         return_mask: Return `(output, keep)`, where `keep` is a `BitMask`, or None in eval.
     """
     if count_modes():
-        p, training, seed = adjusted(input, p, training, seed, copies=True)
+        p, training, seed = adjusted("dropout", input, p, training, seed)
     call = DROPOUT.repeat((input, None, None), (p, training, inplace, shared_axes, shard, return_mask), seed)
     if type(call) is tuple:
         return call[0]
@@ -175,7 +174,6 @@ def drop(
     return (y, BitMask(bits, options.box.shape)) if options.with_bits else y
 
 
-@drops
 def dropout_add(
     input: Tensor,
     residual: Tensor,
@@ -193,7 +191,7 @@ def dropout_add(
     residual stays float32 under autocast. The other arguments are `dropout`'s.
     """
     if count_modes():
-        p, training, seed = adjusted(input, p, training, seed)
+        p, training, seed = adjusted("dropout_add", input, p, training, seed)
     call = DROPOUT.repeat((input, bias, residual), (p, training, shared_axes, shard), seed)
     if type(call) is tuple:
         return call[0]
@@ -207,7 +205,6 @@ def dropout_add(
     return drop(options, seed, input, call=call, bias=bias, residual=residual)
 
 
-@drops
 def dropout_linear(
     input: Tensor,
     weight: Tensor,
@@ -225,7 +222,7 @@ def dropout_linear(
     `(out_features, in_features)`. The keywords are `dropout`'s, and speak of `input`.
     """
     if count_modes():
-        p, training, seed = adjusted(input, p, training, seed)
+        p, training, seed = adjusted("dropout_linear", input, p, training, seed)
     call = DROPOUT_LINEAR.repeat((input, weight, bias), (p, training, shared_axes, shard), seed)
     if type(call) is tuple:
         return call[0]

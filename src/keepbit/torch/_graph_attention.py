@@ -9,7 +9,7 @@ from keepbit._contract.graph import EdgeOptions, SegmentOptions
 from keepbit._formulas.graph import good_edges, index_from_offsets, renumbered
 from keepbit.torch._dropout import dropout, dropout_add
 from keepbit.torch._indices import checked, is_on_host
-from keepbit.torch._modes import drops
+from keepbit.torch._modes import announce
 from keepbit.torch._namespace import XP
 from keepbit.torch._operators.graph import EDGE_SUM, SEGMENT_SOFTMAX
 from keepbit.torch._seeds import Seed
@@ -63,7 +63,6 @@ def edge_weights(scores: Tensor, values: Tensor, sources: Tensor, targets: Tenso
     return SEGMENT_SOFTMAX(options, x=x, index=targets)[0].to(XP.compute_type(values))
 
 
-@drops
 def graph_attention(
     scores: Tensor,
     values: Tensor,
@@ -96,6 +95,7 @@ def graph_attention(
     if graph.gains_by_copy(values.stride(), 1):
         values = values.contiguous()
     weights = edge_weights(scores, values, sources, targets, count)
+    announce("graph_attention")
     if seed is None or uncovered("scores", weights) is None:
         weights = dropout(weights, dropout_p, training, seed=seed)
     else:  # `dropout` leaves meta tensors and subclasses to PyTorch, and so would refuse the seed

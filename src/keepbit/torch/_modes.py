@@ -1,21 +1,52 @@
-"""PyTorch's stack of function modes, and the kind of mode that may change keepbit's own calls."""
+"""The function modes that see keepbit's own calls: those that may change one, and `coverage`'s."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from keepbit.torch._internals import Function, runs_uncompiled
+from keepbit.torch._internals import runs_uncompiled
 
 count_modes = torch._C._len_torch_function_stack
-DROPPING_CODES: set[int] = set()  # by id, since hashing the code itself would be slow
+
+Server = Literal["keepbit", "torch"]
 
 
-def drops(function: Function) -> Function:
-    """Declares a public function that draws a mask, so that `coverage` lists its calls."""
-    DROPPING_CODES.add(id(function.__code__))
-    return function
+class Listener(TorchFunctionMode):
+    """Is told of keepbit's calls by the three functions of these names."""
+
+    announce: Any
+    note_call: Any
+    report: Any
+
+
+@runs_uncompiled
+def _tell(event: str, *details: Any) -> None:
+    for depth in range(0 if torch.compiler.is_dynamo_compiling() else count_modes()):
+        if isinstance(mode := torch._C._get_function_stack_at(depth), Listener):
+            getattr(mode, event)(*details)
+
+
+@runs_uncompiled
+def announce(op: str) -> None:
+    """The next call of an operator that may drop, keepbit's or PyTorch's, does the work of `op`."""
+    if count_modes():
+        _tell("announce", op)
+
+
+@runs_uncompiled
+def note_call(op: str, data: Any, p: Any) -> None:
+    """An operator is about to drop `data`, or its scores, with chance `p`."""
+    _tell("note_call", op, data, p)
+
+
+@runs_uncompiled
+def report(module: nn.Module, op: str, p: float, served_by: Server, reason: str) -> None:
+    """Add a row to `coverage`, or give its reason to the dropout that the module has just run at this `p`."""
+    if count_modes():
+        _tell("report", module, op, p, served_by, reason)
 
 
 class DropoutMode(TorchFunctionMode):
@@ -50,8 +81,11 @@ def exchange(old: Sequence[TorchFunctionMode], new: Sequence[TorchFunctionMode])
 
 
 @runs_uncompiled
-def adjusted(data: Any, p: Any, training: Any, seed: Any, copies: bool = False) -> tuple[Any, Any, Any]:
-    modes = from_innermost()
-    if modes and copies:
-        modes[0].note_original(data)
-    return modes[0].adjust(data, p, training, seed) if modes else (p, training, seed)
+def adjusted(op: str, data: Any, p: Any, training: Any, seed: Any) -> tuple[Any, Any, Any]:
+    """The `p`, `training` and `seed` with which the operator is to run."""
+    if modes := from_innermost():
+        if op == "dropout":
+            modes[0].note_original(data)
+        p, training, seed = modes[0].adjust(data, p, training, seed)
+    note_call(op, data, p if training else 0.0)
+    return p, training, seed

@@ -12,7 +12,7 @@ from keepbit._contract.scalars import check_flag, check_real
 from keepbit._contract.shard import Shard
 from keepbit.torch._attention import attention
 from keepbit.torch._dropout import namesake_probability
-from keepbit.torch._modes import drops
+from keepbit.torch._modes import announce
 from keepbit.torch._sdpa_layout import pytorch_keeps_query_order
 from keepbit.torch._seeds import Seed
 from keepbit.torch._tensors import (
@@ -118,7 +118,6 @@ def _where_and_bias(
     return None, attn_mask
 
 
-@drops
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -143,6 +142,7 @@ def scaled_dot_product_attention(
     """
     p = namesake_probability("dropout_p", dropout_p)
     is_causal, enable_gqa = check_flag("is_causal", is_causal), check_flag("enable_gqa", enable_gqa)
+    announce("scaled_dot_product_attention")
     gap = uncovered_attention(query, key, value, attn_mask, scale, enable_gqa)
     if gap is not None:
         refuse_keywords(*gap, seed=seed is not None, shard=shard is not None)

@@ -9,7 +9,7 @@ from keepbit._contract.arrays import check_integers
 from keepbit._contract.scalars import check_flag, check_integer
 from keepbit.torch._attention import attention
 from keepbit.torch._indices import checked
-from keepbit.torch._modes import drops
+from keepbit.torch._modes import announce
 from keepbit.torch._seeds import Seed
 from keepbit.torch._tensors import check_beside, check_tensor, info
 
@@ -56,7 +56,6 @@ def _bounds(
     return starts, end if right < 0 else torch.minimum(end, diagonal + min(right, 2**62) + 1)
 
 
-@drops
 def varlen_attn(
     query: Tensor,
     key: Tensor,
@@ -121,6 +120,7 @@ def varlen_attn(
         end_keys = first_keys + torch.minimum(used.clamp(min=0), end_keys - first_keys)
     starts, lengths = _bounds(query.shape[0], cu_seq_q, first_keys, end_keys, left, right)
     with_lse = return_aux is not None and bool(return_aux.lse)
+    announce("varlen_attn")
     result = attention(
         *(tensor.transpose(0, 1) for tensor in (query, key, value)),
         starts=starts[None],

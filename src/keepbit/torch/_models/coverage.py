@@ -8,13 +8,11 @@ import math
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from keepbit.torch import _nodes
@@ -25,7 +23,8 @@ from keepbit.torch._models.frames import callers
 from keepbit.torch._models.held import Allocations
 from keepbit.torch._models.module_state import buffers_of, set_buffers
 from keepbit.torch._models.roles import check_model, is_patched
-from keepbit.torch._modes import DROPPING_CODES
+from keepbit.torch._modes import Listener
+from keepbit.torch._tensors import uncovered
 
 _HANDED_OVER = "no kernel of keepbit covers these arguments"
 _HOLDS_SCORES = "attention holds its scores here; keepbit.torch.attention would not"
@@ -76,32 +75,52 @@ def _note_on_scores(dropped: Any) -> str:
     return _HOLDS_SCORES if "Softmax" in _nodes.kind_of(_nodes.source_of(dropped.grad_fn)[0]) else ""
 
 
-class _Watcher(TorchFunctionMode):
+class _Watcher(Listener):
     """Lies under the routers, so it sees the calls that they left to PyTorch, and keepbit's own insides."""
 
     def __init__(self, model: nn.Module) -> None:
         self.names = {id(module): name for name, module in model.named_modules()}
         self.sites = Sites()
-        self.own_call: FrameType | None = None  # the latest call to one of keepbit's operators
-        self.sites_before_own_call = 0
+        self.is_sampled = any(map(watches_of, model.modules()))
+        self.announced = ""  # the function of keepbit's that is running
         self.unlisted: str | None = "TorchScript"  # the function in hand, unless it is a site already
+
+    def announce(self, op: str) -> None:
+        self.announced = self.announced or op
+
+    def note_call(self, op: str, data: Any, p: Any) -> None:
+        if op == "dropout" and p > 0 and uncovered("input", data):  # PyTorch's function comes next
+            return self.announce(op)
+        op, self.announced = self.announced or op, ""
+        if p > 0:
+            reason = "" if op == "dropout_linear" else self._fusion_obstacle()
+            self.add(op, p, "keepbit", reason or ("" if "att" in op else _note_on_scores(data)))
+        elif "att" in op and not self.is_sampled:
+            self.add(op, p, "keepbit", "")
+
+    def report(self, module: nn.Module, op: str, p: float, served_by: Any, reason: str) -> None:
+        if (name := self.names.get(id(module))) is None:
+            return
+        if p > 0 and self.sites and (self.sites[-1].module, self.sites[-1].p) == (name, p):
+            self.sites[-1] = self.sites[-1]._replace(reason=reason or self.sites[-1].reason)
+        else:
+            self.sites.append(Site(name, op, float(p), served_by, reason))
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        own_calls = [frame for frame in callers() if id(frame.f_code) in DROPPING_CODES]
         dropper = calls.find(function)
         drops = dropper is not None and dropper.drops(args, kwargs)
-        if own_calls:
-            self._note_own_call(own_calls[-1])
+        if dropper is not None:
+            op, self.announced = self.announced, ""
             if drops:
-                self.sites[-1] = self.sites[-1]._replace(served_by="torch", reason=_HANDED_OVER)
-        elif dropper is not None and drops:
-            reason = self._routing_obstacle() or dropper.obstacle(args, kwargs) or _HANDED_OVER
-            self.add(function.__name__, dropper.p.read(args, kwargs), "torch", reason)
+                reason = "" if op else self._routing_obstacle() or dropper.obstacle(args, kwargs)
+                self.add(
+                    op or function.__name__, dropper.p.read(args, kwargs), "torch", reason or _HANDED_OVER
+                )
         enclosing = self.unlisted
-        self.unlisted = None if own_calls or drops else getattr(function, "__name__", "")
+        self.unlisted = None if drops else getattr(function, "__name__", "")
         try:
             return function(*args, **kwargs)
         finally:
@@ -116,20 +135,6 @@ class _Watcher(TorchFunctionMode):
 
     def add(self, op: str, p: Any, served_by: Literal["keepbit", "torch"], reason: str) -> None:
         self.sites.append(Site(self.names[id(self.modules()[0])], op, float(p), served_by, reason))
-
-    def _note_own_call(self, frame: FrameType) -> None:
-        # `mc_dropout` may change a call's options after its start, so they are read anew each time.
-        if frame is not self.own_call:
-            self.own_call, self.sites_before_own_call = frame, len(self.sites)
-        elif self.sites[self.sites_before_own_call :] and self.sites[-1].served_by == "torch":
-            return
-        del self.sites[self.sites_before_own_call :]
-        arguments = frame.f_locals
-        p = arguments.get("dropout_p", arguments.get("p", 0.0))
-        if arguments.get("training", True) and p > 0:
-            op = frame.f_code.co_name
-            reason = "" if op == "dropout_linear" else self._fusion_obstacle()
-            self.add(op, p, "keepbit", reason or _note_on_scores(arguments.get("input")))
 
     def _routing_obstacle(self) -> str:
         served = [module for module in self.modules() if is_patched(module) or choices_of(module)]
@@ -229,7 +234,7 @@ def coverage(model: nn.Module, /, *args: Any, **kwargs: Any) -> Sites:
     with _training_on_trial(model), torch.compiler.set_stance("force_eager"), torch.enable_grad():
         with dropped_copies.despite_dispatch_mode(), masks, watcher:
             outputs = model(*args, **kwargs)
-        graph, watcher.own_call = masks.allocations.graph(outputs), None
+        graph = masks.allocations.graph(outputs)
         del outputs
         watcher.sites.saved_bytes = masks.allocations.held_bytes(model)
         del graph

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from keepbit.torch._internals import passes_to_compiler
-from keepbit.torch._models.serving import serve
+from keepbit.torch._models.serving import serve_forward, serve_method
 
 # Other libraries' wrappers take this mark on from what they wrap, with the rest of its `__dict__`.
 _MARK = "_keepbit_entry"
@@ -62,9 +62,10 @@ def _disguised(stock: type, name: str, original: Any) -> Any:
     treats the entry as it would the original.
     """
     # Its globals are not this file's.
-    get, run, traced = _method_getter(getattr(stock, name), name), serve, torch.compiler.is_dynamo_compiling
+    get, traced = _method_getter(getattr(stock, name), name), torch.compiler.is_dynamo_compiling
+    run = serve_forward if name == "forward" else serve_method
     # On one line, for which a traceback shows the original's `def`.
-    entry = lambda self, /, *args, **kw: run(self, get(stock, name), (self, *args), kw, traced())  # noqa: E731
+    entry = lambda self, /, *args, **kw: run(self, get(stock, name), (self,), args, kw, traced())  # noqa: E731
     source = original.__code__
     code = entry.__code__.replace(
         co_filename=source.co_filename,
@@ -135,7 +136,9 @@ class CoveredForward:
         self.module, self.__wrapped__ = module, forward
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return serve(self.module, self.__wrapped__, args, kwargs, torch.compiler.is_dynamo_compiling())
+        return serve_forward(
+            self.module, self.__wrapped__, (), args, kwargs, torch.compiler.is_dynamo_compiling()
+        )
 
     @property
     def __code__(self) -> Any:
@@ -154,7 +157,7 @@ def covered(module: nn.Module, forward: Any) -> Any:
     # It stays a method, which copies and wrappers know how to bind to another module.
     @functools.wraps(function)
     def cover(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return serve(self, function, (self, *args), kwargs, torch.compiler.is_dynamo_compiling())
+        return serve_forward(self, function, (self,), args, kwargs, torch.compiler.is_dynamo_compiling())
 
     vars(cover)[_MARK] = cover
     return MethodType(cover, module)

@@ -1,5 +1,6 @@
 """Choose how one call of a module is served."""
 
+import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -40,6 +41,28 @@ def serve(module: nn.Module, method: Callable[..., Any], args: Args, kwargs: Kwa
     if not from_graph and dropped_copies.LEDGER.originals:
         dropped_copies.release(results)
     return results
+
+
+@passes_to_compiler
+def serve_forward(
+    module: nn.Module, forward: Callable[..., Any], bound: Args, args: Args, kwargs: Kwargs, from_graph: bool
+) -> Any:
+    """`bound` comes before `args`. A module's `_keepbit_around` may call `forward` as it likes."""
+    if (around := module.__dict__.get("_keepbit_around")) is None:
+        return serve(module, forward, (*bound, *args), kwargs, from_graph)
+    return around(module, functools.partial(_resume, module, forward, bound), args, kwargs)
+
+
+@passes_to_compiler
+def serve_method(
+    module: nn.Module, method: Callable[..., Any], bound: Args, args: Args, kwargs: Kwargs, from_graph: bool
+) -> Any:
+    return serve(module, method, (*bound, *args), kwargs, from_graph)
+
+
+@passes_to_compiler
+def _resume(module: nn.Module, forward: Callable[..., Any], bound: Args, /, *args: Any, **kwargs: Any) -> Any:
+    return serve(module, forward, (*bound, *args), kwargs, is_dynamo_compiling())
 
 
 @runs_uncompiled
