@@ -77,9 +77,9 @@ def test_a_learned_scale_and_mixed_types():
         (offsets([0, 4, 3, 6]), ValueError, "start at 0, never fall"),
         (offsets([1, 6]), ValueError, "start at 0, never fall"),
         (offsets([0, 7]) | {"is_causal": True}, ValueError, "within the 6 tokens"),
-        (offsets([0, 3]), NotImplementedError, "another part of the model"),
+        ({"module": Layer(), "indices": KEY}, NotImplementedError, "indices="),  # and no mask says the same
         (offsets([0, 6], [0, 3, 6]), ValueError, r"must be \(2,\)"),
-        (offsets([0, 6]) | {"q": Q.expand(2, -1, -1, -1)}, ValueError, "batch of 2"),
+        (offsets([0, 4, 12]) | {"q": Q.expand(2, -1, -1, -1)}, ValueError, "into the next"),
         (offsets([0, 2, 6], [0, 3, 6]) | {"is_causal": True}, NotImplementedError, "differently"),
     ],
 )
@@ -88,10 +88,8 @@ def test_what_cannot_be_honoured_is_an_error(keywords, error, message):
         attend(**keywords)
 
 
-def test_a_model_refuses_output_attentions_and_passes_over_what_eager_does():
+def test_a_model_passes_over_what_eager_does():
     model, ids = build("llama"), tokens(1, 5)
-    with pytest.raises(NotImplementedError, match="output_attentions"):
-        model(ids, output_attentions=True)
     assert torch.equal(model(ids, token_type_ids=ids, output_attentions=False).logits, model(ids).logits)
 
 

@@ -8,7 +8,6 @@ from tests.transformers_backend import zoo
 from tests.transformers_backend.zoo import build, packed, padded, pair, step, tokens
 
 EITHER_SIDE = ("xxxxxxxxxxx", "...xxxxxxxx", "xxxxxx.....", "..xxxxxxx..")
-OWN_ATTENTION = ("bloom", "mpnet")
 PACKING = ("llama", "mistral", "gemma2", "gpt_oss", "llama4_text", "gpt2")
 
 
@@ -25,7 +24,7 @@ def test_outputs_and_gradients(name):
     model, eager = pair(name)
     for batch in batches(name):
         assert_same_step(step(model, batch), step(eager, batch))
-    assert bool(masks_drawn(model, batch)) != (name in OWN_ATTENTION)  # it counts keepbit's operators
+    assert masks_drawn(model, batch)  # it counts keepbit's operators
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

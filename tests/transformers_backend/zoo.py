@@ -25,12 +25,10 @@ DECODERS = {
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": _SIZES,
     "doge": _SIZES | {"num_key_value_heads": 2},  # slices its mask, and compares it
-    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},  # adds it, in attention of its own
 }
 ENCODERS = {
     "bert": _SIZES,
     "modernbert": _SIZES | {"local_attention": 6, "cls_token_id": 1, "sep_token_id": 2},
-    "mpnet": _SIZES | {"pad_token_id": 1},  # has attention of its own
 }
 ENCODER_DECODERS = {
     "t5": _SEQ2SEQ | {"d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 4},
@@ -38,11 +36,40 @@ ENCODER_DECODERS = {
     | {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in _SIDES.items()},
 }
 ALL = DECODERS | ENCODERS | ENCODER_DECODERS
+OWN_ATTENTION = {
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+    "mpnet": _SIZES | {"pad_token_id": 1},
+    "deberta-v2": _SIZES
+    | {
+        "relative_attention": True,
+        "pos_att_type": ["p2c", "c2p"],
+        "position_buckets": 8,
+        "pooler_hidden_size": 32,
+    },
+}
+MIX_TOKENS = {
+    "fnet": {"hidden_size": 32, "num_hidden_layers": 2, "intermediate_size": 24},
+    "lfm2": _GROUPED | {"layer_types": ["conv", "full_attention"]},
+    "mobilebert": _SIZES | {"embedding_size": 16, "intra_bottleneck_size": 16},
+}
+_LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+_INDEXER = {"index_topk": 3, "index_n_heads": 2, "index_head_dim": 16}
+OTHERS = {
+    "opt": {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "ffn_dim": 24},
+    "stablelm": _SIZES | {"num_key_value_heads": 2},  # keeps its keywords from its layers
+    "deepseek_v32": _SIZES | _LATENT | _INDEXER | {"num_key_value_heads": 4},
+    "llava": {
+        "text_config": _TOKENS | _GROUPED | {"model_type": "llama"},
+        "vision_config": _SIZES | {"model_type": "clip_vision_model", "image_size": 8, "patch_size": 4},
+        "image_token_index": VOCABULARY - 1,
+    },
+}
+_SETTINGS = ALL | OWN_ATTENTION | MIX_TOKENS | OTHERS
 
 
 def build(name, implementation="keepbit", **settings):
     """In eval, with the same weights at every call, and large enough ones that attention is uneven."""
-    config = AutoConfig.for_model(name, **copy.deepcopy(_TOKENS | ALL[name] | settings))
+    config = AutoConfig.for_model(name, **copy.deepcopy(_TOKENS | _SETTINGS[name] | settings))
     auto = "ForCausalLM" if name in DECODERS else "ForSeq2SeqLM" if name in ENCODER_DECODERS else ""
     model = getattr(transformers, f"AutoModel{auto}").from_config(config, attn_implementation=implementation)
     generator = torch.Generator().manual_seed(0)

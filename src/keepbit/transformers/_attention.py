@@ -1,5 +1,6 @@
 """The attention function: from transformers' arguments to `keepbit.torch.attention`'s."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -8,18 +9,35 @@ from torch import Tensor, nn
 from keepbit._contract.bitmask import BitMask
 from keepbit.torch._attention import attention
 from keepbit.torch._indices import is_on_host
-from keepbit.torch._tensors import autocast_type, with_rank
-from keepbit.torch._varlen import check_offsets
+from keepbit.torch._tensors import autocast_type, with_rank, without_broadcast
 from keepbit.transformers._keywords import check_keywords
 from keepbit.transformers._mask import CompactMask
+from keepbit.transformers._offsets import range_by_offsets
 from keepbit.transformers._ranges import Range, everything
+
+_LATEST_COPY: weakref.WeakValueDictionary[None, Tensor] = weakref.WeakValueDictionary()
+
+
+def _for_backward(mask: Tensor) -> Tensor:
+    """A copy, since a caller may edit its mask or have made it in inference mode. The layers share one."""
+    if not torch.is_grad_enabled():
+        return mask
+    if mask.requires_grad:
+        return mask.clone()
+    data = without_broadcast(mask)
+    if not is_on_host(mask):
+        return data.clone().expand(mask.shape)
+    copy = _LATEST_COPY.get(None)
+    if copy is None or copy.dtype != data.dtype or not torch.equal(copy, data):
+        copy = _LATEST_COPY[None] = data.clone()
+    return copy.expand(mask.shape)
 
 
 def _read_mask(mask: Any, key: Tensor) -> tuple[Range | None, Tensor | BitMask | None, Tensor | None]:
     """Each query's range of keys, `where` and `bias`."""
     if isinstance(mask, CompactMask):
         if mask.may_be_edited():
-            return None, None, mask.dense()
+            return None, None, _for_backward(mask.dense())
         if mask.hides_nothing:
             return None, None, None
         if mask.shape[-1] != key.shape[-2]:
@@ -28,7 +46,7 @@ def _read_mask(mask: Any, key: Tensor) -> tuple[Range | None, Tensor | BitMask |
     if not isinstance(mask, Tensor) or not (mask.is_floating_point() or mask.dtype == torch.bool):
         kind = f"a tensor of type {mask.dtype}" if isinstance(mask, Tensor) else f"a {type(mask).__name__}"
         raise TypeError(f"attention_mask is {kind}; it must be a bool tensor, or an additive float one")
-    mask = with_rank(mask, key.ndim)
+    mask = with_rank(_for_backward(mask), key.ndim)
     return (None, None, mask) if mask.is_floating_point() else (None, mask, None)
 
 
@@ -41,37 +59,6 @@ def _range_by_flags(query: Tensor, key: Tensor, is_causal: bool, window: int | N
     own = torch.arange(queries, device=query.device)[None] + (keys - 1 if queries == 1 else 0)
     seen = everything(query.device) if window is None else Range(own - window + 1, own + window)
     return seen._replace(end=own + 1) if is_causal else seen
-
-
-def _refuse_another_stacks(offsets: Any, tokens: int) -> None:
-    """A model hands its keywords to every layer: to its encoder's or its vision tower's too."""
-    if isinstance(offsets, Tensor) and offsets.numel() and is_on_host(offsets) and offsets.max() != tokens:
-        raise NotImplementedError(
-            f"cu_seq_lens_q and cu_seq_lens_k end at {offsets.max()}, but reach a layer of {tokens} tokens, "
-            "so they may be meant for another part of the model; leave them out, and pack by position_ids"
-        )
-
-
-def _range_by_offsets(
-    query: Tensor, key: Tensor, of_queries: Any, of_keys: Any, has_diagonal: bool, is_causal: bool
-) -> Range:
-    """Each query sees its own sequence. One past the last offset sees nothing."""
-    queries, keys = query.shape[-2], key.shape[-2]
-    if query.shape[0] != 1:
-        raise ValueError(f"cu_seq_lens_q is given for a batch of {query.shape[0]}; pack it into a batch of 1")
-    if not is_causal:
-        _refuse_another_stacks(of_queries, queries)
-        _refuse_another_stacks(of_keys, keys)
-    of_queries = check_offsets("cu_seq_lens_q", of_queries, queries, query)
-    of_keys = check_offsets("cu_seq_lens_k", of_keys, keys, key, of_queries.shape[0])
-    if has_diagonal and (queries != keys or (is_on_host(of_keys) and (of_queries != of_keys).any())):
-        raise NotImplementedError(
-            "cu_seq_lens_q and cu_seq_lens_k pack queries and keys differently, beside a mask or a causal "
-            "pattern; leave them out, or pass no cache"
-        )
-    after = torch.searchsorted(of_queries, torch.arange(queries, device=query.device)[None], right=True)
-    last = of_keys.shape[0] - 1
-    return Range(of_keys[(after - 1).clamp(min=0)], of_keys[after.clamp(max=last)])
 
 
 def attention_forward(
@@ -92,7 +79,7 @@ def attention_forward(
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     """Takes `(B, H, Q, D)` and gives `(B, Q, H, E)`, as all of transformers' attention functions do."""
-    check_keywords(module, keywords)
+    check_keywords(module, keywords, attention_mask)
     where = bias = None
     if is_causal is None:
         by_config = getattr(getattr(module, "config", None), "is_causal", True)
@@ -103,7 +90,7 @@ def attention_forward(
         seen = _range_by_flags(query, key, is_causal, sliding_window)
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         has_diagonal = any(each is not None for each in (seen, where, bias))
-        own = _range_by_offsets(query, key, cu_seq_lens_q, cu_seq_lens_k, has_diagonal, is_causal)
+        own = range_by_offsets(query, key, cu_seq_lens_q, cu_seq_lens_k, has_diagonal)
         seen = own if seen is None else seen.meet(own)
     if position_bias is not None:
         bias = position_bias if bias is None else bias + position_bias

@@ -6,11 +6,15 @@ One matters if the model's own eager attention function reads it.
 
 import functools
 import inspect
-import sys
+import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from transformers.utils import output_capturing
+
+from keepbit.transformers._kinds import globals_beside
 
 # These select keys in ways that "eager" is told of by its mask, and other back ends are not.
 _SELECT_KEYS = ("block_indices", "block_table", "read_index", "write_index")
@@ -21,19 +25,27 @@ _HARMLESS = (
 )
 
 
+def eager_functions(kind: type) -> set[Callable[..., Any]]:
+    """The eager attention functions beside a layer's classes."""
+    return {
+        value
+        for names in globals_beside(kind)
+        for name, value in names.items()
+        if "eager_attention" in name and inspect.isfunction(value)
+    }
+
+
 @functools.lru_cache(maxsize=1024)
 def _read_by_eager(kind: type) -> frozenset[str] | None:
-    """The keywords named by the eager functions beside the layer's classes. None if there are none."""
-    functions = [
-        inspect.unwrap(value)
-        for base in kind.__mro__
-        for name, value in getattr(sys.modules.get(base.__module__), "__dict__", {}).items()
-        if "eager_attention" in name and inspect.isfunction(value)
-    ]
-    names = {name for function in functions for name in inspect.signature(function).parameters}
-    # As in `kwargs.get("head_mask")`.
-    names.update(text for each in functions for text in each.__code__.co_consts if isinstance(text, str))
-    return frozenset(names) if functions else None
+    """The keywords that they name, as arguments or as in `kwargs.get("head_mask")`; None if unknown."""
+    names: set[str] = set()
+    for function in eager_functions(kind):
+        try:
+            names.update(re.findall(r"""["'](\w+)["']""", inspect.getsource(function)))
+        except OSError:
+            return None
+        names.update(inspect.signature(function).parameters)
+    return frozenset(names) or None
 
 
 @torch.compiler.assume_constant_result
@@ -42,21 +54,28 @@ def _may_matter(kind: type, keyword: str) -> bool:
     return keyword not in _HARMLESS if read is None else keyword in read
 
 
-def _refusal(module: nn.Module, what: str) -> NotImplementedError:
+def refusal(module: nn.Module, what: str) -> NotImplementedError:
     return NotImplementedError(
         f'{type(module).__name__} asks for {what}, which attn_implementation="keepbit" cannot honour; '
         'use attn_implementation="eager"'
     )
 
 
-def check_keywords(module: nn.Module, keywords: dict[str, Any]) -> None:
-    by_config = getattr(getattr(module, "config", None), "output_attentions", False)
-    if keywords.get("output_attentions", by_config):
-        raise _refusal(module, "output_attentions=True")
+def wants_weights(module: nn.Module, keywords: dict[str, Any]) -> bool:
+    """Some models keep `output_attentions` from their layers, and collect the weights by hooks."""
+    collected = None if torch.compiler.is_dynamo_compiling() else output_capturing._active_collector.get()
+    return bool(keywords.get("output_attentions")) or "attentions" in (collected or ())
+
+
+def check_keywords(module: nn.Module, keywords: dict[str, Any], mask: Any) -> None:
+    if wants_weights(module, keywords):
+        raise refusal(module, "output_attentions=True")
     for keyword, value in keywords.items():
         if value is None or keyword == "output_attentions":
             continue
         if keyword == "cache" and "Paged" in type(value).__name__:
-            raise _refusal(module, "a paged cache")
-        if keyword in _SELECT_KEYS or _may_matter(type(module), keyword):
-            raise _refusal(module, f"{keyword}=")
+            raise refusal(module, "a paged cache")
+        # A model that has put its choice of keys into the mask has made a tensor of that.
+        selects_keys = keyword in _SELECT_KEYS or (keyword == "indices" and not isinstance(mask, Tensor))
+        if selects_keys or _may_matter(type(module), keyword):
+            raise refusal(module, f"{keyword}=")
