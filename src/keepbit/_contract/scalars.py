@@ -73,6 +73,20 @@ def fitted_factor(factor: float, dtype: str) -> float:
     return min(max(factor, low), high)
 
 
+def split_temperature(temperature: float, scale: float = 1.0) -> tuple[float, float]:
+    """`(rest, step)`, such that `scale / temperature` is `scale / rest * step * step`.
+
+    `step` is a power of 2, and is 1 unless that quotient nears the ends of float32. All three factors lie on
+    one side of 1, so no product overflows or underflows before the last would.
+    """
+    for step in (2.0**100, 2.0**50):
+        if scale / temperature > step * step:
+            return temperature * step * step, step
+        if scale / temperature < 1 / (step * step):
+            return temperature / step / step, 1 / step
+    return temperature, 1.0
+
+
 def check_seed(seed: Any, wanted: str = "an int") -> int:
     """Return the seed in [0, 2**64). `wanted` names the front end's own sources of seeds too."""
     number = check_integer("seed", seed, wanted)

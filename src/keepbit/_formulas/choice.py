@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from keepbit._contract.choice import LOWEST_LOG, ChoiceOptions
 from keepbit._formulas.namespace import Array, Namespace
-from keepbit._formulas.softmax import exponentiate, form_logits, times
+from keepbit._formulas.softmax import exponentiate, form_logits, tempered
 from keepbit._formulas.visibility import restrict
 
 
@@ -28,7 +28,8 @@ def _total(xp: Namespace, terms: Array) -> Array:
 def _rows(xp: Namespace, options: ChoiceOptions, x: Array, where: Array | None) -> _Rows:
     settings = options.of_softmax(x.ndim)
     visible = restrict(xp, xp.ones_like(x, dtype=xp.bool), settings.axis, settings, where=where)
-    logits = form_logits(xp, xp.cast(x, xp.compute_type(x)), visible, None, 1.0)
+    # The backward kernel reads `x` as stored, so `stats` must not come from a finer value that led to it.
+    logits = form_logits(xp, xp.cast(xp.fence(x), xp.compute_type(x)), visible, None, 1.0)
     if x.shape[-1] == 0:
         zeros = _total(xp, logits)
         return _Rows(visible, zeros, zeros, logits, logits, logits, zeros)
@@ -91,7 +92,7 @@ def choice_backward(
         (slope, counts), gradient = slopes[name.removeprefix("d")], _by_row(x, gradient)
         counts = counts & ~((gradient == 0) & xp.isnan(rows.log_sum))  # a row of padding may hold NaN
         dx = dx + xp.where(counts, gradient, 0.0) * xp.where(counts, slope, 0.0)
-    return xp.cast(times(xp, dx, 1.0 / options.temperature), x.dtype)
+    return xp.cast(tempered(xp, dx, options.temperature), x.dtype)
 
 
 def choice_tangents(
@@ -104,7 +105,7 @@ def choice_tangents(
 ) -> dict[str, Array]:
     """The transpose of `choice_backward`."""
     rows = _rows(xp, options, x, where)
-    dx = times(xp, xp.cast(dx, rows.p.dtype), 1.0 / options.temperature)
+    dx = tempered(xp, xp.cast(dx, rows.p.dtype), options.temperature)
     return {
         name: xp.sum(xp.where(counts, slope, 0.0) * xp.where(counts, dx, 0.0), axis=-1)
         for name, (slope, counts) in _slopes(xp, rows, index).items()

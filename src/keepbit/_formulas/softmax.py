@@ -2,6 +2,7 @@
 
 import math
 
+from keepbit._contract.scalars import split_temperature
 from keepbit._contract.softmax import SoftmaxOptions
 from keepbit._formulas.namespace import Array, Namespace
 from keepbit._formulas.visibility import restrict
@@ -17,6 +18,14 @@ def times(xp: Namespace, x: Array, factor: float) -> Array:
     if factor < (tiny := float(limits.tiny)):  # in two steps, since a host may flush a subnormal factor
         return xp.fence(x * tiny) * max(factor / tiny, float(limits.eps))
     return x * min(factor, float(limits.max))
+
+
+def tempered(xp: Namespace, x: Array, temperature: float, scale: float = 1.0) -> Array:
+    """`x * scale / temperature`, though the quotient lie outside `x`'s type."""
+    rest, step = split_temperature(temperature, scale)
+    if step != 1.0:
+        x = xp.fence(xp.fence(xp.fence(x) * step) * step)
+    return times(xp, x, scale / rest)
 
 
 def _hidden_result(log: bool) -> float:
@@ -35,7 +44,9 @@ def exponentiate(xp: Namespace, logits: Array, options: SoftmaxOptions) -> tuple
     """Each row's maximum, the logits less that, their exponentials, and each row's sum (1 if empty)."""
     visible = logits != -math.inf
     row_max = xp.amax(xp.detach(logits), axis=options.axis, keepdims=True)
-    shifted = times(xp, xp.where(visible, logits - row_max, 0.0), 1.0 / options.temperature)
+    half = 0.5 if options.temperature > 1.0 else 1.0  # or the gap could overflow where the quotient does not
+    gaps = xp.where(visible, times(xp, logits, half) - times(xp, row_max, half), 0.0)
+    shifted = tempered(xp, gaps, options.temperature * half)
     weights = xp.where(visible, xp.exp(shifted), 0.0)
     row_sum = xp.sum(weights, axis=options.axis, keepdims=True)
     return row_max, shifted, weights, xp.where(row_sum == 0.0, 1.0, row_sum)
@@ -80,7 +91,7 @@ def softmax_backward(xp: Namespace, options: SoftmaxOptions, dy: Array, y: Array
         dx = dy - xp.exp(stored) * xp.sum(dy, axis=options.axis, keepdims=True)
     else:
         dx = stored * (dy - xp.sum(dy * stored, axis=options.axis, keepdims=True))
-    return xp.cast(times(xp, xp.where(live, dx, 0.0), options.scale / options.temperature), y.dtype)
+    return xp.cast(tempered(xp, xp.where(live, dx, 0.0), options.temperature, options.scale), y.dtype)
 
 
 def softmax_tangent(xp: Namespace, options: SoftmaxOptions, dx: Array, y: Array) -> Array:
@@ -92,4 +103,4 @@ def softmax_tangent(xp: Namespace, options: SoftmaxOptions, dx: Array, y: Array)
     live = stored != -math.inf
     dx = xp.where(live, xp.cast(dx, compute), 0.0)
     dy = dx - xp.sum(xp.exp(stored) * dx, axis=options.axis, keepdims=True)
-    return xp.cast(times(xp, xp.where(live, dy, 0.0), options.scale / options.temperature), y.dtype)
+    return xp.cast(tempered(xp, xp.where(live, dy, 0.0), options.temperature, options.scale), y.dtype)

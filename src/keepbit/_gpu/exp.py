@@ -8,12 +8,13 @@ not use the hardware's `exp2`, which may be 2 units off.
 import functools
 import math
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
+from keepbit._contract.scalars import split_temperature
 from keepbit._gpu.floats import LOG2_E, compute_type
 
 _LN2_HIGH = tl.constexpr(355 / 512)  # few enough digits for exact products
@@ -23,21 +24,43 @@ _TAYLOR = tl.constexpr(tuple(1 / math.factorial(power) for power in range(7, -1,
 
 
 class Rate(NamedTuple):
-    """`1 / temperature` as `high + low`. `high` has half of the compute type's digits."""
+    """`1 / temperature` as `(high + low) * step * step`. `high` has half of the compute type's digits.
+
+    `step` is `split_temperature`'s. It is compiled in, so the usual step of 1 costs nothing.
+    """
 
     high: tl.tensor
     low: tl.tensor
+    step: tl.tensor
 
 
 @functools.lru_cache(maxsize=64)
-def split_rate(temperature: float, dtype: torch.dtype) -> tuple[float, float]:
-    """The parts of a `Rate`, which is held above 0 and finite so that no product with it is NaN."""
-    info = torch.finfo(compute_type(dtype))
+def split_rate(temperature: float, dtype: torch.dtype) -> dict[str, Any]:
+    """A kernel's arguments for a `Rate`, which is held above 0 and finite so that no product is NaN."""
+    info, (temperature, step) = torch.finfo(compute_type(dtype)), split_temperature(temperature)
     rate = min(max(1 / Fraction(temperature), Fraction(info.tiny * info.eps)), Fraction(info.max))
     digits = 26 if dtype == torch.float64 else 12
     mantissa, exponent = math.frexp(rate)
     high = math.ldexp(math.floor(mantissa * 2**digits), exponent - digits)
-    return high, float(rate - Fraction(high))
+    return {"rate_high": high, "rate_low": float(rate - Fraction(high)), "STEP": step}
+
+
+@triton.jit
+def make_rate(high: tl.tensor, low: tl.tensor, STEP: tl.constexpr, COMPUTE: tl.constexpr) -> Rate:
+    return Rate(tl.full((), high, COMPUTE), tl.full((), low, COMPUTE), tl.full((), STEP, COMPUTE))
+
+
+@triton.jit
+def times_rate(values: tl.tensor, rate: Rate) -> tl.tensor:
+    return values * rate.step * rate.step * (rate.high + rate.low)
+
+
+@triton.jit
+def exponent_below(logits: tl.tensor, row_max: tl.tensor, rate: Rate) -> tl.tensor:
+    """`(logits - row_max) / temperature`. Under a rate below 1 the gap is halved, or it could overflow."""
+    half = tl.where(rate.high < 1, 0.5, 1.0).to(logits.dtype)
+    gap = tl.fma(logits, half, row_max * -half)
+    return gap * rate.step * rate.step * ((rate.high + rate.low) / half)
 
 
 @triton.jit
@@ -71,12 +94,16 @@ def _exp_float64(head: tl.tensor, tail: tl.tensor) -> tl.tensor:
 @triton.jit
 def exp_below(logits: tl.tensor, row_max: tl.tensor, rate: Rate, STORED: tl.constexpr) -> tl.tensor:
     """Exactly 1 at the maximum, 0 for -inf, and NaN for NaN and +inf. `row_max` is above -inf."""
-    gap = logits - row_max
     if STORED.primitive_bitwidth == 16:
-        weights = tl.exp(gap * (rate.high + rate.low))
+        weights = tl.exp(exponent_below(logits, row_max, rate))
     else:
+        # A step down comes before the subtraction, which could overflow.
+        down, up = tl.minimum(rate.step, 1.0), tl.maximum(rate.step, 1.0)
+        logits, row_max = logits * down, row_max * down
+        gap = logits - row_max
         # What rounding took from the gap. Of two numbers whose sum is not above 0, the lower is the larger.
         lost = tl.maximum(logits, -row_max) - (gap - tl.minimum(logits, -row_max))
+        gap, lost = gap * up * rate.step, lost * up * rate.step
         gap_high = _upper_half(gap)
         head = gap_high * rate.high  # exact
         tail = tl.fma((gap - gap_high) + lost, rate.high + rate.low, gap_high * rate.low)

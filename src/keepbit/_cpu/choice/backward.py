@@ -10,7 +10,7 @@ from keepbit._cpu.choice.launch import ChoiceCall
 from keepbit._cpu.choice.rows import RowNumbers, choices_in, read_positions, row_numbers
 from keepbit._cpu.logits import HIDDEN, Scores, logits_at
 from keepbit._cpu.simd.bridge import routine
-from keepbit._cpu.simd.exp import exp_below, positive_in
+from keepbit._cpu.simd.exp import exp_below, factor_in, times
 from keepbit._cpu.simd.lanes import clamp, convert, maximum, multiply_add, positions, select
 from keepbit._cpu.simd.loops import Variable, count_up, traced_apart, vector_steps, when
 from keepbit._cpu.simd.memory import address, fence, pointer, read_fields
@@ -48,7 +48,7 @@ def _read_or_zero(array: int, number: Index, compute: Element) -> Value:
 def _write_gradients(work: _Work) -> None:
     call, tile, compute = read_fields(work.call), work.tile, work.x.first.element.compute
     absent, width = pointer(compute, 0), maximum(tile.columns, compute.lanes)
-    inverse_temperature = positive_in(1.0 / call.temperature, compute)
+    inverse_temperature = factor_in(1.0 / call.temperature, call.step, compute)
     for row in count_up(0, tile.rows):
         number = work.numbers.first + row * work.numbers.stride
         stats = pointer(compute, call.stats) + number * len(STATS)
@@ -69,8 +69,8 @@ def _write_gradients(work: _Work) -> None:
             log_p = log_weights_of(logits, row_max, inverse_temperature) - log_sum
             of_row = exp_below(log_p, 0.0) * multiply_add(dentropy, log_p + entropy, dlog_prob)
             of_index = select(positions(logits) == column - step.at, step.splat(dlog_prob), 0.0)
-            gradients = select((logits == HIDDEN) | is_unused, 0.0, (of_index - of_row) * inverse_temperature)
-            step.store(dx, gradients, work.streams)
+            gradients = times(of_index - of_row, inverse_temperature)
+            step.store(dx, select((logits == HIDDEN) | is_unused, 0.0, gradients), work.streams)
 
 
 @routine

@@ -11,7 +11,7 @@ from keepbit._cpu.choice.launch import ChoiceCall
 from keepbit._cpu.choice.rows import Choices, Choosing, RowNumbers, choices_in, read_positions, row_numbers
 from keepbit._cpu.logits import HIDDEN
 from keepbit._cpu.simd.bridge import routine, traced
-from keepbit._cpu.simd.exp import positive_in
+from keepbit._cpu.simd.exp import factor_in, gap_times
 from keepbit._cpu.simd.lanes import convert, select
 from keepbit._cpu.simd.loops import Step, count_up, traced_apart, vector_steps, when
 from keepbit._cpu.simd.memory import pointer, read_fields
@@ -54,7 +54,7 @@ def _write_results(
     call: ChoiceCall, length: int, numbers: RowNumbers, rows: int, state: RowState, choices: Choices
 ) -> None:
     call, compute = read_fields(call), state.row_max.element
-    inverse_temperature = positive_in(1.0 / call.temperature, compute)
+    inverse_temperature = factor_in(1.0 / call.temperature, call.step, compute)
     for row in count_up(0, rows):
         number, one = numbers.first + row * numbers.stride, Step.single(row).like
         is_empty, position, logit = state.row_max[row] == HIDDEN, choices.position[row], choices.picked[row]
@@ -62,7 +62,7 @@ def _write_results(
         log_sum = select(is_empty, 0.0, state.normalizer_high[row])
         mean = choices.moments.total(row, one) / state.row_sum.total(row, one)
         entropy = select(is_empty, 0.0, log_sum - convert(mean, compute))
-        log_prob = (convert(logit, compute) - row_max) * inverse_temperature - log_sum
+        log_prob = gap_times(convert(logit, compute), row_max, inverse_temperature) - log_sum
         log_prob = select(logit == HIDDEN, HIDDEN, log_prob)
         stats = row_max, log_sum, entropy, select(log_prob == HIDDEN, 0.0, 1.0)
         for place, value in enumerate(stats):

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from keepbit._contract.choice import ChoiceOptions, UniformOptions
+from keepbit._contract.scalars import split_temperature
 from keepbit._cpu.program import Launch, Routine, make_program
 from keepbit._cpu.records import Unsigned
 from keepbit._cpu.schedule import Schedule, schedule
@@ -16,7 +17,8 @@ UNIFORM_CHUNK = 2**12  # rows; a whole number of the stream's words
 class ChoiceCall(NamedTuple):
     """An absent array has address 0."""
 
-    temperature: float
+    temperature: float  # with `step`, from `split_temperature`
+    step: float
     index_type: int
     log: bool  # the sweeps leave logits in scratch, not weights
     x: int = 0
@@ -59,9 +61,8 @@ def _launch(routine: Routine, options: ChoiceOptions, x: Strided, **arrays: Stri
     where, out = where_layout(arrays.get("where"), options.where_shape), arrays.get("out", x)
     settings = len(x.shape) - 1, False, routine is BACKWARD, True
     program = make_program(routine, x.dtype, x, out, None, where, None, None, *settings)
-    return Launch(
-        program, ChoiceCall(options.temperature, type_code(arrays.get("index")), routine is FORWARD)
-    )
+    temperature = split_temperature(options.temperature)
+    return Launch(program, ChoiceCall(*temperature, type_code(arrays.get("index")), routine is FORWARD))
 
 
 def choice(options: ChoiceOptions, threads: int, **arrays: Strided) -> Launch:

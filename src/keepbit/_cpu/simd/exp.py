@@ -7,7 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keepbit._cpu.simd.bridge import traced
-from keepbit._cpu.simd.lanes import absolute, clamp, fma, leading_zeros, multiply_add, select
+from keepbit._cpu.simd.lanes import (
+    absolute,
+    clamp,
+    fma,
+    leading_zeros,
+    maximum,
+    minimum,
+    multiply_add,
+    select,
+)
+from keepbit._cpu.simd.loops import Variable, when
 from keepbit._cpu.simd.values import F32, F64, I32, I64, Element, Index, Scalar, Value, Vector, as_value
 
 # Exponents count in powers of 4, so that the rate is finite whenever 1 / temperature is.
@@ -20,11 +30,19 @@ _POWERS_OF_TWO = {
 
 
 class Rate(NamedTuple):
-    """`log4(e) / temperature` as `high + low`."""
+    """`log4(e) / temperature` as `(high + low) * step * step`. See `split_temperature`."""
 
     high: Value
     low: Value
+    step: Value
     is_quick: Value  # whether `quick_exp_from` gives the same bits as `exp_from`
+
+
+class Factor(NamedTuple):
+    """`rest * step * step`, which may lie outside the compute type. See `split_temperature`."""
+
+    rest: Value
+    step: Value
 
 
 class Origin(NamedTuple):
@@ -72,6 +90,33 @@ def positive_in(number: Any, element: Element) -> Value:
 
 
 @traced
+def factor_in(rest: Any, step: Any, element: Element) -> Factor:
+    return Factor(positive_in(rest, element), as_value(step).to(element.compute))
+
+
+def times(values: Value, factor: Factor) -> Value:
+    stepped = Variable(values)
+    with when(factor.step != 1):
+        stepped.value = values * factor.step * factor.step
+    return stepped.value * factor.rest
+
+
+def gap_times(logits: Value, row_max: Value, factor: Factor) -> Value:
+    """`(logits - row_max) * factor`. Under a factor below 1 the gap is halved, or it could overflow alone."""
+    half = select(factor.rest < 1, as_value(0.5).to(factor.rest.element), 1.0)
+    return times(multiply_add(logits, half, row_max * -half), Factor(factor.rest / half, factor.step))
+
+
+def _stepped_gap(logits: Value, shift: Scalar, step: Value) -> Value:
+    """`(logits - shift) * step * step`. A step down comes before the subtraction, which could overflow."""
+    gap = Variable(logits - shift)
+    with when(step != 1):
+        down, up = minimum(step, 1.0), maximum(step, 1.0)
+        gap.value = (logits * down - shift * down) * up * step
+    return gap.value
+
+
+@traced
 def exp_rate(temperature: Any, element: Element) -> tuple[Value, Value]:
     """`log4(e) / temperature` as the sum of two numbers of the compute type."""
     limits, temperature = _limits(element.compute), as_value(temperature)
@@ -84,20 +129,20 @@ def exp_rate(temperature: Any, element: Element) -> tuple[Value, Value]:
 
 
 @traced
-def rate_for_rows(temperature: Scalar, element: Element, length: Index) -> Rate:
+def rate_for_rows(temperature: Scalar, step: Scalar, element: Element, length: Index) -> Rate:
     """The logits that count lie up to log(length) below the maximum, and multiply the rate's error by that.
 
     In short rows its low part is therefore dropped.
     """
     (high, low), limits = exp_rate(temperature, element), _limits(element.compute)
     depth = (64 - leading_zeros(length)).to(high.element) * math.log(2)
-    is_quick = (absolute(low) * depth <= high * float(0.8 * limits.eps)) & (high > float(1e4 / limits.max))
-    return Rate(high, select(is_quick, 0.0, low), is_quick)
+    is_quick = (absolute(low) * depth <= high * float(0.8 * limits.eps)) & (as_value(step) == 1)
+    return Rate(high, select(is_quick, 0.0, low), as_value(step).to(element.compute), is_quick)
 
 
 def exp_origin(row_max: Value, rate: Rate) -> Origin:
     rounder, row_max = _rounder(row_max.element), select(row_max == -math.inf, 0.0, row_max)
-    exponent = row_max * rate.high
+    exponent = _stepped_gap(row_max, 0.0, rate.step) * rate.high
     moderate = absolute(exponent) <= 256
     bias = _unit_bias(row_max.element) - ((select(moderate, exponent, 0.0) + rounder) - rounder)
     return Origin(select(moderate, 0.0, row_max), bias, (rounder - bias) / rate.high)
@@ -126,7 +171,8 @@ def exp_from(logits: Vector, origin: Origin, rate: Rate) -> Vector:
 
     It gives exactly 0 for -inf and for what underflows, and NaN for NaN.
     """
-    result, rounded = _exponential(logits - origin.shift, origin.exponent_bias, rate.high, rate.low)
+    gap = _stepped_gap(logits, origin.shift, rate.step)
+    result, rounded = _exponential(gap, origin.exponent_bias, rate.high, rate.low)
     return select(rounded <= _rounder(logits.element), 0.0, result)
 
 

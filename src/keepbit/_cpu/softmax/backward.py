@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from keepbit._cpu.logits import HIDDEN
 from keepbit._cpu.simd.bridge import routine, traced
-from keepbit._cpu.simd.exp import exp_below, positive_in
+from keepbit._cpu.simd.exp import Factor, exp_below, factor_in, times
 from keepbit._cpu.simd.lanes import convert, maximum, minimum, select, splat
 from keepbit._cpu.simd.loops import Step, Variable, count_up, either, traced_apart, vector_steps, when
 from keepbit._cpu.simd.memory import fence, pointer
@@ -44,7 +44,7 @@ class Work(NamedTuple):
     dy: Lines
     dx: Lines
     row_sum: StoredSums
-    factor: Value
+    factor: Factor
     is_log: bool
     accumulates: bool
     streams: bool
@@ -65,9 +65,9 @@ def _gradients(work: Work, line: Index, step: Step, row_sum: Value) -> Vector:
         if is_log:
             # No log-probability is above 0; the cap only keeps other input from wrapping the exponent.
             probabilities = exp_below(minimum(88.0, y), 0.0)
-            dx.value = select(y == HIDDEN, 0.0, (dy - probabilities * row_sum) * work.factor)
+            dx.value = select(y == HIDDEN, 0.0, times(dy - probabilities * row_sum, work.factor))
         else:
-            dx.value = select(y == 0, 0.0, (dy - row_sum) * y * work.factor)
+            dx.value = select(y == 0, 0.0, times((dy - row_sum) * y, work.factor))
     with when(work.accumulates):
         dx.value += step.load(work.dx.line(line))
     return dx.value
@@ -146,7 +146,7 @@ def _fetch_work(
         dy=fetch(plan, plan.bias, call.dy, tile, element, dy_stage, gather_alike),
         dx=dx,
         row_sum=row_sums_in(plan, scratch, element),
-        factor=positive_in(call.scale / call.temperature, element),
+        factor=factor_in(call.scale / call.temperature, call.step, element),
         is_log=call.log,
         accumulates=call.accumulate,
         streams=can_stream(plan, dx, tile) & ~reads_dx,

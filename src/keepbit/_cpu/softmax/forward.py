@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from keepbit._cpu.logits import read_bound, visible_range
 from keepbit._cpu.simd.bridge import routine
-from keepbit._cpu.simd.exp import positive_in, rate_for_rows
+from keepbit._cpu.simd.exp import factor_in, positive_in, rate_for_rows
 from keepbit._cpu.simd.lanes import compute_type, item_size
 from keepbit._cpu.simd.memory import fence, pointer
 from keepbit._cpu.simd.values import FLAG, Element
@@ -104,8 +104,8 @@ def _fetch_work(
         caps=pointer(compute, scratch + buffers.caps),
         state=row_state(plan, scratch, element),
         scale=positive_in(call.scale, element),
-        rate=rate_for_rows(call.temperature, element, plan.length),
-        inverse_temperature=positive_in(1.0 / call.temperature, element),
+        rate=rate_for_rows(call.temperature, call.step, element, plan.length),
+        inverse_temperature=factor_in(1.0 / call.temperature, call.step, element),
         group_rows=plan.tiling.group_rows,
         turn_rows=plan.tiling.turn_rows,
         is_log=call.log,

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from keepbit._contract.masks import Band
+from keepbit._contract.scalars import split_temperature
 from keepbit._contract.softmax import SoftmaxOptions
 from keepbit._cpu.program import Launch, Routine, make_program
 from keepbit._cpu.softmax.plan import plan_softmax
@@ -15,7 +16,8 @@ class SoftmaxCall(NamedTuple):
     """An absent array has address 0."""
 
     scale: float
-    temperature: float
+    temperature: float  # with `step`, from `split_temperature`
+    step: float
     log: bool
     band_low: int
     band_high: int
@@ -29,7 +31,8 @@ class SoftmaxCall(NamedTuple):
 
 class SoftmaxBackwardCall(NamedTuple):
     scale: float
-    temperature: float
+    temperature: float  # with `step`, from `split_temperature`
+    step: float
     log: bool
     accumulate: bool
     y: int = 0
@@ -62,13 +65,11 @@ def softmax(
     program = make_program(
         FORWARD, x.dtype, x, out, bias, where, lengths, starts, options.axis, banded, False
     )
-    return Launch(
-        program, SoftmaxCall(options.scale, options.temperature, options.log, *band_limits(options.band))
-    )
+    temperature = split_temperature(options.temperature)
+    return Launch(program, SoftmaxCall(options.scale, *temperature, options.log, *band_limits(options.band)))
 
 
 def softmax_backward(options: SoftmaxOptions, threads: int, dy: Strided, y: Strided, out: Strided) -> Launch:
     program = make_program(BACKWARD, y.dtype, y, out, dy, None, None, None, options.axis, False, True)
-    return Launch(
-        program, SoftmaxBackwardCall(options.scale, options.temperature, options.log, options.accumulate)
-    )
+    temperature = split_temperature(options.temperature, options.scale)
+    return Launch(program, SoftmaxBackwardCall(options.scale, *temperature, options.log, options.accumulate))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from keepbit._contract.choice import LOWEST_LOG
 from keepbit._cpu.logits import HIDDEN
 from keepbit._cpu.simd.bridge import traced
-from keepbit._cpu.simd.exp import Origin, Rate, exp_from, exp_origin, log, quick_exp_from
+from keepbit._cpu.simd.exp import Factor, Origin, Rate, exp_from, exp_origin, gap_times, log, quick_exp_from
 from keepbit._cpu.simd.lanes import any_lane, fma, maximum, select
 from keepbit._cpu.simd.loops import Step, Variable, either, vector_steps, when
 from keepbit._cpu.simd.memory import pointer
@@ -64,7 +64,7 @@ class Work(NamedTuple):
     # Settings.
     scale: Value
     rate: Rate
-    inverse_temperature: Value
+    inverse_temperature: Factor
     group_rows: int  # see `take_turns`
     turn_rows: int
     is_log: bool
@@ -129,9 +129,9 @@ def weights_of(logits: Vector, origin: Origin, rate: Rate, is_quick: bool) -> Ve
     return select(logits == HIDDEN, 0.0, exp_from(logits, origin, rate))  # in a row with a NaN too
 
 
-def log_weights_of(logits: Vector, row_max: Value, inverse_temperature: Value) -> Vector:
+def log_weights_of(logits: Vector, row_max: Value, inverse_temperature: Factor) -> Vector:
     """Always finite, so that a weight of 0 times this is 0."""
-    return maximum((logits - row_max) * inverse_temperature, LOWEST_LOG)
+    return maximum(gap_times(logits, row_max, inverse_temperature), LOWEST_LOG)
 
 
 def set_normalizers(work: Work, first_row: Index, end_row: Index) -> None:
@@ -154,7 +154,7 @@ def set_normalizers(work: Work, first_row: Index, end_row: Index) -> None:
 def results_of(work: Work, values: Vector, normalizer: Normalizer, is_log: bool) -> Vector:
     """Probabilities from weights, or their logarithms from logits."""
     if is_log:
-        logs = (values - normalizer.row_max) * work.inverse_temperature - normalizer.high
+        logs = gap_times(values, normalizer.row_max, work.inverse_temperature) - normalizer.high
         return select(values == HIDDEN, HIDDEN, logs)
     if work.out.first.element.bits == 16:
         return values * normalizer.high  # the low part lies far below the last place

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from keepbit._contract.choice import LOWEST_LOG
-from keepbit._gpu.exp import Rate, exp_below
+from keepbit._gpu.exp import Rate, exp_below, exponent_below, make_rate, times_rate
 from keepbit._gpu.floats import HIDDEN, lowest, store_float
 from keepbit._gpu.softmax.forward import Span, load_logits, scan_rows
 from keepbit._gpu.softmax.rows import locate_tile, sum_rows
@@ -65,7 +65,7 @@ def _scan(
 @triton.jit
 def _log_weights(logits: tl.tensor, row_max: tl.tensor, rate: Rate) -> tl.tensor:
     """Never -inf, so that a weight of 0 times this is 0."""
-    shifted = (logits - row_max) * (rate.high + rate.low)
+    shifted = exponent_below(logits, row_max, rate)
     return tl.where(shifted < _LOWEST_LOG, _LOWEST_LOG, shifted)
 
 
@@ -96,13 +96,14 @@ def choice_kernel(
     length: tl.tensor,
     rate_high: tl.float64,
     rate_low: tl.float64,
+    STEP: tl.constexpr,
     PACKED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     INDEX: tl.constexpr,
     COMPUTE: tl.constexpr,
 ) -> None:
-    rate = Rate(tl.full((), rate_high, COMPUTE), tl.full((), rate_low, COMPUTE))
+    rate = make_rate(rate_high, rate_low, STEP, COMPUTE)
     span, column, is_row = _locate(first_program, x, row_count, length, ROWS, COLUMNS, INDEX)
     row_max, row_sum = _scan(x, where, rate, span, column, length, PACKED)
     position = tl.full(span.row.shape, -1, tl.int64)
@@ -119,7 +120,7 @@ def choice_kernel(
         first += COLUMNS
     row_sum = tl.where(row_sum == 0, 1.0, row_sum)
     log_sum, own_entropy = tl.log(row_sum).to(COMPUTE), tl.log(row_sum) - moment / row_sum
-    own = tl.where(picked == HIDDEN, HIDDEN, (picked - row_max) * (rate.high + rate.low) - log_sum)
+    own = tl.where(picked == HIDDEN, HIDDEN, exponent_below(picked, row_max, rate) - log_sum)
     is_visible = (position >= 0) & (position < length) & (own != HIDDEN)
     _store_number(entropy, span, 0, own_entropy, is_row)
     _store_number(stats, span, 0, row_max, is_row)
@@ -150,13 +151,14 @@ def choice_backward_kernel(
     length: tl.tensor,
     rate_high: tl.float64,
     rate_low: tl.float64,
+    STEP: tl.constexpr,
     PACKED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     INDEX: tl.constexpr,
     COMPUTE: tl.constexpr,
 ) -> None:
-    rate = Rate(tl.full((), rate_high, COMPUTE), tl.full((), rate_low, COMPUTE))
+    rate = make_rate(rate_high, rate_low, STEP, COMPUTE)
     span, column, is_row = _locate(first_program, x, row_count, length, ROWS, COLUMNS, INDEX)
     row_max, log_sum = _number(stats, span, 0, is_row), _number(stats, span, 1, is_row)
     entropy, position = _number(stats, span, 2, is_row), tl.full(span.row.shape, -1, tl.int64)
@@ -175,7 +177,7 @@ def choice_backward_kernel(
         dx = tl.where(step == position, of_log_prob, 0.0) - tl.exp(log_p) * (
             of_entropy * (log_p + entropy) + of_log_prob
         )
-        dx = tl.where((logits == HIDDEN) | is_unused, 0.0, dx * (rate.high + rate.low))
+        dx = tl.where((logits == HIDDEN) | is_unused, 0.0, times_rate(dx, rate))
         store_float(places(out, span.sheet, span.row, step), dx, is_row & (step < length))
         first += COLUMNS
 
@@ -191,13 +193,14 @@ def sample_kernel(
     length: tl.tensor,
     rate_high: tl.float64,
     rate_low: tl.float64,
+    STEP: tl.constexpr,
     PACKED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     INDEX: tl.constexpr,
     COMPUTE: tl.constexpr,
 ) -> None:
-    rate = Rate(tl.full((), rate_high, COMPUTE), tl.full((), rate_low, COMPUTE))
+    rate = make_rate(rate_high, rate_low, STEP, COMPUTE)
     span, column, is_row = _locate(first_program, x, row_count, length, ROWS, COLUMNS, INDEX)
     row_max, row_sum = _scan(x, where, rate, span, column, length, PACKED)
     remaining = (_number(u, span, 0, is_row).to(tl.float64) + _number(u, span, 1, is_row)) * row_sum

@@ -19,11 +19,8 @@ _UNIFORM_BLOCK = 128
 def _launch(
     kernel: Any, options: ChoiceOptions, tensors: dict[str, Any], **by_row: Tensor | None
 ) -> Iterator[Launch]:
-    rate_high, rate_low = split_rate(options.temperature, tensors["x"].dtype)
-    settings: dict[str, Any] = {
-        "rate_high": rate_high,
-        "rate_low": rate_low,
-        "PACKED": options.where_shape is not None,
+    settings = split_rate(options.temperature, tensors["x"].dtype) | {
+        "PACKED": options.where_shape is not None
     }
     return launch_rows(
         kernel, tensors, tensors["x"].ndim - 1, STEP_TILE, options.where_shape, by_row, **settings

@@ -28,11 +28,17 @@ def _load_visible(
 
 @triton.jit
 def _gradient(
-    visible: tl.tensor, y: tl.tensor, dy: tl.tensor, row_sum: tl.tensor, factor: tl.tensor, LOG: tl.constexpr
+    visible: tl.tensor,
+    y: tl.tensor,
+    dy: tl.tensor,
+    row_sum: tl.tensor,
+    factor: tl.tensor,
+    STEP: tl.constexpr,
+    LOG: tl.constexpr,
 ) -> tl.tensor:
     row_sum = row_sum.to(y.dtype)
     dlogits = tl.fma(tl.exp(y), -row_sum, dy) if LOG else y * (dy - row_sum)
-    return tl.where(visible, dlogits * factor, 0.0)
+    return tl.where(visible, dlogits * STEP * STEP * factor, 0.0)
 
 
 @triton.jit(do_not_specialize=["first_program"])
@@ -44,6 +50,7 @@ def softmax_backward_kernel(
     row_count: tl.tensor,
     length: tl.tensor,
     factor: tl.float64,
+    STEP: tl.constexpr,
     LOG: tl.constexpr,
     WHOLE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -57,7 +64,7 @@ def softmax_backward_kernel(
     if WHOLE:
         in_bounds = (row < row_count) & (column < length)
         visible, results, gradients, terms = _load_visible(y, dy, sheet, row, column, in_bounds, LOG, COMPUTE)
-        dx = _gradient(visible, results, gradients, sum_rows(terms, STORED), factor, LOG)
+        dx = _gradient(visible, results, gradients, sum_rows(terms, STORED), factor, STEP, LOG)
         store_float(places(out, sheet, row, column), dx, in_bounds)
     else:
         row_sum = tl.zeros((ROWS, 1), tl.float64)
@@ -70,7 +77,7 @@ def softmax_backward_kernel(
                     y, dy, sheet, row, step, in_bounds, LOG, COMPUTE
                 )
                 if writing:
-                    dx = _gradient(visible, results, gradients, row_sum, factor, LOG)
+                    dx = _gradient(visible, results, gradients, row_sum, factor, STEP, LOG)
                     store_float(places(out, sheet, row, step), dx, in_bounds)
                 else:
                     row_sum += sum_rows(terms, STORED)

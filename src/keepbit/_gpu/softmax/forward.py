@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from keepbit._gpu.exp import Rate, exp_below
+from keepbit._gpu.exp import Rate, exp_below, exponent_below, make_rate
 from keepbit._gpu.floats import HIDDEN, load_float, lowest, store_float
 from keepbit._gpu.softmax.rows import locate_tile, sum_rows
 from keepbit._gpu.visibility import load_where, visible_span
@@ -70,7 +70,7 @@ def _normalize(
     LOG: tl.constexpr,
 ) -> tl.tensor:
     if LOG:
-        results = (logits - row_max) * (rate.high + rate.low) - tl.log(row_sum.to(logits.dtype))
+        results = exponent_below(logits, row_max, rate) - tl.log(row_sum.to(logits.dtype))
     else:
         results = weights * (1.0 / row_sum).to(logits.dtype)
     return tl.where(logits == HIDDEN, HIDDEN if LOG else 0.0, results)
@@ -92,6 +92,7 @@ def softmax_kernel(
     scale: tl.float64,
     rate_high: tl.float64,
     rate_low: tl.float64,
+    STEP: tl.constexpr,
     LOG: tl.constexpr,
     BANDED: tl.constexpr,
     PACKED: tl.constexpr,
@@ -103,7 +104,7 @@ def softmax_kernel(
 ) -> None:
     STORED: tl.constexpr = out.pointer.dtype.element_ty
     scale = tl.full((), scale, COMPUTE)
-    rate = Rate(tl.full((), rate_high, COMPUTE), tl.full((), rate_low, COMPUTE))
+    rate = make_rate(rate_high, rate_low, STEP, COMPUTE)
     sheet, row, column = locate_tile(first_program, row_count, ROWS, COLUMNS, INDEX, STORED)
 
     start, stop = visible_span(lengths, starts, sheet, row, row_count, length, low, high, BANDED)
@@ -162,7 +163,7 @@ def scan_rows(
     while first < end:
         logits = load_logits(x, where, bias, scale, span, first + column, length, PACKED)
         new_max = tl.maximum(row_max, tl.max(logits, 1, keep_dims=True))
-        shrink = tl.exp((row_max.to(tl.float64) - new_max.to(tl.float64)) * wide_rate)
+        shrink = tl.exp((row_max.to(tl.float64) - new_max.to(tl.float64)) * rate.step * rate.step * wide_rate)
         step_sum, step_rest = _sum_weights(exp_below(logits, new_max, rate, STORED), STORED)
         row_max, row_sum, rest = new_max, row_sum * shrink + step_sum, rest + step_rest
         first += COLUMNS

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from keepbit._contract.arrays import type_name
 from keepbit._contract.masks import Band
-from keepbit._contract.scalars import fitted_factor
+from keepbit._contract.scalars import fitted_factor, split_temperature
 from keepbit._contract.softmax import SoftmaxOptions
 from keepbit._gpu.exp import split_rate
 from keepbit._gpu.launch import Launch
@@ -29,7 +29,6 @@ def softmax(
     banded = options.band != Band()
     queries, keys = x.shape[-2:] if banded else (0, 0)
     low, high = band_limits(options.band, queries, keys)
-    rate_high, rate_low = split_rate(options.temperature, x.dtype)
     # One half-precision operand, loaded as vectors, leaves registers for twice the usual row.
     lean = x.element_size() == 2 and bias is None and x.shape[options.axis] % 16 == 0
     return launch_rows(
@@ -41,8 +40,7 @@ def softmax(
         low=low,
         high=high,
         scale=fitted_factor(options.scale, type_name(x)),
-        rate_high=rate_high,
-        rate_low=rate_low,
+        **split_rate(options.temperature, x.dtype),
         LOG=options.log,
         BANDED=banded,
         PACKED=options.where_shape is not None,
@@ -50,10 +48,12 @@ def softmax(
 
 
 def softmax_backward(options: SoftmaxOptions, *, dy: Tensor, y: Tensor, out: Tensor) -> Iterator[Launch]:
+    temperature, step = split_temperature(options.temperature, options.scale)
     return launch_rows(
         softmax_backward_kernel,
         {"y": y, "dy": dy, "out": out},
         options.axis,
-        factor=fitted_factor(options.scale / options.temperature, type_name(y)),
+        factor=fitted_factor(options.scale / temperature, type_name(y)),
+        STEP=step,
         LOG=options.log,
     )
