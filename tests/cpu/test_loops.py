@@ -7,7 +7,7 @@ import pytest
 
 from keepbit._cpu.simd.bridge import routine, traced
 from keepbit._cpu.simd.lanes import add_lanes, add_registers, convert, splat
-from keepbit._cpu.simd.loops import Variable, count_up, either, vector_steps, when
+from keepbit._cpu.simd.loops import Variable, count_up, if_else, vector_steps, when
 from keepbit._cpu.simd.memory import pointer
 from keepbit._cpu.simd.values import F32, I64, Pointer, as_value
 from tests.cpu.native import as_function
@@ -59,7 +59,7 @@ def test_vector_steps_cover_every_length_and_no_more(is_padded):
 def _sum_with_odd_negated(start, end, stride):
     total = Variable(as_value(0))
     for number in count_up(start, end, stride):
-        for is_odd in either(number & 1 == 1):
+        for is_odd in if_else(number & 1 == 1):
             total.value += -number if is_odd else number
     return total.value
 

@@ -14,7 +14,7 @@ from keepbit._cpu.simd.lanes import (
     select,
     splat,
 )
-from keepbit._cpu.simd.loops import Step, Variable, either, vector_steps, when
+from keepbit._cpu.simd.loops import Step, Variable, if_else, vector_steps, when
 from keepbit._cpu.simd.memory import address, pointer
 from keepbit._cpu.simd.values import I8, I16, I32, I64, U8, U16, U32, Index, Pointer, Scalar, Vector
 from keepbit._strides.axes import TYPE_CODES
@@ -90,11 +90,11 @@ def logits_at(scores: Scores, step: Step, nan_as_inf: bool = False) -> Vector:
     with when(address(scores.bias) != 0):
         bias = step.load(scores.bias)
         logits.value = select((x == HIDDEN) | (bias == HIDDEN), HIDDEN, logits.value + bias)
-    for has_where in either(address(scores.where) != 0):
+    for has_where in if_else(address(scores.where) != 0):
         if has_where:
             logits.value = select(step.load(scores.where) != 0, nan_to_inf(logits.value), HIDDEN)
         else:
-            for has_caps in either(address(scores.caps) != 0):
+            for has_caps in if_else(address(scores.caps) != 0):
                 logits.value = (
                     minimum(logits.value, step.load(scores.caps)) if has_caps else nan_to_inf(logits.value)
                 )

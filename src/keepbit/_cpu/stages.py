@@ -3,7 +3,7 @@
 from keepbit._contract.masks import BIT
 from keepbit._cpu.simd.bridge import routine, traced
 from keepbit._cpu.simd.lanes import from_bits, item_size, lanes, minimum, select, splat
-from keepbit._cpu.simd.loops import count_up, either, vector_steps
+from keepbit._cpu.simd.loops import count_up, if_else, vector_steps
 from keepbit._cpu.simd.memory import load, load_stored, pointer, shifted, store
 from keepbit._cpu.simd.shuffles import transpose
 from keepbit._cpu.simd.values import (
@@ -103,7 +103,7 @@ def flags_origin(array: int, type_code: int) -> int:
 
 @traced
 def _unpack_bits(destination: Pointer, source: Index, stride: Index, count: Index) -> None:
-    for fills_vectors in either((stride == 1) & (count >= 16)):
+    for fills_vectors in if_else((stride == 1) & (count >= 16)):
         if fills_vectors:
             for first in count_up(0, count, 16):
                 at = minimum(first, count - 16)

@@ -24,7 +24,7 @@ from keepbit._cpu.threads.records import Scratch
 _BYTES_AHEAD = 2048
 
 
-class _Work(NamedTuple):
+class _ChoiceSegment(NamedTuple):
     """One segment of one tile."""
 
     call: ChoiceCall
@@ -45,7 +45,7 @@ def _read_or_zero(array: int, number: Index, compute: Element) -> Value:
 
 
 @traced_apart
-def _write_gradients(work: _Work) -> None:
+def _write_gradients(work: _ChoiceSegment) -> None:
     call, tile, compute = read_fields(work.call), work.tile, work.x.first.element.compute
     absent, width = pointer(compute, 0), maximum(tile.columns, compute.lanes)
     inverse_temperature = factor_in(1.0 / call.temperature, call.step, compute)
@@ -89,7 +89,9 @@ def choice_backward(
             x = fetch(plan, plan.x, call.x, tile, element, x_stage, gather_alike)
             where = fetch(plan, plan.where, flags, tile, element, where_stage, gather_flags)
             _write_gradients(
-                _Work(call, tile, numbers, choices.position, x, where, dx, can_stream(plan, dx, tile))
+                _ChoiceSegment(
+                    call, tile, numbers, choices.position, x, where, dx, can_stream(plan, dx, tile)
+                )
             )
             flush(plan, call.out, tile, out_stage, element)
     fence()

@@ -16,10 +16,10 @@ from keepbit._cpu.simd.lanes import convert, select
 from keepbit._cpu.simd.loops import Step, count_up, traced_apart, vector_steps, when
 from keepbit._cpu.simd.memory import pointer, read_fields
 from keepbit._cpu.simd.values import F64, Element, Index
-from keepbit._cpu.softmax.along import logits_of, take_turns
+from keepbit._cpu.softmax.along import logits_of, pipeline_sweeps
 from keepbit._cpu.softmax.forward import run_passes
 from keepbit._cpu.softmax.plan import SoftmaxPlan
-from keepbit._cpu.softmax.rows import RowState, Work, reset, row_state
+from keepbit._cpu.softmax.rows import RowState, SegmentPass, reset, row_state
 from keepbit._cpu.softmax.tiles import tile_at, tiles_of
 from keepbit._cpu.threads.records import Scratch
 
@@ -34,11 +34,11 @@ def _sweep_and_pick(choosing: Choosing) -> None:
             with when((column >= 0) & (column < work.tile.columns)):
                 choices.picked[row] = logits_of(work, row)[column]
 
-    take_turns(work, pick, choices.moments)
+    pipeline_sweeps(work, pick, choices.moments)
 
 
 @routine
-def _sweep(plan: SoftmaxPlan, call: ChoiceCall, scratch: int, element: Element, work: Work) -> None:
+def _sweep(plan: SoftmaxPlan, call: ChoiceCall, scratch: int, element: Element, work: SegmentPass) -> None:
     _sweep_and_pick(Choosing(work, choices_in(plan, scratch, element)))
 
 

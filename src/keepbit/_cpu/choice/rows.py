@@ -9,7 +9,7 @@ from keepbit._cpu.simd.memory import pointer
 from keepbit._cpu.simd.sums import StoredSums, stored_sums
 from keepbit._cpu.simd.values import F64, I64, Element, Pointer
 from keepbit._cpu.softmax.plan import SoftmaxPlan
-from keepbit._cpu.softmax.rows import Work
+from keepbit._cpu.softmax.rows import SegmentPass
 from keepbit._cpu.softmax.tiles import Tile, tile_offset
 
 
@@ -22,7 +22,7 @@ class Choices(NamedTuple):
 
 
 class Choosing(NamedTuple):
-    work: Work
+    work: SegmentPass
     choices: Choices
 
 

@@ -4,13 +4,13 @@ from keepbit._cpu.choice.launch import ChoiceCall
 from keepbit._cpu.choice.rows import Choosing, choices_in, row_numbers
 from keepbit._cpu.simd.bridge import routine
 from keepbit._cpu.simd.lanes import add_lanes, add_registers, convert, maximum, select, splat
-from keepbit._cpu.simd.loops import Step, Variable, as_long_as, count_up, either, traced_apart, when
+from keepbit._cpu.simd.loops import Step, Variable, as_long_as, count_up, if_else, traced_apart, when
 from keepbit._cpu.simd.memory import pointer
 from keepbit._cpu.simd.values import F32, F64, I32, I64, Element, Index, Pointer, Value, as_value
-from keepbit._cpu.softmax.along import logits_of, take_turns
+from keepbit._cpu.softmax.along import logits_of, pipeline_sweeps
 from keepbit._cpu.softmax.forward import run_passes
 from keepbit._cpu.softmax.plan import SoftmaxPlan
-from keepbit._cpu.softmax.rows import Work, reset, row_state
+from keepbit._cpu.softmax.rows import SegmentPass, reset, row_state
 from keepbit._cpu.softmax.tiles import tile_at, tiles_of
 from keepbit._cpu.threads.records import Scratch
 
@@ -38,7 +38,7 @@ def _search(choosing: Choosing, row: Index) -> None:
     with when(remaining.value >= 0):  # in a row with a NaN it is not
         for like in (splat(0.0, weights, 4), splat(0.0, weights), one):
             _skip(weights, tile.columns, at, remaining, like)
-        for is_found in either(at.value < tile.columns):
+        for is_found in if_else(at.value < tile.columns):
             if is_found:
                 remaining.value = as_value(_FOUND)
             else:  # Rounding may leave `u` past the whole row. Its last weight above 0 then stands.
@@ -55,11 +55,11 @@ def _sweep_and_search(choosing: Choosing) -> None:
         for row in count_up(first_row, end_row):
             _search(choosing, row)
 
-    take_turns(choosing.work, search)
+    pipeline_sweeps(choosing.work, search)
 
 
 @routine
-def _sweep(plan: SoftmaxPlan, call: ChoiceCall, scratch: int, element: Element, work: Work) -> None:
+def _sweep(plan: SoftmaxPlan, call: ChoiceCall, scratch: int, element: Element, work: SegmentPass) -> None:
     _sweep_and_search(Choosing(work, choices_in(plan, scratch, element)))
 
 

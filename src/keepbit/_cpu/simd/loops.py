@@ -39,12 +39,18 @@ def when(condition: Value | int) -> Iterator[None]:
         yield
 
 
-def either(condition: Value | bool) -> Iterator[bool]:
-    """Trace the caller's body with `True` and with `False`. `condition` picks one when the kernel runs."""
+def if_else(condition: Value | bool) -> Iterator[bool]:
+    """`for flag in if_else(condition)` is a branch, and no loop: the kernel runs the body once.
+
+    Python traces the body twice, with `flag` as `True` and as `False`, and `condition` picks between them.
+    """
     with builder().if_else(as_value(condition).registers[0]) as branches:
         for known, branch in zip((True, False), branches, strict=True):
             with branch:
                 yield known
+
+
+either = if_else  # the graph kernels' name for it
 
 
 def traced_apart(function: Callable[[_Work], None]) -> Callable[[_Work], None]:

@@ -2,29 +2,29 @@
 
 from keepbit._cpu.logits import HIDDEN, Scores, logits_at
 from keepbit._cpu.simd.lanes import maximum, select
-from keepbit._cpu.simd.loops import Variable, count_up, either, traced_apart, vector_steps, when
+from keepbit._cpu.simd.loops import Variable, count_up, if_else, traced_apart, vector_steps, when
 from keepbit._cpu.simd.memory import address, pointer
-from keepbit._cpu.softmax.rows import Work, results_of, set_normalizers, set_origins, weights_of
+from keepbit._cpu.softmax.rows import SegmentPass, results_of, set_normalizers, set_origins, weights_of
 from keepbit._cpu.softmax.tiles import LINES_AHEAD
 
 
 @traced_apart
-def sweep_across(work: Work) -> None:
+def sweep_across(work: SegmentPass) -> None:
     _find_maxima(work)
     with when(work.needs_weights):
-        for is_quick in either(set_origins(work, 0, work.tile.rows)):
+        for is_quick in if_else(set_origins(work, 0, work.tile.rows)):
             _exponentiate(work, is_quick)
     with when(work.writes_out):
         set_normalizers(work, 0, work.tile.rows)
-        for is_log in either(work.is_log):
+        for is_log in if_else(work.is_log):
             _normalize(work, is_log)
 
 
-def _find_maxima(work: Work) -> None:
-    state, no_caps = work.state, pointer(work.caps, 0)
+def _find_maxima(work: SegmentPass) -> None:
+    state, no_ceilings = work.state, pointer(work.ceilings, 0)
     for column in count_up(0, work.tile.columns):
         scores = Scores(
-            work.x.line(column), work.bias.line(column), work.where.line(column), no_caps, work.scale
+            work.x.line(column), work.bias.line(column), work.where.line(column), no_ceilings, work.scale
         )
         position = work.tile.first_column + column
         for rows in vector_steps(work.compute, 0, work.tile.rows):
@@ -39,7 +39,7 @@ def _find_maxima(work: Work) -> None:
             rows.store(state.row_max, maximum(logits.value, rows.load(state.row_max)))
 
 
-def _exponentiate(work: Work, is_quick: bool) -> None:
+def _exponentiate(work: SegmentPass, is_quick: bool) -> None:
     for column in count_up(0, work.tile.columns):
         logits = work.logits.line(column)
         for rows in vector_steps(logits, 0, work.tile.rows, registers=4 if is_quick else 1):
@@ -51,7 +51,7 @@ def _exponentiate(work: Work, is_quick: bool) -> None:
                 work.state.row_sum.add(rows.at, weights)
 
 
-def _normalize(work: Work, is_log: bool) -> None:
+def _normalize(work: SegmentPass, is_log: bool) -> None:
     for column in count_up(0, work.tile.columns):
         values, out = work.logits.line(column), work.out.line(column)
         for rows in vector_steps(values, 0, work.tile.rows, registers=1):

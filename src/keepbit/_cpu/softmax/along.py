@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from keepbit._cpu.logits import HIDDEN, Scores, form_logits
 from keepbit._cpu.simd.lanes import align_down, align_up, clamp, max_lanes, maximum, minimum, select
-from keepbit._cpu.simd.loops import Step, Variable, count_up, either, traced_apart, vector_steps, when
+from keepbit._cpu.simd.loops import Step, Variable, count_up, if_else, traced_apart, vector_steps, when
 from keepbit._cpu.simd.memory import address, pointer
 from keepbit._cpu.simd.sums import RunningSum, StoredSums
 from keepbit._cpu.simd.values import FLAG, Index, Pointer, Value, as_value
-from keepbit._cpu.softmax.plan import ROWS_FOR_CAPS
+from keepbit._cpu.softmax.plan import ROWS_FOR_CEILINGS
 from keepbit._cpu.softmax.rows import (
-    Work,
+    SegmentPass,
     log_weights_of,
     results_of,
     set_normalizers,
@@ -22,19 +22,19 @@ from keepbit._cpu.softmax.tiles import Lines
 
 
 @traced_apart
-def sweep_along(work: Work) -> None:
+def sweep_along(work: SegmentPass) -> None:
     def normalize(first_row: Index, end_row: Index) -> None:
-        for is_log in either(work.is_log):
+        for is_log in if_else(work.is_log):
             for row in count_up(first_row, end_row):
                 _normalize(work, row, is_log)
 
-    take_turns(work, normalize)
+    pipeline_sweeps(work, normalize)
 
 
-def take_turns(
-    work: Work, third_sweep: Callable[[Index, Index], None], moments: StoredSums | None = None
+def pipeline_sweeps(
+    work: SegmentPass, third_sweep: Callable[[Index, Index], None], moments: StoredSums | None = None
 ) -> None:
-    """The sweeps take turns, a few rows at a time, so that reading, arithmetic and writing all overlap.
+    """A software pipeline: the three sweeps alternate, so that reading, arithmetic and writing overlap.
 
     Rows go in groups of at most one vector's lanes. While group g finds its maxima, g - 1 is exponentiated
     and g - 2 normalized, `turn_rows` rows at a time; two more rounds drain the pipeline. The lag leaves time
@@ -42,7 +42,7 @@ def take_turns(
 
     `moments` gets each row's sum of `weights * (logits - row_max) / temperature`, which entropy needs.
     """
-    work, group, turn = _with_caps(work), work.group_rows, work.turn_rows
+    work, group, turn = _with_ceilings(work), work.group_rows, work.turn_rows
 
     def in_tile(first: Value, count: Index) -> tuple[Value, Value]:
         return maximum(first, 0), minimum(first + count, work.tile.rows)
@@ -54,20 +54,20 @@ def take_turns(
             with when(work.writes_out):
                 third_sweep(*in_tile(newest - 2 * group, turn))
             with when(work.needs_weights):
-                for is_quick in either(all_quick):
+                for is_quick in if_else(all_quick):
                     for row in count_up(*in_tile(newest - group, turn)):
                         _exponentiate(work, row, is_quick, moments)
             for row in count_up(*in_tile(newest, turn)):
                 _find_maximum(work, row)
 
 
-def _find_maximum(work: Work, row: Index) -> None:
-    scores = Scores(work.x.line(row), work.bias.line(row), work.where.line(row), work.caps, work.scale)
+def _find_maximum(work: SegmentPass, row: Index) -> None:
+    scores = Scores(work.x.line(row), work.bias.line(row), work.where.line(row), work.ceilings, work.scale)
     lane_max = form_logits(logits_of(work, row), scores, *_span(work, row), _width(work), nan_as_inf=True)
     work.state.row_max[row] = maximum(work.state.row_max[row], max_lanes(lane_max))
 
 
-def _exponentiate(work: Work, row: Index, is_quick: bool, moments: StoredSums | None) -> None:
+def _exponentiate(work: SegmentPass, row: Index, is_quick: bool, moments: StoredSums | None) -> None:
     span, logits = _span(work, row), logits_of(work, row)
     origin, row_sum = work.state.origin(Step.single(row)), RunningSum(work.compute)
     moment, row_max = RunningSum(work.compute) if moments else None, work.state.row_max[row]
@@ -85,7 +85,7 @@ def _exponentiate(work: Work, row: Index, is_quick: bool, moments: StoredSums | 
             moments.add(row, moment.total())
 
 
-def _normalize(work: Work, row: Index, is_log: bool) -> None:
+def _normalize(work: SegmentPass, row: Index, is_log: bool) -> None:
     span, values, out = _span(work, row), logits_of(work, row), work.out.line(row)
     lanes, width, normalizer = work.compute.lanes, _width(work), work.state.normalizer_of(Step.single(row))
     end = Variable(width)
@@ -99,7 +99,7 @@ def _normalize(work: Work, row: Index, is_log: bool) -> None:
         step.store(out, results_of(work, step.load(values), normalizer, is_log), work.streams_out)
 
 
-class Span(NamedTuple):
+class VisibleColumns(NamedTuple):
     """The columns of a segment that one row can see. The sweeps skip the vectors outside."""
 
     aligned_start: Value  # where the first vector starts
@@ -107,7 +107,7 @@ class Span(NamedTuple):
     end: Value
 
 
-def _span(work: Work, row: Index) -> Span:
+def _span(work: SegmentPass, row: Index) -> VisibleColumns:
     tile, lanes, zero = work.tile, work.compute.lanes, as_value(0)
     aligned_start, start, end = Variable(zero), Variable(zero), Variable(as_value(tile.columns))
     with when(work.is_limited):
@@ -115,27 +115,27 @@ def _span(work: Work, row: Index) -> Span:
         high = clamp(work.state.end[row] - tile.first_column, 0, tile.columns)
         start.value, end.value = select(low < high, low, 0), select(low < high, high, 0)
         aligned_start.value = align_down(maximum(minimum(start.value, tile.columns - lanes), 0), lanes)
-    return Span(aligned_start.value, start.value, end.value)
+    return VisibleColumns(aligned_start.value, start.value, end.value)
 
 
-def _width(work: Work) -> Value:
+def _width(work: SegmentPass) -> Value:
     """The elements of a line that vectors may touch. A segment shorter than a vector is staged."""
     return maximum(work.tile.columns, work.compute.lanes)
 
 
-def logits_of(work: Work, row: Index) -> Pointer:
+def logits_of(work: SegmentPass, row: Index) -> Pointer:
     """Two groups of rows are under way at once, so a new row takes the line that the oldest has just left."""
     return work.logits.line(row & (2 * work.group_rows - 1))
 
 
-def _with_caps(work: Work) -> Work:
-    """Turn a `where` that all rows share into caps: +inf if visible, else -inf. Masking is then a minimum."""
+def _with_ceilings(work: SegmentPass) -> SegmentPass:
+    """Turn a `where` that all rows share into +inf if visible, else -inf. Masking is then a minimum."""
     where, width = work.where.first, _width(work)
-    is_shared = (address(where) != 0) & (work.where.stride == 0) & (work.tile.rows >= ROWS_FOR_CAPS)
+    is_shared = (address(where) != 0) & (work.where.stride == 0) & (work.tile.rows >= ROWS_FOR_CEILINGS)
     with when(is_shared):
-        for step in vector_steps(work.caps, 0, width, registers=1, limit=width):
-            step.store(work.caps, select(step.load(where) != 0, step.splat(-HIDDEN), HIDDEN))
+        for step in vector_steps(work.ceilings, 0, width, registers=1, limit=width):
+            step.store(work.ceilings, select(step.load(where) != 0, step.splat(-HIDDEN), HIDDEN))
     return work._replace(
-        caps=pointer(work.caps, select(is_shared, address(work.caps), 0)),
+        ceilings=pointer(work.ceilings, select(is_shared, address(work.ceilings), 0)),
         where=Lines(pointer(FLAG, select(is_shared, 0, address(where))), work.where.stride),
     )

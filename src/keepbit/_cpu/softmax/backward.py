@@ -12,7 +12,7 @@ from keepbit._cpu.logits import HIDDEN
 from keepbit._cpu.simd.bridge import routine, traced
 from keepbit._cpu.simd.exp import Factor, exp_below, factor_in, times
 from keepbit._cpu.simd.lanes import convert, maximum, minimum, select, splat
-from keepbit._cpu.simd.loops import Step, Variable, count_up, either, traced_apart, vector_steps, when
+from keepbit._cpu.simd.loops import Step, Variable, count_up, if_else, traced_apart, vector_steps, when
 from keepbit._cpu.simd.memory import fence, pointer
 from keepbit._cpu.simd.sums import RunningSum, StoredSums
 from keepbit._cpu.simd.values import Element, Index, Value, Vector
@@ -36,7 +36,7 @@ from keepbit._cpu.threads.records import Scratch
 _BYTES_AHEAD = 2048
 
 
-class Work(NamedTuple):
+class GradientSegment(NamedTuple):
     """One segment of one tile."""
 
     tile: Tile
@@ -50,18 +50,18 @@ class Work(NamedTuple):
     streams: bool
 
 
-def _terms(work: Work, line: Index, step: Step) -> Vector:
+def _terms(work: GradientSegment, line: Index, step: Step) -> Vector:
     y, dy = step.load(work.y.line(line)), step.load(work.dy.line(line))
     terms = Variable(y)
-    for is_log in either(work.is_log):
+    for is_log in if_else(work.is_log):
         terms.value = select(y == HIDDEN, 0.0, dy) if is_log else select(y == 0, 0.0, dy * y)
     return terms.value
 
 
-def _gradients(work: Work, line: Index, step: Step, row_sum: Value) -> Vector:
+def _gradients(work: GradientSegment, line: Index, step: Step, row_sum: Value) -> Vector:
     y, dy = step.load(work.y.line(line)), step.load(work.dy.line(line))
     dx = Variable(y)
-    for is_log in either(work.is_log):
+    for is_log in if_else(work.is_log):
         if is_log:
             # No log-probability is above 0; the cap only keeps other input from wrapping the exponent.
             probabilities = exp_below(minimum(88.0, y), 0.0)
@@ -73,14 +73,14 @@ def _gradients(work: Work, line: Index, step: Step, row_sum: Value) -> Vector:
     return dx.value
 
 
-def _last_step(work: Work) -> tuple[Value, Step]:
+def _last_step(work: GradientSegment) -> tuple[Value, Step]:
     """Where a row's whole vectors end, and a step that ends with the row, over some of them."""
     like, columns = splat(0.0, work.y.first), work.tile.columns
     return columns & -like.lanes, Step(maximum(columns - like.lanes, 0), like)
 
 
 @traced_apart
-def _sum_along(work: Work) -> None:
+def _sum_along(work: GradientSegment) -> None:
     whole_end, last = _last_step(work)
     for row in count_up(0, work.tile.rows):
         y, dy = work.y.line(row), work.dy.line(row)
@@ -94,7 +94,7 @@ def _sum_along(work: Work) -> None:
 
 
 @traced_apart
-def _write_along(work: Work) -> None:
+def _write_along(work: GradientSegment) -> None:
     (whole_end, last), rows = _last_step(work), work.tile.rows
     for row in count_up(0, rows):
         dx = work.dx.line(row)
@@ -110,7 +110,7 @@ def _write_along(work: Work) -> None:
 
 
 @traced_apart
-def _sum_across(work: Work) -> None:
+def _sum_across(work: GradientSegment) -> None:
     for column in count_up(0, work.tile.columns):
         for rows in vector_steps(work.y.first, 0, work.tile.rows, registers=1):
             rows.prefetch(work.y.line(column + LINES_AHEAD), work.dy.line(column + LINES_AHEAD))
@@ -118,7 +118,7 @@ def _sum_across(work: Work) -> None:
 
 
 @traced_apart
-def _write_across(work: Work) -> None:
+def _write_across(work: GradientSegment) -> None:
     for column in count_up(0, work.tile.columns):
         for rows in vector_steps(work.y.first, 0, work.tile.rows, registers=1):
             rows.prefetch(work.dx.line(column + LINES_AHEAD))
@@ -135,12 +135,12 @@ def _clear(row_sum: StoredSums, count: Index, element: Element) -> None:
 @routine
 def _fetch_work(
     plan: SoftmaxPlan, call: SoftmaxBackwardCall, scratch: int, element: Element, tile: Tile
-) -> Work:
+) -> GradientSegment:
     buffers = plan.buffers
     y_stage, dy_stage = pointer(element, scratch + buffers.x), pointer(element, scratch + buffers.bias)
     dx = destination(plan, call.out, tile, pointer(element, scratch + buffers.out), element)
     reads_dx = call.accumulate | (call.out == call.y) | (call.out == call.dy)
-    return Work(
+    return GradientSegment(
         tile=tile,
         y=fetch(plan, plan.x, call.y, tile, element, y_stage, gather_alike),
         dy=fetch(plan, plan.bias, call.dy, tile, element, dy_stage, gather_alike),
@@ -154,7 +154,7 @@ def _fetch_work(
 
 
 @routine
-def _write(plan: SoftmaxPlan, call: SoftmaxBackwardCall, element: Element, work: Work) -> None:
+def _write(plan: SoftmaxPlan, call: SoftmaxBackwardCall, element: Element, work: GradientSegment) -> None:
     if call.accumulate:
         fetch(plan, plan.out, call.out, work.tile, element, work.dx.first, gather_alike)
     if plan.across:

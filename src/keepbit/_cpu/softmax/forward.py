@@ -1,11 +1,4 @@
-"""Masked softmax in three sweeps over each row, which stays in scratch between them:
-
-1. find the maximum   logits = x * scale + bias, or -inf where hidden    row_max = max(logits)
-2. exponentiate       weights = exp((logits - row_max) / temperature)    row_sum = sum(weights)
-3. normalize          out = weights / row_sum
-
-`along` and `across` have the sweeps, for the two ways that lanes can run, and `rows` has their formulas.
-"""
+"""Forward's flow: for each tile it fetches the segments, and hands each to `along` or `across` to sweep."""
 
 from collections.abc import Callable
 
@@ -19,7 +12,7 @@ from keepbit._cpu.softmax.across import sweep_across
 from keepbit._cpu.softmax.along import sweep_along
 from keepbit._cpu.softmax.launch import SoftmaxCall
 from keepbit._cpu.softmax.plan import SoftmaxPlan
-from keepbit._cpu.softmax.rows import RowState, Work, reset, row_state
+from keepbit._cpu.softmax.rows import RowState, SegmentPass, reset, row_state
 from keepbit._cpu.softmax.tiles import (
     Lines,
     Tile,
@@ -84,14 +77,14 @@ def _start_rows(plan: SoftmaxPlan, call: SoftmaxCall, tile: Tile, state: RowStat
 @routine
 def _fetch_work(
     plan: SoftmaxPlan, call: SoftmaxCall, scratch: int, element: Element, tile: Tile, goal: int
-) -> Work:
+) -> SegmentPass:
     buffers, compute = plan.buffers, compute_type(element)
     x_stage, out_stage = pointer(element, scratch + buffers.x), pointer(element, scratch + buffers.out)
     bias_stage, where_stage = pointer(compute, scratch + buffers.bias), pointer(FLAG, scratch + buffers.where)
     out = destination(plan, call.out, tile, out_stage, element)
     where = flags_origin(call.where, plan.where.type_code)
     where_to_prefetch = where if where == call.where else 0  # bits have no address
-    return Work(
+    return SegmentPass(
         tile=tile,
         x=fetch(plan, plan.x, call.x, tile, element, x_stage, gather_alike),
         bias=fetch(plan, plan.bias, call.bias, tile, element, bias_stage, gather_floats),
@@ -101,7 +94,7 @@ def _fetch_work(
         next_where=lines_ahead(plan.where, where_to_prefetch, tile, plan.tiling.rows_ahead, where_stage),
         next_out=lines_ahead(plan.out, call.out, tile, 0, out_stage),
         logits=Lines(pointer(compute, scratch + buffers.logits), plan.tiling.pitch * item_size(compute)),
-        caps=pointer(compute, scratch + buffers.caps),
+        ceilings=pointer(compute, scratch + buffers.ceilings),
         state=row_state(plan, scratch, element),
         scale=positive_in(call.scale, element),
         rate=rate_for_rows(call.temperature, call.step, element, plan.length),
@@ -117,7 +110,7 @@ def _fetch_work(
 
 
 @routine
-def _sweep(plan: SoftmaxPlan, call: SoftmaxCall, scratch: int, element: Element, work: Work) -> None:
+def _sweep(plan: SoftmaxPlan, call: SoftmaxCall, scratch: int, element: Element, work: SegmentPass) -> None:
     if plan.across:
         sweep_across(work)
     else:

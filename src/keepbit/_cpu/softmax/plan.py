@@ -26,7 +26,7 @@ from keepbit._strides.axes import (
     walk,
 )
 
-ROWS_FOR_CAPS = 3  # it takes this many rows that share a `where` to repay turning it into caps
+ROWS_FOR_CEILINGS = 3  # this many rows that share a `where` repay turning it into ceilings
 
 _ROWS_ACROSS = 2 * WIDEST_STEP  # in a tile; with more, the lines that are prefetched would not fit L1
 _MOST_ROWS_ALONG = 256  # so that the numbers for each row stay small beside the logits
@@ -59,7 +59,7 @@ class Tiling(NamedTuple):
     stage_lines: int
     logit_lines: int
     rows_ahead: int  # how far prefetching runs ahead of the exponentials
-    # Powers of 2, for `take_turns`.
+    # Powers of 2, for `pipeline_sweeps`.
     group_rows: int = 0
     turn_rows: int = 0
 
@@ -68,7 +68,7 @@ class Buffers(NamedTuple):
     """Offsets into a thread's scratch."""
 
     logits: int
-    caps: int
+    ceilings: int
     # Stages.
     x: int
     bias: int
@@ -176,7 +176,7 @@ def _carve_scratch(
         sizes |= dict.fromkeys(numbers, ITEM_SIZES[logit_type] * entries)
         sizes |= dict.fromkeys(("start", "end"), 8 * entries)
         sizes["logits"] = size_of(tiling.logit_lines, logit_type)
-        sizes["caps"] = size_of(1, logit_type) if tiling.tile_rows >= ROWS_FOR_CAPS else 0
+        sizes["ceilings"] = size_of(1, logit_type) if tiling.tile_rows >= ROWS_FOR_CEILINGS else 0
     if choosing:
         sizes |= dict.fromkeys(("position", "picked", "moment", "moment_errors"), 8 * entries)
     return carve(Buffers, **sizes)

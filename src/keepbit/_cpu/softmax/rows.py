@@ -8,7 +8,7 @@ from keepbit._cpu.logits import HIDDEN
 from keepbit._cpu.simd.bridge import traced
 from keepbit._cpu.simd.exp import Factor, Origin, Rate, exp_from, exp_origin, gap_times, log, quick_exp_from
 from keepbit._cpu.simd.lanes import any_lane, fma, maximum, select
-from keepbit._cpu.simd.loops import Step, Variable, either, vector_steps, when
+from keepbit._cpu.simd.loops import Step, Variable, if_else, vector_steps, when
 from keepbit._cpu.simd.memory import pointer
 from keepbit._cpu.simd.sums import StoredSums
 from keepbit._cpu.simd.values import F64, I64, Element, Index, Pointer, Value, Vector
@@ -45,7 +45,7 @@ class RowState(NamedTuple):
         return Normalizer(*map(rows.load, (self.normalizer_high, self.normalizer_low, self.row_max)))
 
 
-class Work(NamedTuple):
+class SegmentPass(NamedTuple):
     """One pass over one segment of a tile."""
 
     tile: Tile
@@ -59,13 +59,13 @@ class Work(NamedTuple):
     next_out: Lines
     # Scratch.
     logits: Lines  # weights then replace them, except in the log form
-    caps: Pointer
+    ceilings: Pointer
     state: RowState
     # Settings.
     scale: Value
     rate: Rate
     inverse_temperature: Factor
-    group_rows: int  # see `take_turns`
+    group_rows: int  # see `pipeline_sweeps`
     turn_rows: int
     is_log: bool
     is_limited: bool  # by the state's `start` and `end`
@@ -105,7 +105,7 @@ def reset(state: RowState, count: Index) -> None:
         state.row_sum.clear(rows.at, rows.like)
 
 
-def set_origins(work: Work, first_row: Index, end_row: Index) -> Value:
+def set_origins(work: SegmentPass, first_row: Index, end_row: Index) -> Value:
     """Prepare each row's exponential from its maximum. Return whether all may take the quick form.
 
     That needs a `shift` of 0, and gives the same bits.
@@ -134,11 +134,11 @@ def log_weights_of(logits: Vector, row_max: Value, inverse_temperature: Factor) 
     return maximum(gap_times(logits, row_max, inverse_temperature), LOWEST_LOG)
 
 
-def set_normalizers(work: Work, first_row: Index, end_row: Index) -> None:
+def set_normalizers(work: SegmentPass, first_row: Index, end_row: Index) -> None:
     state = work.state
     for rows in vector_steps(work.compute, first_row, end_row, registers=1):
         row_sum = state.row_sum.total(rows.at, rows.like)
-        for is_log in either(work.is_log):
+        for is_log in if_else(work.is_log):
             if is_log:
                 # The maximum's weight is not exactly 1, so it is divided out before the logarithm.
                 factor = exp_from(rows.load(state.row_max), state.origin(rows), work.rate).to(F64)
@@ -151,7 +151,7 @@ def set_normalizers(work: Work, first_row: Index, end_row: Index) -> None:
                 rows.store(state.normalizer_low, fma(-high.to(F64), divisor, 1.0).to(work.compute) * high)
 
 
-def results_of(work: Work, values: Vector, normalizer: Normalizer, is_log: bool) -> Vector:
+def results_of(work: SegmentPass, values: Vector, normalizer: Normalizer, is_log: bool) -> Vector:
     """Probabilities from weights, or their logarithms from logits."""
     if is_log:
         logs = gap_times(values, normalizer.row_max, work.inverse_temperature) - normalizer.high

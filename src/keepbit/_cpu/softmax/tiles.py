@@ -6,7 +6,7 @@ from typing import NamedTuple
 from keepbit._cpu.schedule import CACHE_LINE
 from keepbit._cpu.simd.bridge import hot_routine, routine, traced
 from keepbit._cpu.simd.lanes import divide, item_size, minimum, select
-from keepbit._cpu.simd.loops import Variable, count_up, either
+from keepbit._cpu.simd.loops import Variable, count_up, if_else
 from keepbit._cpu.simd.memory import address, pointer, shifted
 from keepbit._cpu.simd.sums import StoredSums, stored_sums
 from keepbit._cpu.simd.values import Element, Index, Pointer, as_value
@@ -89,7 +89,7 @@ def _transpose_rows(
     """
     length, pitch, done = plan.length, plan.tiling.pitch, Variable(as_value(0))
     half = max(element.lanes // 2, 2)
-    for is_short in either(length <= half):
+    for is_short in if_else(length <= half):
         size = half if is_short else element.lanes
         last = length - 1 & -size
         reach = size - 1 + (last + size + length - 1) // length  # the rows that one run of squares touches

@@ -6,7 +6,7 @@ import triton.language as tl
 from keepbit._contract.choice import LOWEST_LOG
 from keepbit._gpu.exp import Rate, exp_below, exponent_below, make_rate, times_rate
 from keepbit._gpu.floats import HIDDEN, lowest, store_float
-from keepbit._gpu.softmax.forward import Span, load_logits, scan_rows
+from keepbit._gpu.softmax.forward import TileSpan, load_logits, scan_rows
 from keepbit._gpu.softmax.rows import locate_tile, sum_rows
 from keepbit._gpu.walks import Rows, places
 
@@ -28,7 +28,7 @@ def _locate(
         first_program, row_count, ROWS, COLUMNS, INDEX, x.pointer.dtype.element_ty
     )
     start, is_row = tl.zeros_like(row), row < row_count
-    return Span(sheet, row, start, tl.where(is_row, start + length, 0)), column, is_row
+    return TileSpan(sheet, row, start, tl.where(is_row, start + length, 0)), column, is_row
 
 
 @triton.jit
@@ -36,7 +36,7 @@ def _logits(
     x: Rows,
     where: Rows | None,
     rate: Rate,
-    span: Span,
+    span: TileSpan,
     column: tl.tensor,
     length: tl.tensor,
     PACKED: tl.constexpr,
@@ -49,7 +49,7 @@ def _scan(
     x: Rows,
     where: Rows | None,
     rate: Rate,
-    span: Span,
+    span: TileSpan,
     column: tl.tensor,
     length: tl.tensor,
     PACKED: tl.constexpr,
@@ -70,13 +70,13 @@ def _log_weights(logits: tl.tensor, row_max: tl.tensor, rate: Rate) -> tl.tensor
 
 
 @triton.jit
-def _number(numbers: Rows, span: Span, place: tl.constexpr, is_row: tl.tensor) -> tl.tensor:
+def _number(numbers: Rows, span: TileSpan, place: tl.constexpr, is_row: tl.tensor) -> tl.tensor:
     return tl.load(places(numbers, span.sheet, span.row, place), mask=is_row, other=0)
 
 
 @triton.jit
 def _store_number(
-    numbers: Rows, span: Span, place: tl.constexpr, values: tl.tensor, is_row: tl.tensor
+    numbers: Rows, span: TileSpan, place: tl.constexpr, values: tl.tensor, is_row: tl.tensor
 ) -> None:
     tl.store(
         places(numbers, span.sheet, span.row, place), values.to(numbers.pointer.dtype.element_ty), mask=is_row

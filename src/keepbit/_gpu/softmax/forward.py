@@ -12,7 +12,7 @@ from keepbit._gpu.visibility import load_where, visible_span
 from keepbit._gpu.walks import Rows, places
 
 
-class Span(NamedTuple):
+class TileSpan(NamedTuple):
     """A tile's rows, and the columns from `start` up to `stop` that its bounds and band let each see."""
 
     sheet: tl.tensor
@@ -27,7 +27,7 @@ def load_logits(
     where: Rows | None,
     bias: Rows | None,
     scale: tl.tensor,
-    span: Span,
+    span: TileSpan,
     column: tl.tensor,
     length: tl.tensor,
     PACKED: tl.constexpr,
@@ -108,7 +108,7 @@ def softmax_kernel(
     sheet, row, column = locate_tile(first_program, row_count, ROWS, COLUMNS, INDEX, STORED)
 
     start, stop = visible_span(lengths, starts, sheet, row, row_count, length, low, high, BANDED)
-    span = Span(sheet, row, start, stop)
+    span = TileSpan(sheet, row, start, stop)
 
     row_max = lowest(row, COMPUTE)
     if WHOLE:
@@ -140,7 +140,7 @@ def scan_rows(
     bias: Rows | None,
     scale: tl.tensor,
     rate: Rate,
-    span: Span,
+    span: TileSpan,
     column: tl.tensor,
     length: tl.tensor,
     row_max: tl.tensor,
