@@ -1,5 +1,7 @@
 """Masked softmax's cases, for the plain and the log form. Every hidden `x` is NaN or infinite."""
 
+import numpy as np
+
 from tests import reference
 from tests.cases.case import LAYOUTS, Array, Case, mask, poisoned
 from tests.reference import FLOATS
@@ -40,6 +42,27 @@ def _every_option(shape, dtype="float32", layout="contiguous", **options):
         **options,
     )
 
+
+def extreme_rows(dtype, size):
+    """Logits from `-size` to `size`: spread out, at the two ends, close together, and all low."""
+    rows = np.random.default_rng(0).uniform(-1, 1, (4, 19))
+    rows[1], rows[2], rows[3] = np.sign(rows[1]), 1 - abs(rows[2]) / 300, -abs(rows[3])
+    return (rows * size).astype(dtype)
+
+
+# The type, the largest logit, and a temperature: the gap or `1 / temperature` lies outside the type.
+EXTREMES = [
+    *(("float32", 3e38, temperature) for temperature in (1.0, 2.5, 1e36, 3e38, 1e41, 1e300, 1e-45)),
+    *(("float32", 1e-37, temperature) for temperature in (1e-38, 1e-40, 1e-70)),
+    ("float32", 1e-44, 1e-45),
+    ("float32", 1e-44, 1e-80),
+    ("float32", 1e-3, 1e-40),
+    ("bfloat16", 3e38, 1e38),
+    ("float16", 1e-5, 1e-40),
+    *(("float64", 1.7e308, temperature) for temperature in (2.5, 1e307, 1.7e308)),
+    ("float64", 1e-307, 5e-309),
+    ("float64", 1e-322, 5e-324),
+]
 
 SCORES = (2, 3, 5, 37)
 ROW_LENGTHS = (1, 2, 6, 7, 8, 9, 16, 23, 24, 25, 31, 32, 33, 64, 127, 129, 513, 2049)

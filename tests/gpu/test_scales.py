@@ -1,14 +1,21 @@
-"""A factor that the compute type cannot hold is clamped, and alike on every back end."""
+"""Every back end clamps a scale that the compute type cannot hold, and honours any temperature."""
 
 import math
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
 import keepbit.torch as kb
+from keepbit._formulas import choice as formulas
+from keepbit.torch._namespace import XP
 from keepbit.torch._operators.base import Operator
-from tests.gpu.device import DEVICE, cpu_tensors_go_to
+from keepbit.torch._operators.choice import SAMPLE
+from tests.cases.softmax import EXTREMES, extreme_rows
+from tests.gpu.device import DEVICE, check_softmax, cpu_tensors_go_to
+from tests.operators.test_choice import check_everything
+from tests.reference.choice import uniform
 
 THIRD, HIDDEN = 1 / 3, -math.inf
 CAPPED = 1 / (2 + math.exp(-2))
@@ -30,6 +37,9 @@ def device(request):
 
 
 def by_formula(operator, options, call=None, /, **named):
+    if operator is SAMPLE:  # its formula for export draws other numbers
+        u = torch.tensor(uniform(named["x"].shape[:-1], named["seed"]))
+        return (formulas.sample(XP, options.choice, named["x"], torch.stack([u, 0 * u], -1)),)
     return operator.by_formula(options, {name: value for name, value in named.items() if value is not None})
 
 
@@ -50,6 +60,18 @@ def test_softmax(device, x, options, expected):
     y = kb.masked_softmax(x, **options)
     assert y.tolist() == pytest.approx(expected, rel=1e-6, abs=0)
     assert not torch.autograd.grad(y, x, torch.zeros_like(y))[0].any()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(("dtype", "size", "temperature"), EXTREMES)
+def test_logits_and_temperatures_at_the_ends_of_the_type(device, front, dtype, size, temperature):
+    arguments = {"x": extreme_rows(dtype, size), "temperature": temperature}
+    check_softmax(arguments, log=False)
+    log_p = check_softmax(arguments, log=True)
+    arguments["index"] = np.where(log_p == HIDDEN, 1, log_p).argmin(
+        -1
+    )  # the least likely that has a gradient
+    check_everything(front, arguments)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import pytest
 import keepbit
 from tests import cases
 from tests.cases.judges import assert_within, unit
+from tests.cases.softmax import EXTREMES, extreme_rows
 from tests.reference.dtypes import HAS_LONG_DOUBLE
 from tests.reference.softmax import normalize, normalize_in_pairs
 
@@ -82,6 +83,14 @@ def test_temperatures_at_the_ends_of_the_type(rng, log, dtype, axis, share, extr
     temperature = largest if extreme == "hot" else 1 / largest
     x = (rng.uniform(-0.5, 0.5, (5, 40)) * temperature).astype(dtype)
     check(x, log, temperature=temperature, axis=axis)
+
+
+@both_forms
+@pytest.mark.parametrize(("dtype", "size", "temperature"), EXTREMES)
+def test_gaps_and_inverse_temperatures_outside_the_type(log, dtype, size, temperature):
+    x = np.tile(extreme_rows(dtype, size), (3, 60))
+    check(x, log, temperature=temperature)
+    check(x.T.copy(), log, temperature=temperature, axis=0)
 
 
 @both_forms

@@ -88,10 +88,7 @@ def choice_backward(
             read_positions(call, numbers, tile.rows, choices)
             x = fetch(plan, plan.x, call.x, tile, element, x_stage, gather_alike)
             where = fetch(plan, plan.where, flags, tile, element, where_stage, gather_flags)
-            _write_gradients(
-                _ChoiceSegment(
-                    call, tile, numbers, choices.position, x, where, dx, can_stream(plan, dx, tile)
-                )
-            )
+            streams = can_stream(plan, dx, tile)
+            _write_gradients(_ChoiceSegment(call, tile, numbers, choices.position, x, where, dx, streams))
             flush(plan, call.out, tile, out_stage, element)
     fence()
