@@ -1,5 +1,6 @@
 """Each operator on `DTensor`s against the same call on whole tensors. Every rank runs every check."""
 
+import copy
 import functools
 import itertools
 import pickle
@@ -11,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.testing import assert_close
+from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
 import keepbit.torch as kt
@@ -55,12 +57,27 @@ def check_a_rank_s_own_mask_serves_only_its_own_box():
     def own_mask(*placements, **options):
         return kt.dropout(spread(x, *placements), 0.4, seed=1, return_mask=True, **options)[1]
 
+    def copies(keep):
+        pickled = pickle.loads(pickle.dumps(keep))
+        return keep, pickled, copy.copy(keep), copy.deepcopy(keep), tree_map(torch.clone, keep)
+
     for keep, shared_axes in ((own_mask(R), ()), (own_mask(Shard(0), shared_axes=0), 0)):
         y = kt.apply_mask(spread(x, Shard(1)), keep, 0.4)
         assert torch.equal(y.full_tensor(), kt.dropout(x, 0.4, seed=1, shared_axes=shared_axes))
     for placement in (R, Shard(1)):  # a piece of size 1 is no shared axis
-        with pytest.raises(ValueError, match="keep was drawn for the piece"):
-            kt.apply_mask(spread(x, placement), own_mask(Shard(0)), 0.4)
+        for keep in copies(own_mask(Shard(0))):
+            with pytest.raises(ValueError, match="keep was drawn for the piece"):
+                kt.apply_mask(spread(x, placement), keep, 0.4)
+    whole = kt.dropout(x, 0.4, seed=1)
+    for keep in copies(own_mask(Shard(0))):
+        assert torch.equal(kt.apply_mask(spread(x, Shard(0)), keep, 0.4).full_tensor(), whole)
+        assert torch.equal(
+            kt.apply_mask(spread(x, Shard(0)).to_local(), keep, 0.4)[0], whole[dist.get_rank()]
+        )
+        for call in (lambda k: kt.apply_mask(x, k, 0.4), lambda k: kt.masked_softmax(spread(x, Shard(1)), k)):
+            with pytest.raises(ValueError, match="pass the whole's mask from keep_mask"):
+                call(keep)
+    assert torch.equal(kt.apply_mask(x, kt.keep_mask(x.shape, 0.4, seed=1), 0.4), whole)
 
     # Pieces of one shape, in the opposite order. Only a middle rank has the same one.
     backwards = DeviceMesh("cpu", list(range(ranks - 1, -1, -1)))
@@ -69,7 +86,7 @@ def check_a_rank_s_own_mask_serves_only_its_own_box():
     if 2 * dist.get_rank() != ranks - 1:
         with pytest.raises(ValueError, match="keep was drawn for the piece"):
             kt.apply_mask(other, keep, 0.4)
-    assert pickle.dumps(keep) == pickle.dumps(kt.BitMask(keep.bits, keep.shape))
+    assert b"keepbit._" not in pickle.dumps(keep)
 
 
 def check_dropout_add():

@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
 
 import keepbit
 import keepbit.torch
@@ -35,6 +36,69 @@ def test_copies_and_pickles_work_as_the_originals_do(front, clone):
     assert clone(shard) == shard and hash(clone(shard)) == hash(shard)
     y, keep, _ = front.dropout(x=x, p=0.5, seed=1, shard=clone(shard))
     assert_same_bits(front.apply_mask(x=x, keep=clone(keep), p=0.5)[0], y)
+
+
+KEEP = np.arange(15).reshape(3, 5) % 4 == 1
+X = np.arange(1.0, 16.0).reshape(3, 5)
+
+
+def _assign(keep):
+    x = X.copy()
+    x[keep] = 0
+    return x
+
+
+NUMPY_USES = [
+    np.asarray,
+    np.count_nonzero,
+    np.sum,
+    np.mean,
+    np.all,
+    np.argwhere,
+    np.logical_not,
+    np.size,
+    _assign,
+    lambda keep: np.array(keep, np.float32),
+    lambda keep: np.where(keep, X, 0),
+    lambda keep: X[keep],
+    lambda keep: X * keep,
+    lambda keep: keep * X,
+    lambda keep: X.sum(where=keep),
+    lambda keep: np.stack([keep, keep]),
+    lambda keep: keep == 0,
+    lambda keep: keep != 0,
+    lambda keep: keep == KEEP[0],
+    lambda keep: KEEP[0].__ne__(keep),
+]
+
+
+@pytest.mark.parametrize("use", NUMPY_USES)
+def test_to_numpy_a_mask_is_its_bools(front, use):
+    assert_same_bits(use(BitMask.from_bool(front.own(KEEP))), use(KEEP))
+
+
+def test_pytorch_never_takes_a_mask_for_a_scalar(front):
+    keep, x = BitMask.from_bool(front.own(KEEP)), torch.tensor(X)
+    for use in (
+        lambda: torch.where(keep, x, 0),
+        lambda: x[keep],
+        lambda: x * keep,
+        lambda: x.masked_fill(keep, 0),
+        lambda: torch.as_tensor(keep, dtype=torch.bool),
+    ):
+        with pytest.raises((TypeError, RuntimeError, IndexError)):
+            use()
+    assert (torch.tensor(KEEP) == keep).all() and not (keep != torch.tensor(KEEP)).any()
+
+
+def test_masks_are_equal_by_shape_and_bits(front):
+    keep = BitMask.from_bool(front.own(KEEP))
+    spare_bit_set = BitMask(np.packbits(KEEP, bitorder="little") | np.uint8([0, 128]), (3, 5))
+    for same in (pickle.loads(pickle.dumps(keep)), copy.copy(keep), spare_bit_set):
+        assert (keep == same) is True and (keep != same) is False and hash(keep) == hash(same)
+    for other in (BitMask.from_bool(~KEEP), BitMask(keep.bits, (5, 3)), None, "mask"):
+        assert (keep == other) is False and (keep != other) is True
+    assert BitMask.from_bool(front.own(np.zeros(0, bool)))
 
 
 def test_pickles_name_only_public_paths():

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import numbers
 import operator
 import sys
 from typing import Any
@@ -37,10 +38,16 @@ class BitMask:
 
     `bits` is uint8, row-major, lowest bit first, with 1 for a kept element and spare bits 0:
     `numpy.packbits(keep, bitorder="little")`.
+
+    To NumPy and JAX it is its array of bools. But `==` between two masks gives one bool, and a mask is true.
     """
 
     __module__ = "keepbit"  # pickles name the public path
-    __slots__ = ("_bits", "_box", "_shape")  # `_box`: where a `DTensor`'s piece lay in the whole, or None
+    __slots__ = (
+        "_bits",
+        "_box",
+        "_shape",
+    )  # `_box`: for a `DTensor`'s piece, the whole's shape and its start
 
     def __init__(self, bits: Any, shape: Any) -> None:
         self._shape = check_shape("shape", shape)
@@ -62,6 +69,11 @@ class BitMask:
     def nbytes(self) -> int:
         """The size of `bits`."""
         return packed_size(self._shape)
+
+    @property
+    def _tree_context(self) -> tuple[Any, ...]:
+        """All but the bits. Saved programs hold the bare shape."""
+        return self._shape if self._box is None else (self._shape, self._box)
 
     def to_bool(self) -> Any:
         """Unpack to a bool array of `bits`' own array type; true means kept."""
@@ -106,18 +118,65 @@ class BitMask:
         padded = cls(_bytes_of(words, row_bytes).reshape(-1), (*rows, 8 * row_bytes))
         return padded if length % 8 == 0 else cls.from_bool(padded.to_bool()[..., :length])
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("a BitMask cannot be unpacked without a copy; leave copy=False out")
+        check_bits(self._bits, self._shape)
+        bits = np.asarray(self._bits.cpu() if hasattr(self._bits, "cpu") else self._bits)
+        return np.asarray(rebuild_bitmask(bits, self._shape).to_bool(), dtype)
+
+    def __jax_array__(self) -> Any:
+        # Otherwise `jnp.asarray` would take the type of the pytree's leaf, and give integers.
+        return sys.modules["jax.numpy"].asarray(self.to_bool())
+
+    def __eq__(self, other: Any) -> Any:
+        if isinstance(other, BitMask):
+            return self is other or np.array_equal(self, other)
+        if isinstance(other, (np.ndarray, list, tuple)):
+            return np.asarray(self) == other
+        if isinstance(other, numbers.Number) or hasattr(other, "dtype"):
+            return other == self.to_bool()
+        return NotImplemented
+
+    def __ne__(self, other: Any) -> Any:
+        equal = self.__eq__(other)
+        return equal if equal is NotImplemented else equal ^ True
+
+    def __hash__(self) -> int:
+        return hash(self._shape)  # the bits may be written to, traced, or on a device
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return BitMask, (self._bits, self._shape)
+        return BitMask, (self._bits, self._shape), self._box
+
+    def __setstate__(self, box: Any) -> None:
+        self._box = box
 
     def __repr__(self) -> str:
         return f"BitMask(shape={self._shape}, nbytes={self.nbytes})"
 
 
-def rebuild_bitmask(bits: Any, shape: Shape) -> BitMask:
+def rebuild_bitmask(bits: Any, shape: Shape, box: Any = None) -> BitMask:
     """For pytrees, whose leaves may be batches of bytes, or no arrays at all: nothing is checked."""
     mask = object.__new__(BitMask)
-    mask._bits, mask._shape, mask._box = bits, shape, None
+    mask._bits, mask._shape, mask._box = bits, shape, box
     return mask
+
+
+def from_tree(bits: Any, context: tuple[Any, ...]) -> BitMask:
+    has_box = len(context) == 2 and isinstance(context[0], tuple)
+    return rebuild_bitmask(bits, *context) if has_box else rebuild_bitmask(bits, context)
+
+
+def check_not_stretched(name: str, mask: BitMask, shape: Shape) -> None:
+    """A rank's own mask may have size 1 along an axis that it does not share."""
+    if mask._box is not None and any(
+        own != size and whole != 1
+        for own, whole, size in zip(mask.shape[::-1], mask._box[0][::-1], shape[::-1], strict=False)
+    ):
+        raise ValueError(
+            f"{name} was drawn for a piece of shape {mask.shape}, but the data has {tuple(shape)}; pass "
+            "the whole's mask from keep_mask"
+        )
 
 
 def _bytes_of(words: Any, count: int) -> Any:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from keepbit._contract.arrays import ArrayInfo, Axes, check_float
-from keepbit._contract.bitmask import BitMask, rebuild_bitmask
+from keepbit._contract.bitmask import BitMask, check_not_stretched, from_tree
 from keepbit._contract.dropout import DropoutOptions, MaskOptions, check_keep, check_mask_box
 from keepbit._contract.scalars import check_probability, check_shape
 from keepbit._contract.shard import Shard
@@ -24,7 +24,7 @@ from keepbit.torch._tensors import (
 )
 from keepbit.torch._visibility import bits_beside
 
-register_tree(BitMask, "bits", "shape", rebuild_bitmask)
+register_tree(BitMask, "bits", "_tree_context", from_tree)
 
 
 def keep_mask(
@@ -69,6 +69,7 @@ def apply_mask(input: Tensor, keep: BitMask | Tensor | None, p: float) -> Tensor
     if isinstance(keep, Tensor):
         keep = BitMask.from_bool(without_broadcast(keep))
     check_keep(ArrayInfo(keep.shape, "bool"), tuple(input.shape))
-    bits = bits_beside(input, keep)
+    check_not_stretched("keep", keep, tuple(input.shape))
+    bits = bits_beside("keep", input, keep)
     check_beside("input", input, keep=bits)
     return APPLY_MASK(MaskOptions(keep.shape, p), x=input, bits=bits)[0]

@@ -14,10 +14,15 @@ from keepbit.torch._tensors import check_beside, is_dtensor
 Bounds = Tensor | int | Sequence[int]
 
 
-def bits_beside(x: Tensor, mask: BitMask) -> Tensor:
+def bits_beside(name: str, x: Tensor, mask: BitMask) -> Tensor:
     """The mask's bytes. NumPy's are copied to `x`'s device."""
     bits = mask.bits
     check_bits(bits, mask.shape)  # a mask that went through a pytree, or was resized, is unchecked
+    if isinstance(bits, Tensor) and bits.device != x.device:
+        raise ValueError(
+            f"{name} is on {bits.device}, but the data is on {x.device}; move it there with "
+            f"BitMask({name}.bits.to('{x.device}'), {name}.shape)"
+        )
     return torch.tensor(np.ascontiguousarray(bits), device=x.device) if isinstance(bits, np.ndarray) else bits
 
 
@@ -31,7 +36,9 @@ def given_masks(data_name: str, x: Tensor, **masks: Any) -> dict[str, Any]:
     given = {name: mask for name, mask in masks.items() if mask is not None}
     for name, mask in given.items():
         if name == "where" and isinstance(mask, BitMask):
-            bits = bits_beside(x, mask)
+            bits = bits_beside(name, x, mask)
+            if is_dtensor(x) and mask._box is not None and mask._box[0] != mask.shape:
+                raise ValueError("where is a rank's own BitMask; pass the whole's mask from keep_mask")
             check_beside(data_name, x, where=bits)
             packed = rebuild_bitmask(bits.contiguous(), mask.shape)
             given[name] = packed.to_bool() if is_dtensor(x) else packed  # a piece starts inside a byte

@@ -43,7 +43,7 @@ def dropout(drop: Callable[..., Any], draw: DropoutOptions, seed: Any, input: Te
     draw, seed = _local_draw(split, draw, seed, input)
     result = drop(draw, seed, **pieces)
     if isinstance(result, tuple):
-        result[1]._box = draw.box
+        result[1]._box = draw.box.whole, draw.box.start
         return split.join(result[0], operands[0].axes, input), result[1]
     return split.join(result, operands[0].axes, input)
 
@@ -80,7 +80,7 @@ def apply_mask(apply: Callable[..., Tensor], input: Tensor, keep: Any, p: float)
     split = Split(tuple(input.shape), [data, mask], {})
     piece = split.local(data)
     if isinstance(keep, BitMask) and keep._box is not None:
-        _check_own_mask(split, keep._box, input)
+        _check_own_mask(split, MaskBox(keep.shape, *keep._box), input)
     if isinstance(keep, BitMask) and not _covers(keep, piece):
         check_keep(ArrayInfo(keep.shape, "bool"), tuple(input.shape))
         check_bits(keep.bits, keep.shape)
