@@ -8,9 +8,14 @@ from jax.test_util import check_grads
 
 import keepbit
 import keepbit.jax as kj
+from keepbit._contract import choice as kernels
+from keepbit._formulas import choice as formulas
+from keepbit._numpy.launch import launch
+from keepbit.jax._namespace import XP
 from tests import cases
 from tests.cases import choice
 from tests.cases.choice import without_index
+from tests.cases.softmax import extreme_rows
 from tests.reference.choice import uniform
 
 RNG = np.random.default_rng(0)
@@ -60,6 +65,58 @@ def test_cases(case, exported):
     choice.check_entropy(entropy, arguments)
     choice.check_gradient(dx, np.ones_like(entropy), np.ones_like(entropy) / 2, arguments)
     choice.check_sample(sample, uniform(sample.shape, 5), without_index(arguments))
+
+
+@pytest.mark.parametrize("exported", [False, True], ids=["kernels", "formulas"])
+@pytest.mark.parametrize(("size", "temperature"), [(3e38, 2.5), (3e38, 3e38), (3e38, 1e41), (1e-20, 1e-50)])
+def test_extreme_temperatures_though_xla_flushes_subnormals(exported, size, temperature):
+    x, index = extreme_rows("float32", size), np.arange(4)
+    function = jax.jit(lambda x: everything(x, index, None, temperature=temperature))
+    log_prob, entropy, _, sample = map(
+        np.asarray, jax.export.export(function)(x).call(x) if exported else function(x)
+    )
+    arguments = {"x": x, "index": index, "temperature": temperature}
+    choice.check_log_prob(log_prob, arguments)
+    choice.check_entropy(entropy, arguments)
+    choice.check_sample(sample, uniform(sample.shape, 5), without_index(arguments))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_formulas_statistics_suit_the_backward_kernel(dtype):
+    options, index = kernels.ChoiceOptions(0.7), INDEX.astype("int32")
+
+    @jax.jit
+    def forward(x):
+        logits = (x * 3.3 + 1000).astype(dtype)  # XLA may skip this rounding on the way to the formula
+        return logits, formulas.choice(XP, options, logits, index=index)["stats"]
+
+    (x, stats), ones = map(np.asarray, forward(X)), np.ones(index.shape, np.float32)
+    dx = launch(
+        kernels.CHOICE_BACKWARD, options, x=x, index=index, stats=stats, dlog_prob=ones, dentropy=ones
+    )
+    choice.check_gradient(dx["out"], ones, ones, {"x": x, "index": index, "temperature": 0.7})
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_bitmask_is_its_bools_or_is_refused(traced):
+    keep, wrap = kj.BitMask.from_bool(jnp.asarray(WHERE)), jax.jit if traced else lambda use: use
+    assert keep == keepbit.BitMask.from_bool(WHERE) and np.count_nonzero(keep) == WHERE.sum()
+    for use in (
+        jnp.asarray,
+        jnp.sum,
+        lambda k: jnp.where(k, X, 0),
+        lambda k: jnp.asarray(X) * k,
+        lambda k: k == 0,
+    ):
+        np.testing.assert_array_equal(wrap(use)(keep), use(WHERE), strict=True)
+    with pytest.raises((TypeError, ValueError, IndexError)):
+        jnp.asarray(X)[keep]
+
+
+@pytest.mark.parametrize("pack", [jnp.asarray, kj.BitMask.from_bool], ids=["bools", "bits"])
+def test_a_mask_of_one_row_needs_no_more_axes(pack):
+    entropy = jax.vmap(kj.masked_entropy, (0, None))(X[None], pack(WHERE[1, :1]))
+    assert_close(entropy, [keepbit.masked_entropy(X, WHERE[1, 0])])
 
 
 def test_samples_are_numpys():

@@ -33,11 +33,13 @@ class UniformOptions(NamedTuple):
     rows: Shape
 
 
-def check_choice(x: ArrayInfo, masks: Infos, index: ArrayInfo | None, temperature: Any) -> ChoiceOptions:
-    check_float("x", x.dtype)
+def check_choice(
+    x: ArrayInfo, masks: Infos, index: ArrayInfo | None, temperature: Any, name: str = "x"
+) -> ChoiceOptions:
+    check_float(name, x.dtype)
     if len(x.shape) == 0:
-        raise ValueError("x has no axes; its last axis must hold the logits to choose among")
-    where_shape = check_masks("x", x.shape, len(x.shape) - 1, masks)
+        raise ValueError(f"{name} has no axes; its last axis must hold the logits to choose among")
+    where_shape = check_masks(name, x.shape, len(x.shape) - 1, masks, is_choice=True)
     if index is not None:
         check_integers("index", index)
         if tuple(index.shape) != tuple(x.shape[:-1]):

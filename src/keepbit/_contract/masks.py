@@ -34,23 +34,51 @@ class Band(NamedTuple):
     high: int | None = None
 
 
-def _check_where(where: ArrayInfo, name: str, shape: Shape) -> None:
+def _with_axes(where: ArrayInfo, index: list[str]) -> str:
+    subscript = f"[{', '.join(index)}]"
+    return f"BitMask.from_bool(where.to_bool(){subscript})" if where.dtype == BIT else f"where{subscript}"
+
+
+def _shape_advice(where: ArrayInfo, name: str, shape: Shape, is_choice: bool) -> str:
+    """Each reading of a misshapen `where` that fits the data, and how to ask for it."""
+    own, missing, ways = tuple(where.shape), len(shape) - len(where.shape), []
+    if missing > 0 and len(own) > 1:
+        if broadcasts_to((own[0], *(1,) * missing, *own[1:]), shape):
+            index = [":", *["None"] * missing, *[":"] * (len(own) - 1)]
+            ways.append(
+                f"if its first axis is the batch, as a padding mask's is, pass {_with_axes(where, index)}"
+            )
+        if broadcasts_to(own, shape):
+            ways.append(f"if it has the last axes of {name}, pass {_with_axes(where, ['None'] * missing)}")
+    if own == tuple(shape[:-1]):
+        ways.append(f"if it hides whole rows, pass {_with_axes(where, ['...', 'None'])}")
+        if is_choice:
+            ways[-1] += (
+                ", or for a log-probability of 0 there, leave it out and give those rows labels of -100"
+            )
+    elif where.dtype in ("int32", "uint32") and own and 1 < own[-1] < shape[-1]:
+        ways.append(f"if it holds a grammar's packed words, pass BitMask.from_words(where, {shape[-1]})")
+    return "".join(f"; {way}" for way in ways)
+
+
+def _check_where(where: ArrayInfo, name: str, shape: Shape, is_choice: bool) -> None:
     if where.dtype not in ("bool", BIT) and where.dtype not in INTEGERS:
-        hint = "; pass `mask != 0` for a mask of zeros and ones, or bias= for an additive one"
-        advice = hint if where.dtype in FLOATS else ""
+        additive = f"add an additive one to {name}" if is_choice else "bias= for an additive one"
+        advice = f"; pass `mask != 0` for a mask of zeros and ones, or {additive}" * (where.dtype in FLOATS)
         raise TypeError(f"where has type {where.dtype}, but must be bool or integer{advice}")
-    if 1 < len(where.shape) < len(shape):
-        index = ", ".join([":"] + ["None"] * (len(shape) - len(where.shape)) + [":"] * (len(where.shape) - 1))
-        advice = f"where[{index}]" if where.dtype != BIT else f"BitMask.from_bool(mask[{index}])"
-        raise ValueError(
-            f"where has shape {tuple(where.shape)} beside {name} of shape {tuple(shape)}, so its axes are "
-            f"ambiguous; give it {len(shape)} axes, as {advice} does for a padding mask"
+    if len(where.shape) < len(shape) and any(size != 1 for size in where.shape[:-1]):
+        fault = (
+            f"beside {name} of shape {tuple(shape)}, so its axes are ambiguous; it needs {len(shape)} axes"
         )
-    if not broadcasts_to(where.shape, shape):
-        raise ValueError(
-            f"where has shape {tuple(where.shape)}, which does not broadcast to {tuple(shape)}, the shape "
-            f"of {name}; each axis must have that size or 1"
+    elif not broadcasts_to(where.shape, shape):
+        fault = (
+            f"which does not broadcast to {tuple(shape)}, the shape of {name}; each axis must have that "
+            "size or 1"
         )
+    else:
+        return
+    advice = _shape_advice(where, name, shape, is_choice)
+    raise ValueError(f"where has shape {tuple(where.shape)}, {fault}{advice}")
 
 
 def fitted_bounds(bounds: Any) -> Any:
@@ -96,11 +124,11 @@ def _check_bounds(own_name: str, bounds: ArrayInfo, name: str, shape: Shape, axi
         )
 
 
-def check_masks(name: str, shape: Shape, axis: int, masks: Infos) -> Shape | None:
+def check_masks(name: str, shape: Shape, axis: int, masks: Infos, is_choice: bool = False) -> Shape | None:
     """Return the options' `where_shape`: that of `where` if it is a `BitMask`."""
     where = masks.get("where")
     if where is not None:
-        _check_where(where, name, shape)
+        _check_where(where, name, shape, is_choice)
     for own_name in BOUNDS:
         if own_name in masks:
             _check_bounds(own_name, masks[own_name], name, shape, axis)

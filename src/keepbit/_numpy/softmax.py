@@ -41,7 +41,8 @@ def masked_softmax(
 
     Args:
         x: float16, bfloat16, float32 or float64. A -inf is hidden.
-        where: Bool or integer; false or 0 hides. It broadcasts to `x`, and has `x`'s rank or at most 1.
+        where: Bool or integer; false or 0 hides. It broadcasts to `x`, and has `x`'s rank unless every
+            axis but its last is 1.
         axis: The axis that sums to 1.
         lengths: Integers; position `j` is hidden if `j >= length`. Its axes are `x`'s other axes, from
             the left.

@@ -44,8 +44,8 @@ def masked_softmax(
 
     Args:
         x: A float16, bfloat16, float32 or float64 array. A -inf in it is hidden.
-        where: Bool, integer or a `BitMask`; false hides. It broadcasts to `x`, and has `x`'s rank or at
-            most 1.
+        where: Bool, integer or a `BitMask`; false hides. It broadcasts to `x`, and has `x`'s rank unless
+            every axis but its last is 1.
         axis: The axis to normalize.
         lengths: Integers that hide position `j` if `j >= length`. Its axes are `x`'s other axes, from
             the left.

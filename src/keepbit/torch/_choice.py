@@ -17,11 +17,13 @@ from keepbit.torch._visibility import given_masks, split_mask
 Where = Tensor | BitMask | None
 
 
-def checked_choice(x: Any, where: Any, index: Any, temperature: Any) -> tuple[ChoiceOptions, Tensor | None]:
+def checked_choice(
+    x: Any, where: Any, index: Any, temperature: Any, name: str = "x"
+) -> tuple[ChoiceOptions, Tensor | None]:
     """The options, and `where` as an operand."""
-    check_whole_tensors("x", x, index=index)
-    masks = given_masks("x", x, where=where)
-    options = check_choice(info(x), mask_infos(masks, info), optional_info(index), temperature)
+    check_whole_tensors(name, x, index=index)
+    masks = given_masks(name, x, where=where)
+    options = check_choice(info(x), mask_infos(masks, info), optional_info(index), temperature, name)
     return options, mask_operands(masks, x.ndim, x.ndim - 1).get("where")
 
 

@@ -1,5 +1,6 @@
 """Masked softmax and its log form."""
 
+import enum
 from typing import Any
 
 from torch import Tensor
@@ -13,17 +14,28 @@ from keepbit.torch._tensors import check_tensor, info, is_dtensor
 from keepbit.torch._visibility import Bounds, given_masks
 
 
+class _Axis(enum.IntEnum):
+    """The default: a -1 that can be told from the caller's own."""
+
+    LAST = -1
+    __repr__ = int.__repr__
+
+
+_LAST = _Axis.LAST
+
+
 def _one_axis(axis: Any, dim: Any) -> Any:
-    if dim is not None and axis != -1 and axis != dim:
+    if axis is _LAST:
+        return -1 if dim is None else dim
+    if dim is not None and axis != dim:
         raise TypeError(f"axis is {axis!r} and dim is {dim!r}; they are one argument, so give only one")
-    return axis if dim is None else dim
+    return axis
 
 
 def _softmax(x: Tensor, where: Any, lengths: Any, bias: Any, starts: Any, *settings: Any) -> Tensor:
     call = MASKED_SOFTMAX.repeat((x, where, lengths, bias, starts), settings)
     if type(call) is tuple:
         return call[0]
-    settings = (_one_axis(*settings[:2]), *settings[2:])
     check_tensor("x", x)
     masks = given_masks("x", x, where=where, lengths=lengths, starts=starts, bias=bias)
     options = check_softmax(info(x), mask_infos(masks, info), *settings)
@@ -37,7 +49,7 @@ def masked_softmax(
     x: Tensor,
     where: Tensor | BitMask | None = None,
     *,
-    axis: int = -1,
+    axis: int = _LAST,
     dim: int | None = None,
     lengths: Bounds | None = None,
     starts: Bounds | None = None,
@@ -54,8 +66,8 @@ def masked_softmax(
 
     Args:
         x: A float tensor. The result has its type.
-        where: A bool or integer tensor, or a `BitMask`, in which false hides. It has `x`'s rank, or at
-            most 1 axis.
+        where: A bool or integer tensor, or a `BitMask`, in which false hides. It has `x`'s rank unless
+            every axis but its last is 1.
         axis: The axis to normalise along.
         dim: PyTorch's name for `axis`.
         lengths: Hides position `j` if `j >= length`. Its axes are `x`'s other axes, from the left.
@@ -67,14 +79,15 @@ def masked_softmax(
         scale: Multiplies `x`. It is finite and above 0.
         temperature: Divides the logits. It is finite and above 0.
     """
-    return _softmax(x, where, lengths, bias, starts, axis, dim, causal, window, scale, temperature, False)
+    axis = _one_axis(axis, dim)
+    return _softmax(x, where, lengths, bias, starts, axis, causal, window, scale, temperature, False)
 
 
 def masked_log_softmax(
     x: Tensor,
     where: Tensor | BitMask | None = None,
     *,
-    axis: int = -1,
+    axis: int = _LAST,
     dim: int | None = None,
     lengths: Bounds | None = None,
     starts: Bounds | None = None,
@@ -85,4 +98,5 @@ def masked_log_softmax(
     temperature: float = 1.0,
 ) -> Tensor:
     """The logarithm of `masked_softmax`, with the same arguments. A hidden element gives -inf."""
-    return _softmax(x, where, lengths, bias, starts, axis, dim, causal, window, scale, temperature, True)
+    axis = _one_axis(axis, dim)
+    return _softmax(x, where, lengths, bias, starts, axis, causal, window, scale, temperature, True)
