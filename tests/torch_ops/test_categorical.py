@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from torch.distributions import Categorical, Independent, kl_divergence
@@ -68,20 +69,107 @@ def test_the_divergence_is_infinite_only_for_what_is_hidden():
     )
 
 
-def test_the_mask_may_be_reused_but_not_the_logits_and_copies_work():
-    x, where = X.clone().mul_(1), WHERE.clone()
-    distribution = kt.MaskedCategorical(x, where)
-    where.numpy()[...] = True
-    copies = copy.deepcopy(distribution), pickle.loads(pickle.dumps(distribution))
-    x.zero_()
-    with pytest.raises(RuntimeError, match="written in place"):
-        distribution.entropy()
-    for each in copies:
-        assert torch.equal(each.entropy(), kt.masked_entropy(X, WHERE))
-    with pytest.raises(ValueError, match="support"):
-        copies[0].log_prob(torch.tensor(0.5))
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("validate_args", [None, False])
+@pytest.mark.parametrize("rows", [(3, 4), (1, 4)], ids=["dense", "expanded"])
+def test_it_is_a_snapshot_and_so_are_its_copies(mode, validate_args, rows):
+    x, where = X[: rows[0]].clone(), WHERE.clone()
+    expected = kt.masked_entropy(x.expand_as(X), WHERE)
+    with mode():
+        distribution = kt.MaskedCategorical(x.expand_as(X), where, validate_args=validate_args)
+    assert distribution._param.untyped_storage().nbytes() == x.nbytes
+    wide = distribution.expand((2, 3, 4))
+    where.numpy()[...], x.numpy()[...] = True, 0
+    for each in (distribution, wide, copy.deepcopy(distribution), pickle.loads(pickle.dumps(wide))):
+        assert (each.entropy() == expected).all()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_an_old_policy_has_no_gradient_and_outlasts_a_step(mode):
+    w, action = torch.nn.Parameter(torch.zeros(3, dtype=torch.float64)), torch.tensor(0)
+    with mode():
+        old = kt.MaskedCategorical(w)
+    (kt.MaskedCategorical(w).log_prob(action) - old.log_prob(action)).exp().backward()
+    assert w.grad.tolist() == pytest.approx([2 / 3, -1 / 3, -1 / 3])
+    torch.optim.Adam([w], fused=True).step()
+    assert old.probs.tolist() == pytest.approx([1 / 3] * 3) and not old.logits.requires_grad
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_look_at_the_logits_costs_them_no_gradient(mode):
+    x = X.clone().requires_grad_()
+    ours, theirs = kt.MaskedCategorical(x), Categorical(logits=x)
+    with mode():
+        assert torch.equal(ours.logits.argmax(-1), ours.mode)
+    gradients = [torch.autograd.grad((p.logits.sin() + p.probs**2).sum(), x) for p in (ours, theirs)]
+    torch.testing.assert_close(*gradients)
+
+
+def test_expanded_logits_get_a_gradient_for_each_element():
+    x = X[:1].clone().requires_grad_().expand_as(X)
+    pair = kt.MaskedCategorical(x), Categorical(logits=x)
+    torch.testing.assert_close(*(torch.autograd.grad(p.entropy().sum(), x) for p in pair))
+
+
+def entropy_of(x, where, **options):
+    return kt.MaskedCategorical(x, where, **options).entropy()
+
+
+ROUTES = {
+    "eager": lambda: entropy_of,
+    "packed": lambda: lambda x, where: entropy_of(x, kt.BitMask.from_bool(where)),
+    "vmap": lambda: torch.vmap(entropy_of),
+    "grad": lambda: torch.func.grad(lambda x, where: entropy_of(x, where).sum()),
+    "compile": lambda: torch.compile(entropy_of, backend="aot_eager", fullgraph=True),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_visible_nan_or_infinity_is_refused(route):
+    run = ROUTES[route]()
+    for bad in (torch.nan, torch.inf):
+        x = X.masked_fill(~WHERE, bad)
+        assert torch.equal(run(x, WHERE), run(X, WHERE))
+        x[1, 1, 2] = bad
+        with pytest.raises(ValueError, match=r"logits has a visible NaN or \+inf in 1 of 12 rows"):
+            run(x, WHERE)
+        assert entropy_of(x, WHERE, validate_args=False).isnan().sum() == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32, torch.float16])
+@pytest.mark.parametrize("validate_args", [None, False, True])
+def test_its_own_minus_one_scores_nothing(dtype, validate_args):
+    legal = torch.tensor([[False] * 9, [True] * 9])
+    policy = kt.MaskedCategorical(X[0, :2], legal, validate_args=validate_args)
+    action = policy.sample()
+    assert policy.log_prob(action.to(dtype)).tolist() == [0, policy.log_prob(action)[1].item()]
+    assert policy.deterministic_sample.tolist() == [-1, X[0, 1].argmax().item()]
+
+
+def test_a_value_that_is_no_choice_is_refused():
+    for value in (0.5, -0.5, torch.nan, torch.inf, -torch.inf, 1e30):
+        with pytest.raises(ValueError, match="support"):
+            kt.MaskedCategorical(X).log_prob(torch.tensor(value))
+    with pytest.raises(ValueError, match="must be below 9"):
+        kt.MaskedCategorical(X).log_prob(torch.tensor(9.0))
     with pytest.raises(ValueError, match="support"):
         kt.MaskedCategorical(X, validate_args=True).log_prob(torch.tensor(-1))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", ">i4"])
+def test_it_takes_a_numpy_mask(dtype):
+    where = WHERE.flip(0).numpy().astype(dtype)[::-1]
+    where.flags.writeable = False
+    assert torch.equal(entropy_of(X, where), entropy_of(X, WHERE))
+    with pytest.raises(TypeError, match="MaskedArray"):
+        entropy_of(X, np.ma.masked_array(where))
+
+
+def test_the_advice_for_a_float_mask_works():
+    with pytest.raises(TypeError, match=r"`mask != 0`.*, or add an additive one to logits$"):
+        entropy_of(X, WHERE.float())
+    for logits, where in [(X, WHERE.float() != 0), (X + WHERE.float().log(), None)]:
+        assert torch.equal(entropy_of(logits, where), entropy_of(X, WHERE))
 
 
 def test_backward_keeps_the_inputs_and_a_few_numbers_a_row():
@@ -115,7 +203,7 @@ def test_vmap():
 def policy_step(x, words, seed):
     policy = kt.MaskedCategorical(x, kt.BitMask.from_words(words, 9))
     action = policy.sample(seed=seed)
-    return action, policy.log_prob(action) + policy.entropy()
+    return action, policy.log_prob(action.float()) + policy.entropy() + policy.probs[..., 2]
 
 
 @pytest.mark.parametrize(

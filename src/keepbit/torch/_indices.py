@@ -13,7 +13,8 @@ from keepbit.torch._internals import are_bare, is_bare_call
 from keepbit.torch._operators.plain import exports_plainly
 
 # Each is from 0 and below `count`; or only below it; or they rise from 0 to `count`; or to at most `count`.
-Rule = Literal["in range", "below", "offsets", "packing"]
+# Under "logits" they are flags, none of which is set.
+Rule = Literal["in range", "below", "offsets", "packing", "logits"]
 
 
 def is_on_host(tensor: Tensor) -> bool:
@@ -34,6 +35,12 @@ def _check(index: Tensor, name: str, count: int | None, rule: str) -> None:
         check_offsets(index, count or 0)
     elif rule == "packing":
         check_packing(name, index.tolist(), count or 0)
+    elif rule == "logits":
+        if index.any():
+            raise ValueError(
+                f"{name} has a visible NaN or +inf in {int(index.count_nonzero())} of {index.numel()} rows; "
+                "each must be finite or -inf, or hidden by where (validate_args=False skips this check)"
+            )
     elif rule == "below" and index.numel():
         check_below(name, int(index.max()), count or 0)
     elif index.numel():
@@ -52,7 +59,7 @@ def _checked_batch(
     info: Any, dims: Any, index: Tensor, name: str, count: Any, rule: str
 ) -> tuple[Tensor, int]:
     index = index.movedim(dims[0], 0)
-    if rule in ("in range", "below"):
+    if rule in ("in range", "below", "logits"):
         return _checked_copy(index, name, count, rule), 0
     return torch.stack([_checked_copy(each, name, count, rule) for each in index]) if len(
         index
