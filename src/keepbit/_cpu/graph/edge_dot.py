@@ -8,7 +8,7 @@ from keepbit._cpu.graph.nodes import EDGES_AHEAD, Row, first_rows, prefetch_row,
 from keepbit._cpu.graph.plan import EdgeCall, EdgeDotPlan
 from keepbit._cpu.simd.bridge import routine, traced
 from keepbit._cpu.simd.lanes import add_lanes, convert, item_size, minimum, multiply_add, select
-from keepbit._cpu.simd.loops import Step, Variable, count_up, either, exact_runs, when
+from keepbit._cpu.simd.loops import Step, Variable, count_up, exact_runs, if_else, when
 from keepbit._cpu.simd.memory import fill_bytes, load_like, pointer, read_fields
 from keepbit._cpu.simd.values import Element, Index, Pointer, Scalar, Vector
 from keepbit._cpu.threads.records import Scratch
@@ -57,8 +57,8 @@ def _score_edges(plan: EdgeDotPlan, call: EdgeCall, first: int, end: int, elemen
                 yield rows, scores + edge * graph.heads
 
     fill_bytes(scores + first * graph.heads, 0, (end - first) * graph.heads * item_size(scores))
-    for has_att in either(call.att != 0):
-        for lanes_are_heads in either(graph.channels == 1):
+    for has_att in if_else(call.att != 0):
+        for lanes_are_heads in if_else(graph.channels == 1):
             count = graph.heads if lanes_are_heads else graph.channels
             for zeros, start, stop in exact_runs(element, count, is_dense=graph.is_dense):
                 for rows, out in edges(pointer(element, call.att) if has_att else None):

@@ -16,7 +16,7 @@ from keepbit._cpu.graph.nodes import EDGES_AHEAD, Row, first_rows, in_range, sou
 from keepbit._cpu.graph.plan import EdgeCall, EdgeSumPlan
 from keepbit._cpu.simd.bridge import hot_routine, routine, traced
 from keepbit._cpu.simd.lanes import convert, item_size, maximum, minimum, multiply_add, select
-from keepbit._cpu.simd.loops import Step, count_up, either, exact_runs, when
+from keepbit._cpu.simd.loops import Step, count_up, exact_runs, if_else, when
 from keepbit._cpu.simd.memory import (
     address,
     fill_bytes,
@@ -160,8 +160,8 @@ def _add_edges(work: _Summing, sums: Pointer, zero_row: Pointer, target: int, fi
                         query_piece = query.at(head, at) if is_slope else None
                         step.store(sums, added(step, step.splat(edge.weights[head]), terms, query_piece))
 
-    for is_slope in either(call.queries != 0):
-        for lanes_are_heads in either(graph.channels == 1):
+    for is_slope in if_else(call.queries != 0):
+        for lanes_are_heads in if_else(graph.channels == 1):
             (add_across_heads if lanes_are_heads else add_along_channels)(is_slope)
 
 

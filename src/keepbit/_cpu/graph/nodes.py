@@ -6,7 +6,7 @@ from keepbit._cpu.graph.plan import EdgeCall, Graph, RowStrides
 from keepbit._cpu.schedule import CACHE_LINE
 from keepbit._cpu.simd.bridge import traced
 from keepbit._cpu.simd.lanes import item_size, minimum
-from keepbit._cpu.simd.loops import Variable, count_up, either
+from keepbit._cpu.simd.loops import Variable, count_up, if_else
 from keepbit._cpu.simd.memory import address, pointer, prefetch, read_fields
 from keepbit._cpu.simd.values import I32, I64, U64, Element, Index, Pointer, Value, as_value
 
@@ -23,7 +23,7 @@ def in_range(index: Value, count: Index) -> Value:
 @traced
 def index_at(array: int, is_wide: bool, offset: Index, count: Index) -> Value:
     index = Variable(as_value(0))
-    for wide in either(is_wide):
+    for wide in if_else(is_wide):
         index.value = pointer(I64 if wide else I32, array + offset)[0].to(I64)
     return in_range(index.value, count)
 

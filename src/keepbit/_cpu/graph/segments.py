@@ -20,7 +20,7 @@ from keepbit._cpu.logits import HIDDEN
 from keepbit._cpu.simd.bridge import routine, traced
 from keepbit._cpu.simd.exp import exp_below
 from keepbit._cpu.simd.lanes import any_lane, item_size, maximum, minimum, select
-from keepbit._cpu.simd.loops import Step, Variable, count_up, either, exact_runs, exact_steps, when
+from keepbit._cpu.simd.loops import Step, Variable, count_up, exact_runs, exact_steps, if_else, when
 from keepbit._cpu.simd.memory import fill_bytes, load_like, pointer, prefetch_like
 from keepbit._cpu.simd.values import F64, I32, I64, Element, Index, Pointer, Value, Vector, as_value
 from keepbit._cpu.threads.records import Scratch
@@ -94,7 +94,7 @@ def _blocks(work: _Scanning, number: Index, size: Index) -> Iterator[_Block]:
     end = minimum((number + 1) * size, plan.rows)
     for first in count_up(number * size, end, plan.block_rows):
         rows, has_bad_index = minimum(plan.block_rows, end - first), Variable(as_value(0) != 0)
-        for is_wide in either(plan.is_wide):
+        for is_wide in if_else(plan.is_wide):
             index, stride = pointer(I64 if is_wide else I32, call.index), plan.index_stride
             for zeros, start, stop in exact_runs(places, rows, (1,), is_dense=stride == item_size(index)):
                 for at in count_up(start, stop, zeros.lanes):
@@ -186,7 +186,7 @@ def _write_results(work: _Scanning, chunk: int) -> None:
             for step in block.steps():
                 step.store(block.terms, _weights(block, step))
         block.gather(sums, (*block.inputs, block.out))
-        for is_forward in either(work.call.x != 0):
+        for is_forward in if_else(work.call.x != 0):
             for step in block.steps():
                 total = step.load(block.gathered)
                 if is_forward:

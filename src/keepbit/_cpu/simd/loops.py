@@ -50,9 +50,6 @@ def if_else(condition: Value | bool) -> Iterator[bool]:
                 yield known
 
 
-either = if_else  # the graph kernels' name for it
-
-
 def traced_apart(function: Callable[[_Work], None]) -> Callable[[_Work], None]:
     """`@traced`, but never inlined, so that its loops have the registers to themselves."""
     traced(function)
