@@ -72,8 +72,13 @@ def is_in_autograd_function() -> bool:
     return not (forward_mode_is_enabled() or torch.is_inference_mode_enabled())
 
 
+def saved_tensor_hooks() -> Any:
+    """The innermost pair, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
 def has_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return saved_tensor_hooks() is not None
 
 
 def may_run_again() -> bool:
