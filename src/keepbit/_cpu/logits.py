@@ -32,7 +32,7 @@ class Scores(NamedTuple):
     bias: Pointer
     where: Pointer
     # In place of `where`, at a third of the cost: +inf and -inf, to take the minimum with. NaN becomes +inf.
-    caps: Pointer
+    ceilings: Pointer
     scale: Scalar
 
 
@@ -94,9 +94,11 @@ def logits_at(scores: Scores, step: Step, nan_as_inf: bool = False) -> Vector:
         if has_where:
             logits.value = select(step.load(scores.where) != 0, nan_to_inf(logits.value), HIDDEN)
         else:
-            for has_caps in if_else(address(scores.caps) != 0):
+            for has_ceilings in if_else(address(scores.ceilings) != 0):
                 logits.value = (
-                    minimum(logits.value, step.load(scores.caps)) if has_caps else nan_to_inf(logits.value)
+                    minimum(logits.value, step.load(scores.ceilings))
+                    if has_ceilings
+                    else nan_to_inf(logits.value)
                 )
     return logits.value
 
