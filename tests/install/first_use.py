@@ -25,7 +25,7 @@ for extra in ("torch", "jax", "flax"):
     try:
         importlib.import_module(f"keepbit.{extra}")
     except ImportError as error:
-        assert f"keepbit[{extra}]" in str(error), error
+        assert f'pip install ".[{extra}]"' in str(error), error
     else:
         raise AssertionError(f"keepbit.{extra} was imported without its framework")
 print("first use: ok")

@@ -65,4 +65,4 @@ def test_every_public_name_has_a_docstring_and_types(module):
 def test_a_missing_framework_names_its_extra(extra, missing):
     script = f"import sys; sys.modules[{missing!r}] = None; import keepbit.{extra}"
     child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=300)
-    assert child.stderr.endswith(f"run `pip install 'keepbit[{extra}]'`\n"), child.stderr
+    assert child.stderr.endswith(f'run `pip install ".[{extra}]"` in a clone of keepbit\n'), child.stderr

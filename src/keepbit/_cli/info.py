@@ -4,6 +4,7 @@ import platform
 from importlib.metadata import PackageNotFoundError, version
 
 from keepbit._cli.self_test import CHECKS
+from keepbit._contract.extras import install_advice
 from keepbit._cpu.cache import cache_folder, stored_count
 from keepbit._cpu.threads.teams import threads_and_origin
 
@@ -11,6 +12,7 @@ from keepbit._cpu.threads.teams import threads_and_origin
 _EXTRAS = {
     "torch": ("PyTorch", ["torch"]),
     "gpu": ("Triton kernels, for PyTorch on a GPU", ["torch", "triton"]),
+    "transformers": ("Hugging Face Transformers", ["torch", "transformers"]),
     "pyg": ("PyTorch Geometric", ["torch", "torch-geometric"]),
     "jax": ("JAX", ["jax"]),
     "flax": ("Flax", ["jax", "flax"]),
@@ -27,7 +29,7 @@ def _extra(extra: str) -> str:
     try:
         return f"{title}: installed ({_versions(packages)})"
     except PackageNotFoundError:
-        return f"{title}: missing (pip install 'keepbit[{extra}]')"
+        return f"{title}: missing ({install_advice(extra)})"
 
 
 def _show(title: str, *lines: object) -> None:

@@ -4,6 +4,11 @@ import contextlib
 from collections.abc import Iterator
 
 
+def install_advice(extra: str) -> str:
+    """keepbit is on no index, where its name may be someone else's."""
+    return f'run `pip install ".[{extra}]"` in a clone of keepbit'
+
+
 @contextlib.contextmanager
 def needs_extra(extra: str, *frameworks: str) -> Iterator[None]:
     """Goes round the imports of `keepbit.<extra>`."""
@@ -14,6 +19,6 @@ def needs_extra(extra: str, *frameworks: str) -> Iterator[None]:
         if missing not in frameworks:
             raise
         raise ModuleNotFoundError(
-            f"keepbit.{extra} needs {missing}, which is missing; run `pip install 'keepbit[{extra}]'`",
+            f"keepbit.{extra} needs {missing}, which is missing; {install_advice(extra)}",
             name=missing,
         ) from error

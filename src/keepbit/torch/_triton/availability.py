@@ -10,13 +10,15 @@ from typing import Any
 
 import torch
 
+from keepbit._contract.extras import install_advice
+
 _OLDEST = (3, 6)
 _OLDEST_NVIDIA = (8, 0)  # that Triton supports
 
 
 def _missing_triton() -> str:
     if sys.platform == "linux":
-        return "Triton is not installed; run `pip install 'keepbit[gpu]'`"
+        return f"Triton is not installed; {install_advice('gpu')}"
     return "Triton is not installed, and has wheels only for Linux; use Linux or WSL, or CPU tensors"
 
 
