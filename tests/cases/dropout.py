@@ -69,7 +69,10 @@ KEEP_MASK = [
     Case(shape=shape, quick=quick, **{"p": 0.3, "seed": 42, **options}) for shape, options, quick in MASKS
 ]
 
+TINY = Array((2001,), fill="tiny")  # a small value or gradient must not be taken for 0
+
 DROPOUT = [
+    _dropout(TINY, quick=True),
     *(_dropout(Array(shape), quick, **options) for shape, options, quick in MASKS),
     *(
         _dropout(Array((1001,), dtype, fill="edges"), quick=p == 0.1, p=p)
@@ -101,6 +104,7 @@ def _dropout_add(shape, residual, bias=None, dtype="float32", layout="contiguous
 
 
 DROPOUT_ADD = [
+    _dropout(TINY, residual=TINY, quick=True),
     *(_dropout_add((5, 37), Array((5, 37), t), Array((37,), t), t, quick=True) for t in FLOATS),
     *(_dropout_add((5, 37), Array((5, 37), t), dtype=t, quick=t == "float32") for t in FLOATS),
     *(
@@ -138,6 +142,7 @@ DROPOUT_ADD = [
 
 # `keep` is a bool array here; run each case with it packed into a BitMask too.
 APPLY_MASK = [
+    Case(x=TINY, keep=mask(TINY.shape), p=0.3, quick=True),
     *(Case(x=Array((1001,), t, fill="edges"), keep=mask((1001,)), p=0.1, quick=True) for t in FLOATS),
     *(
         Case(x=Array((4, 5, 37)), keep=mask(shape), p=0.3, quick=True)

@@ -83,6 +83,7 @@ BANDS = [
 ]
 
 SOFTMAX = [
+    _softmax((30, 19), "float64", fill="wide", quick=True),  # whose small results the bound can see
     *(_softmax((11, keys), quick=keys in (1, 33)) for keys in ROW_LENGTHS),
     *(_softmax((11, keys), where=mask((11, keys)), quick=keys in (6, 129, 2049)) for keys in ROW_LENGTHS),
     *(_softmax(shape, where=mask(shape)) for shape in [(2, 50257), (1, 270_001), (9001, 6), (700, 130)]),

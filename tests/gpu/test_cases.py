@@ -27,13 +27,18 @@ def test_dropout(case):
 @for_each(cases.DROPOUT_ADD)
 def test_dropout_add(case):
     arguments = case.arguments()
-    assert_same_bits(differentiate("dropout_add", arguments, ["x"])[0], reference.dropout_add(**arguments))
+    y, backward = differentiate("dropout_add", arguments, ["x"])
+    assert_same_bits(y, reference.dropout_add(**arguments))
+    dx = reference.apply_mask(y, cases.expected_keep(arguments), arguments["p"])
+    assert_same_bits(*backward(y), dx.astype(arguments["x"].dtype))
 
 
 @for_each(cases.APPLY_MASK)
 def test_apply_mask(case):
     arguments = case.arguments()
-    assert_same_bits(differentiate("apply_mask", arguments, ["x"])[0], reference.apply_mask(**arguments))
+    y, backward = differentiate("apply_mask", arguments, ["x"])
+    for result in (y, *backward(arguments["x"])):
+        assert_same_bits(result, reference.apply_mask(**arguments))
 
 
 @both_forms

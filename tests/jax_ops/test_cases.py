@@ -47,7 +47,7 @@ def with_gradients(compiled, operator, arguments, names, dy):
 @in_both_forms(cases.quick(cases.DROPOUT))
 def test_dropout(compiled, case):
     arguments = case.arguments()
-    dy = cases.output_gradient(arguments["x"])
+    dy = arguments["x"]  # it has the case's small values, NaN and infinities
     y, gradients = with_gradients(compiled, kb.dropout, arguments, ["x"], dy)
     cases.assert_same_bits(y, reference.dropout(**arguments))
     cases.assert_same_bits(gradients["x"], reference.dropout(**arguments | {"x": dy}))
@@ -56,7 +56,11 @@ def test_dropout(compiled, case):
 @in_both_forms(cases.quick(cases.DROPOUT_ADD))
 def test_dropout_add(compiled, case):
     arguments = case.arguments()
-    cases.assert_same_bits(evaluate(compiled, kb.dropout_add, arguments), reference.dropout_add(**arguments))
+    expected = reference.dropout_add(**arguments)
+    y, gradients = with_gradients(compiled, kb.dropout_add, arguments, ["x"], expected)
+    cases.assert_same_bits(y, expected)
+    dx = reference.apply_mask(expected, cases.expected_keep(arguments), arguments["p"])
+    cases.assert_same_bits(gradients["x"], dx.astype(arguments["x"].dtype))
 
 
 @in_both_forms(cases.quick(cases.KEEP_MASK))
@@ -78,9 +82,9 @@ def test_apply_mask(compiled, case):
     arguments = case.arguments()
 
     def as_given_and_packed(x, keep, p):
-        return kb.apply_mask(x, keep, p), kb.apply_mask(
-            x, keep if keep is None else kb.BitMask.from_bool(keep), p
-        )
+        masks = keep, keep if keep is None else kb.BitMask.from_bool(keep)
+        pairs = [jax.vjp(lambda x, mask=mask: kb.apply_mask(x, mask, p), x) for mask in masks]
+        return [result for y, backward in pairs for result in (y, *backward(x))]
 
     for y in evaluate(compiled, as_given_and_packed, arguments):
         cases.assert_same_bits(y, reference.apply_mask(**arguments))

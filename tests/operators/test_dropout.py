@@ -46,6 +46,7 @@ def test_dropout_add_gradients(case):
     inputs = {name: t.requires_grad_() for name, t in tensors.items() if isinstance(t, torch.Tensor)}
     y = keepbit.torch.dropout_add(tensors.pop("x"), **tensors)
     dy = cases.output_gradient(to_array(y))
+    dy *= np.resize(np.array([1, 1e-7], dy.dtype), dy.shape)
     y.backward(to_tensor(dy))
 
     dropped = reference.apply_mask(dy, cases.expected_keep(arguments), arguments["p"])
