@@ -44,6 +44,17 @@ def test_offsets_mean_what_their_index_does(front, rng, offsets):
     cases.assert_same_bits(front.segment_softmax(x=x, offsets=np.array(offsets))[0], expected)
 
 
+def test_small_values_and_gradients_are_not_lost(front):
+    """Scaling by a power of two is exact."""
+    arguments, tiny = graph_case(90, 20, **DROP).arguments(), np.float32(2.0**-40)
+    out, backward = front.graph_attention(**arguments)
+    small_out, small_backward = front.graph_attention(**arguments | {"values": arguments["values"] * tiny})
+    dy = cases.output_gradient(out)
+    (dscores, dvalues), small = backward(dy), small_backward(dy * tiny)
+    for actual, expected in zip((small_out, *small), (out, dscores * tiny, dvalues), strict=True):
+        cases.assert_same_bits(actual, expected * tiny)
+
+
 def test_a_lone_element_gives_exactly_one(front, rng):
     assert (
         front.segment_softmax(x=rng.standard_normal((9, 5), np.float32), index=np.arange(9))[0] == 1
@@ -164,6 +175,43 @@ def test_bad_arguments_are_refused_before_a_seed_is_drawn(front, operator, chang
     assert torch.equal(state, torch.get_rng_state())
 
 
+@pytest.mark.parametrize(
+    ("operator", "wrong", "advice", "followed"),
+    [
+        ("segment_softmax", {"num_segments": 2}, "below 2", {"index": INDEX % 2}),
+        ("segment_softmax", {"index": INDEX - 1}, "0 or more", {"index": INDEX}),
+        ("segment_softmax", {"num_segments": 3.0}, "an int or None", {"num_segments": None}),
+        ("segment_softmax", {"x": X[0, 0, ...]}, "one element along axis 0 for each index", {"x": X[:, 0]}),
+        ("segment_softmax", {"offsets": np.array([0, 4])}, "pass one of them", {"index": None}),
+        (
+            "segment_softmax",
+            {"index": None, "offsets": np.array([1, 3])},
+            "from 0 to 4",
+            {"offsets": np.array([0, 4])},
+        ),
+        (
+            "segment_softmax",
+            {"index": None, "offsets": np.array([0, 4]), "num_segments": 2},
+            r"must be \(3,\)",
+            {"offsets": np.array([0, 4, 4])},
+        ),
+        (
+            "graph_attention",
+            {"edges": np.zeros((4, 2), int)},
+            r"\(2, E\)",
+            {"edges": np.zeros((4, 2), int).T},
+        ),
+        ("graph_attention", {"scores": X[:, :1]}, r"\(4, 2\)", {"scores": np.broadcast_to(X[:, :1], (4, 2))}),
+        ("graph_attention", {"values": X}, r"\(sources, H, C\)", {"values": X[..., None]}),
+        ("graph_attention", {"num_targets": 2}, "below 2", {"edges": np.stack([INDEX, INDEX % 2])}),
+    ],
+)
+def test_an_errors_advice_works(front, operator, wrong, advice, followed):
+    with pytest.raises((TypeError, ValueError), match=advice):
+        front.call(operator, **GOOD[operator] | wrong)
+    assert front.array(front.call(operator, **GOOD[operator] | wrong | followed)).max() > 0
+
+
 def test_a_compiled_program_checks_its_index_and_needs_no_count():
     torch.compiler.reset()
     function = torch.compile(keepbit.torch.segment_softmax, backend="aot_eager", fullgraph=True)
@@ -171,3 +219,20 @@ def test_a_compiled_program_checks_its_index_and_needs_no_count():
     torch.testing.assert_close(function(x, index), keepbit.torch.segment_softmax(x, index))
     with pytest.raises(ValueError, match="index holds -70"):
         function(x, -index)
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+@pytest.mark.parametrize("name", ["scores", "values", "edges"])
+def test_the_advice_on_a_dtensor_works(name):
+    from torch.distributed.tensor import DeviceMesh, DTensor
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    arguments = {key: torch.from_numpy(each) for key, each in GOOD["graph_attention"].items()}
+    torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    try:
+        spread = DTensor.from_local(arguments[name], DeviceMesh("cpu", [0]))
+        with pytest.raises(TypeError, match=rf"pass {name}\.full_tensor\(\)"):
+            keepbit.torch.graph_attention(**arguments | {name: spread})
+        assert (keepbit.torch.graph_attention(**arguments | {name: spread.full_tensor()}) == 1).all()
+    finally:
+        torch.distributed.destroy_process_group()

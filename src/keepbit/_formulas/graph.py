@@ -28,7 +28,10 @@ def index_from_offsets(xp: Namespace, offsets: Array, elements: int) -> Array:
 
 def renumbered(xp: Namespace, index: Array) -> Array:
     """The same segments, under numbers that are below the number of elements. Negative ones stay."""
-    return xp.where(index < 0, -1, xp.searchsorted(index[xp.argsort(index)], index))
+    order, count = xp.argsort(index), index.shape[0]
+    rising, places = index[order], xp.positions(count, index)
+    is_new = rising != rising[xp.where(places > 0, places - 1, 0)]  # ONNX has no `searchsorted`
+    return xp.where(index < 0, -1, xp.segment_sum(xp.cumsum(xp.cast(is_new, places.dtype), 0), order, count))
 
 
 def _long_sums(xp: Namespace, rows: Array, index: Array, count: int) -> Array:

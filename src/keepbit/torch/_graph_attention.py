@@ -1,5 +1,7 @@
 """Softmax within segments, and graph attention."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -24,6 +26,11 @@ from keepbit.torch._tensors import (
 )
 
 
+def _as_traced(given: Any, count: Any) -> Any:
+    """`torch.jit.trace` makes a tensor of a size, and keeps for good the int that a check reads from one."""
+    return given if isinstance(given, Tensor) and torch.jit.is_tracing() else count
+
+
 def segment_softmax(
     x: Tensor, index: Tensor | None = None, *, offsets: Tensor | None = None, num_segments: int | None = None
 ) -> Tensor:
@@ -45,7 +52,7 @@ def segment_softmax(
         assert offsets is not None
         index = index_from_offsets(XP, checked("offsets", offsets, x.shape[0], "offsets"), x.shape[0])
     else:
-        index = checked("index", index, count)
+        index, count = checked("index", index, count), _as_traced(num_segments, count)
         if is_on_host(index):
             count = (int(index.max()) + 1 if index.numel() else 0) if count is None else count
             count = None if graph.is_sparse_numbering(count, x.shape[0]) else count
@@ -91,6 +98,7 @@ def graph_attention(
     count, _ = graph.check_graph_attention(
         info(scores), info(values), info(edges), num_targets, dropout_p, training
     )
+    count = _as_traced(num_targets, count)
     sources, targets = checked("edges[0]", edges[0], values.shape[0]), checked("edges[1]", edges[1], count)
     if graph.gains_by_copy(values.stride(), 1):
         values = values.contiguous()

@@ -112,8 +112,11 @@ def check_beside(model_name: str, model: Tensor, **others: Any) -> None:
 def check_whole_tensors(name: str, data: Any, **others: Any) -> None:
     """For the operators that take no `DTensor`."""
     check_tensor(name, data)
-    if is_dtensor(data):
-        raise TypeError(f"{name} is a DTensor, which this operator does not take; pass {name}.full_tensor()")
+    for each, tensor in {name: data, **others}.items():
+        if is_dtensor(tensor):
+            raise TypeError(
+                f"{each} is a DTensor, which this operator does not take; pass {each}.full_tensor()"
+            )
     check_beside(name, data, **others)
 
 
