@@ -1,69 +1,59 @@
-"""What the three layers share: deciding whether a call can be fused, and the steps along its edges."""
+"""What the three layers share: whether a layer may fuse, and the way back to PyG's own code."""
 
 import functools
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
-from torch_geometric import EdgeIndex
 from torch_geometric.nn import MessagePassing
 from torch_geometric.nn.aggr import SumAggregation
 
-from keepbit._contract.arrays import FLOATS, INTEGERS
-from keepbit._contract.graph import EdgeOptions
-from keepbit.torch._graph_attention import edge_weights
-from keepbit.torch._indices import checked
-from keepbit.torch._namespace import XP
-from keepbit.torch._operators.graph import EDGE_DOT, EDGE_SUM
-from keepbit.torch._tensors import is_dtensor, type_name, uncovered
+from keepbit.pyg._edges import Edges, is_pair, read_edges
+from keepbit.torch import dropout
+from keepbit.torch._models.frames import run_under
+from keepbit.torch._models.module_state import any_is_hooked
+from keepbit.torch._models.roles import stock_class
+from keepbit.torch._models.routing import Router
+from keepbit.torch._modes import announce, from_innermost, report
 
+Operands = dict[str, Any]
+FusedStep = Callable[[Any, Any, Operands], Tensor | str]  # gives its result, or why the call is left to PyG
+
+_OP = "graph_attention"  # as `coverage` lists a layer
+_MANY_WEIGHTS = 2**20
 _STEPS = ("edge_update", "message", "aggregate", "update")
 _PAIRS = ("x", "alpha")  # the operands that the layers give as (sources', targets')
-_HOOKS = tuple(
+_STEP_HOOKS = tuple(
     f"_{step}_forward_{when}hooks"
     for step in ("edge_update", "propagate", "message", "aggregate")
     for when in ("pre_", "")
 )
 
 
-class Edges(NamedTuple):
-    """Checked edges. A message goes from source to target, whatever the layer's `flow`."""
-
-    sources: Tensor
-    targets: Tensor
-    num_targets: int
-
-    def dot(
-        self, by_source: Tensor, by_target: Tensor, att: Tensor | None = None, slope: float = 1.0
-    ) -> Tensor:
-        """Each edge's `by_target . by_source`, or else `att . leaky_relu(by_target + by_source)`."""
-        queries, att = by_target.to(by_source.dtype), None if att is None else att.to(by_source.dtype)
-        options = EdgeOptions(self.num_targets, float(slope))
-        return EDGE_DOT(
-            options, values=by_source, queries=queries, sources=self.sources, targets=self.targets, att=att
-        )[0]
-
-    def softmax(self, scores: Tensor, values: Tensor) -> Tensor:
-        return edge_weights(scores, values, *self)
-
-    def sum(self, weights: Tensor, values: Tensor) -> Tensor:
-        weights, options = weights.to(XP.compute_type(values)), EdgeOptions(self.num_targets)
-        return EDGE_SUM(options, values=values, weights=weights, sources=self.sources, targets=self.targets)[
-            0
-        ]
-
-
-def is_plain(tensor: Any, dtypes: tuple[str, ...]) -> bool:
-    is_tensor = isinstance(tensor, Tensor) and uncovered("x", tensor) is None and not is_dtensor(tensor)
-    return is_tensor and type_name(tensor) in dtypes
-
-
 def _swapped(pair: Any) -> Any:
     """A pair for one set of nodes, in the other order. Anything else stays as it is."""
-    is_pair = (
-        isinstance(pair, (tuple, list)) and len(pair) == 2 and all(isinstance(each, Tensor) for each in pair)
-    )
-    return (pair[1], pair[0]) if is_pair and pair[0].shape[0] == pair[1].shape[0] else pair
+    has_both = is_pair(pair) and all(isinstance(each, Tensor) for each in pair)
+    return (pair[1], pair[0]) if has_both and pair[0].shape[0] == pair[1].shape[0] else pair
+
+
+def _is_router_in_the_way(edge_index: Any, heads: int) -> bool:
+    """A fused step's dropout is keepbit's anyway, and `patch`'s function mode adds a fifth to a small step.
+
+    A large step keeps the mode, which frees its dropped weights. `mc_dropout`'s mode always stays.
+    """
+    if torch.compiler.is_compiling() or not (modes := from_innermost()) or type(modes[0]) is not Router:
+        return False
+    return isinstance(edge_index, Tensor) and edge_index.numel() // 2 * heads < _MANY_WEIGHTS
+
+
+def needs_general_code(layer: Any) -> bool:
+    """Whether PyG would run `MessagePassing.propagate`, and not the one that it writes for each class."""
+    return bool(layer.explain) or layer.decomposed_layers != 1
+
+
+def steps_of(kind: type) -> tuple[Any, ...]:
+    return tuple(getattr(kind, step) for step in _STEPS)
 
 
 @functools.cache
@@ -73,85 +63,81 @@ def _write_steps(stock: type) -> None:
         stock(1, 1)
 
 
+class _Absent:
+    """Hides an attribute of a base class."""
+
+    def __get__(self, layer: Any, kind: Any = None) -> Any:
+        raise AttributeError
+
+
 class Fusing:
     """Goes before one of PyG's layers, in a class that has its own `propagate` or `edge_updater`."""
 
     stock_layer: ClassVar[Any]
+    step_that_drops: ClassVar[str]
+    stock_steps: ClassVar[tuple[Any, ...]]  # as they were before anything could replace them
+
+    # PyG's explanations would set one of these on the layer, where it hides the class's `propagate`.
+    _orig_propagate = _jinja_propagate = _Absent()
 
     def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
         """PyG would write over the two steps, from source that it finds by the class's bare name."""
         _write_steps(self.stock_layer)
 
-    def _set_explain(self, explain: bool | None) -> None:
-        MessagePassing.explain.fset(self, explain)
-        self.remove_stock_propagate()
-
-    explain = MessagePassing.explain.setter(_set_explain)
-
-    def remove_stock_propagate(self) -> None:
-        """When an explanation ends, PyG sets its own `propagate` on the layer, which hides the class's."""
-        own = getattr(self.__dict__.get("propagate"), "__func__", None)
-        if own is not None and own is getattr(self.stock_layer, "_jinja_propagate", None):
-            del self.__dict__["propagate"]
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise NotImplementedError(
+            "TorchScript cannot compile keepbit's graph layers; call keepbit.pyg.unpatch(model) first"
+        )
 
     def has_stock_steps(self) -> bool:
-        stock = self.stock_layer
-        return all(
-            getattr(type(self), step) is getattr(stock, step) and step not in self.__dict__ for step in _STEPS
+        return steps_of(stock_class(self)) == self.stock_steps and not any(
+            step in self.__dict__ for step in _STEPS
         )
 
-    def unfused(self: Any, name: str, edge_index: Any, size: Any, operands: dict[str, Any]) -> Tensor:
-        """Call PyG's `propagate` or `edge_updater`, for a call that cannot be fused."""
-        if self.has_stock_steps():
-            return getattr(self.stock_layer, name)(self, edge_index, size=size, **operands)
-        if self.flow == "target_to_source":
-            # The code that PyG writes for a layer takes `x_j` from a pair's first. Its general code, which
-            # alone suits any steps, takes it from the second under this flow.
-            operands = {key: _swapped(each) if key in _PAIRS else each for key, each in operands.items()}
+    def fusion_obstacle(self: Any) -> str:
+        """Why no call of this layer can be fused now. It is empty if one may be."""
+        if torch.jit.is_tracing():  # it would keep this call's sizes for good
+            return "the layer is being traced"
+        if needs_general_code(self):
+            return "the layer is being explained" if self.explain else "the layer is decomposed"
+        if not (self.has_stock_steps() and self.node_dim == 0):
+            return "the layer has a step of its own"
+        if stock_class(self.aggr_module) is not SumAggregation:
+            return "the aggregation is not the sum"
+        if any_is_hooked([self.aggr_module]) or any(getattr(self, name) for name in _STEP_HOOKS):
+            return "a hook needs to see the messages"
+        return ""
+
+    def edges_for(self: Any, edge_index: Any, size: Any, pair: Any, rank: int) -> Edges | str:
+        """The edges, or why this call cannot be fused. Rows of `rank` 2 have no channels."""
+        row = (self.heads, self.out_channels)[: rank - 1]
+        return self.fusion_obstacle() or read_edges(edge_index, size, pair, row, self.flow)
+
+    def dropped(self: Any, weights: Tensor) -> Tensor:
+        announce(_OP)
+        return dropout(weights, self.dropout, self.training)
+
+    def take_step(
+        self: Any, name: str, fused: FusedStep, edge_index: Any, size: Any, operands: Operands
+    ) -> Tensor:
+        """`propagate` or `edge_updater`: by `fused` if that can serve the call, and otherwise by PyG."""
+        call = edge_index, size, operands
+        is_in_the_way = _is_router_in_the_way(edge_index, self.heads)
+        result = run_under(None, fused, call, {}) if is_in_the_way else fused(*call)
+        if not isinstance(result, str):
+            return result
+        out = self.unfused(name, *call)
+        if name == self.step_that_drops:
+            report(self, _OP, self.dropout if self.training else 0.0, "torch", f"not fused: {result}")
+        return out
+
+    def unfused(self: Any, name: str, edge_index: Any, size: Any, operands: Operands) -> Tensor:
+        """Call PyG's `propagate` or `edge_updater`."""
+        if not (name == "propagate" and needs_general_code(self)):
+            if self.has_stock_steps():
+                return getattr(self.stock_layer, name)(self, edge_index, size=size, **operands)
+            if self.flow == "target_to_source":
+                # The code that PyG writes for a layer takes `x_j` from a pair's first. Its general code,
+                # which alone suits any steps, takes it from the second under this flow.
+                operands = {key: _swapped(each) if key in _PAIRS else each for key, each in operands.items()}
         return getattr(MessagePassing, name)(self, edge_index, size=size, **operands)
-
-    def is_unobserved(self: Any) -> bool:
-        """Whether nothing needs to see each message: no hook, explainer, subclass or other aggregation."""
-        return (
-            type(self.aggr_module) is SumAggregation
-            and not self.explain
-            and not any(getattr(self, name) for name in _HOOKS)
-            and self.has_stock_steps()
-        )
-
-    def edges_for(self: Any, edge_index: Any, size: Any, pair: Any, rank: int) -> Edges | None:
-        """None if the call is left to PyG, as one from a subclass's own `forward` may be.
-
-        `pair` has the sources' rows, and the targets' or None. Rows of `rank` 2 have no channels.
-        """
-        if not (isinstance(pair, (tuple, list)) and len(pair) == 2):
-            return None
-        by_source, by_target = pair
-        if isinstance(edge_index, EdgeIndex):
-            edge_index, size = edge_index.as_tensor(), edge_index.sparse_size()
-        nodes, size = [by_source] if by_target is None else [by_source, by_target], size or (None, None)
-        if not (
-            self.is_unobserved()
-            and is_plain(edge_index, INTEGERS)
-            and edge_index.ndim == 2
-            and edge_index.shape[0] == 2
-            and all(is_plain(each, FLOATS) and each.device == edge_index.device for each in nodes)
-            and all(each.shape[1:] == (self.heads, self.out_channels)[: rank - 1] for each in nodes)
-        ):
-            return None
-        if any(
-            count is not None and count != each.shape[0] for count, each in zip(size, nodes, strict=False)
-        ):
-            return None  # PyG says what is wrong
-        count, sources, targets = (
-            nodes[-1].shape[0] if size[1] is None else size[1],
-            edge_index[0],
-            edge_index[1],
-        )
-        if self.flow == "target_to_source":
-            if count != by_source.shape[0]:
-                return None
-            sources, targets = targets, sources
-        return Edges(
-            checked("edge_index", sources, by_source.shape[0]), checked("edge_index", targets, count), count
-        )

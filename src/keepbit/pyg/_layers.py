@@ -1,6 +1,6 @@
 """The three layers. Each replaces the steps along the edges that PyG's `forward` calls."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,27 +10,37 @@ from torch_geometric.typing import Adj, OptTensor, Size
 from torch_geometric.utils import add_self_loops, remove_self_loops
 
 from keepbit._contract.arrays import FLOATS, INTEGERS
-from keepbit.pyg._fusing import Fusing, is_plain
-from keepbit.torch import dropout
+from keepbit.pyg._edges import UNCOVERED, Edges, is_plain
+from keepbit.pyg._fusing import Fusing, Operands, steps_of
+from keepbit.torch._operators.plain import without_autocast
+
+_HAS_FEATURES = "the edges have features"
 
 
 class _TwoSteps(Fusing):
     """A layer that first finds each edge's weights, and then sums."""
 
-    def propagate(self: Any, edge_index: Any, size: Any = None, **operands: Any) -> Tensor:
-        x: Any = operands.get("x")
+    step_that_drops = "edge_updater"
+
+    def _fused_sums(self: Any, edge_index: Any, size: Any, operands: Operands) -> Tensor | str:
+        if not isinstance(edges := self.edges_for(edge_index, size, operands.get("x"), rank=3), Edges):
+            return edges
         alpha: Any = operands.get("alpha")
-        edges = self.edges_for(edge_index, size, x, rank=3)
-        if edges is None or not is_plain(alpha, FLOATS) or alpha.shape != (*edges.sources.shape, self.heads):
-            return self.unfused("propagate", edge_index, size, operands)
-        return edges.sum(alpha, x[0]).to(torch.promote_types(alpha.dtype, x[0].dtype))
+        if not (is_plain(alpha, FLOATS) and alpha.shape == (*edges.sources.shape, self.heads)):
+            return UNCOVERED
+        values = operands["x"][0]
+        return edges.sum(alpha, values).to(torch.promote_types(alpha.dtype, values.dtype))
+
+    def propagate(self, edge_index: Any, size: Any = None, **operands: Any) -> Tensor:
+        """Each target's weighted sum of its sources' rows."""
+        return self.take_step("propagate", self._fused_sums, edge_index, size, operands)
 
 
 class GATConv(_TwoSteps, pyg.GATConv):
     """PyG's `GATConv`, with the same arguments and state, which never makes a message for each edge."""
 
     __module__ = "keepbit.pyg"  # pickles name the public path
-    stock_layer = pyg.GATConv
+    stock_layer, stock_steps = pyg.GATConv, steps_of(pyg.GATConv)
 
     def forward(
         self,
@@ -47,54 +57,70 @@ class GATConv(_TwoSteps, pyg.GATConv):
         is_common = (
             edge_attr is None and size is None and not return_attention_weights and self.lin is not None
         )
-        if not (is_common and is_plain(x, FLOATS) and x.ndim == 2 and is_plain(edge_index, INTEGERS)):
+        if (
+            not (is_common and is_plain(x, FLOATS) and x.ndim == 2 and is_plain(edge_index, INTEGERS))
+            or self.fusion_obstacle()
+        ):
             return super().forward(x, edge_index, edge_attr, size, return_attention_weights)
-        projected = self.lin(x)
-        one_head = torch.eye(self.heads, dtype=self.att_src.dtype, device=x.device)
-        att = torch.cat([one_head[..., None] * each for each in (self.att_src, self.att_dst)]).flatten(1)
-        terms = F.linear(projected, att).to(att.dtype).chunk(2, -1)  # autocast leaves PyG's in this type
-        values = projected.unflatten(-1, (self.heads, -1))
+        residual = None if self.res is None else self.res(x)
+        values = self.lin(x).view(-1, self.heads, self.out_channels)
+        with without_autocast(values):  # which leaves PyG's products in the parameters' type
+            att = torch.stack([self.att_src, self.att_dst])
+            dtype = torch.promote_types(values.dtype, att.dtype)
+            one_head = torch.eye(self.heads, dtype=dtype, device=x.device)[..., None]
+            terms = F.linear(values.flatten(1).to(dtype), (one_head * att).view(2 * self.heads, -1)).chunk(
+                2, -1
+            )
         if self.add_self_loops:
-            edge_index, _ = add_self_loops(remove_self_loops(edge_index)[0], num_nodes=x.shape[0])
-        weights = self.edge_updater(edge_index, alpha=terms, edge_attr=None)
-        sums = self.propagate(edge_index, x=(values, values), alpha=weights)
+            edge_index, _ = add_self_loops(remove_self_loops(edge_index)[0], num_nodes=values.shape[0])
+        weights = self.edge_updater(edge_index, alpha=terms, edge_attr=None, size=None)
+        sums = self.propagate(edge_index, x=(values, values), alpha=weights, size=None)
         out = sums.flatten(1) if self.concat else sums.mean(1)
-        if self.res is not None:
-            out = out + self.res(x)
+        if residual is not None:
+            out = out + residual
         return out if self.bias is None else out + self.bias
 
     def edge_updater(self, edge_index: Any, size: Any = None, **operands: Any) -> Tensor:
         """Each edge's weights, after dropout."""
-        if (edges := self.edges_for(edge_index, size, operands.get("alpha"), rank=2)) is None:
-            return self.unfused("edge_updater", edge_index, size, operands)
+        return self.take_step("edge_updater", self._fused_weights, edge_index, size, operands)
+
+    def _fused_weights(self, edge_index: Any, size: Any, operands: Operands) -> Tensor | str:
+        if not isinstance(edges := self.edges_for(edge_index, size, operands.get("alpha"), rank=2), Edges):
+            return edges
         (by_source, by_target), edge_attr = operands["alpha"], operands.get("edge_attr")
         if by_target is None:
             by_target = by_source.new_zeros(edges.num_targets, self.heads)
         terms = by_source[..., None], by_target[..., None], by_source.new_ones(self.heads, 1)
-        if edge_attr is None or self.lin_edge is None:
+        if edge_attr is None or self.lin_edge is None or edges.sources.numel() == 0:
             scores = edges.dot(*terms, self.negative_slope)
         else:
             features = self.lin_edge(edge_attr[:, None] if edge_attr.ndim == 1 else edge_attr)
             features = features.reshape(-1, self.heads, self.out_channels)
-            own_terms = torch.linalg.vecdot(features, self.att_edge.to(features.dtype))
+            own_terms = (features * self.att_edge).sum(-1)
             scores = F.leaky_relu(edges.dot(*terms) + own_terms, self.negative_slope)
-        return dropout(edges.softmax(scores, by_source), self.dropout, self.training).to(by_source.dtype)
+        return self.dropped(edges.softmax(scores, by_source)).to(_weight_type(by_source))
 
 
 class GATv2Conv(_TwoSteps, pyg.GATv2Conv):
     """PyG's `GATv2Conv`, with the same arguments and state. Only edge features need a row for each edge."""
 
     __module__ = "keepbit.pyg"
-    stock_layer = pyg.GATv2Conv
+    stock_layer, stock_steps = pyg.GATv2Conv, steps_of(pyg.GATv2Conv)
 
     def edge_updater(self, edge_index: Any, size: Any = None, **operands: Any) -> Tensor:
         """Each edge's weights, after dropout."""
-        edges = self.edges_for(edge_index, size, operands.get("x"), rank=3)
-        if edges is None or operands["x"][1] is None or operands.get("edge_attr") is not None:
-            return self.unfused("edge_updater", edge_index, size, operands)
-        by_source, by_target = operands["x"]
-        scores = edges.dot(by_source, by_target, self.att[0], self.negative_slope)
-        return dropout(edges.softmax(scores, by_source), self.dropout, self.training).to(self.att.dtype)
+        return self.take_step("edge_updater", self._fused_weights, edge_index, size, operands)
+
+    def _fused_weights(self, edge_index: Any, size: Any, operands: Operands) -> Tensor | str:
+        if operands.get("edge_attr") is not None:
+            return _HAS_FEATURES
+        if not isinstance(edges := self.edges_for(edge_index, size, operands.get("x"), rank=3), Edges):
+            return edges
+        if (by_target := operands["x"][1]) is None:
+            return UNCOVERED
+        by_source, att = operands["x"][0], self.att
+        scores = edges.dot(by_source, by_target, att[0], self.negative_slope)
+        return self.dropped(edges.softmax(scores, by_source)).to(_weight_type(att))
 
 
 class TransformerConv(Fusing, pyg.TransformerConv):
@@ -104,17 +130,29 @@ class TransformerConv(Fusing, pyg.TransformerConv):
     """
 
     __module__ = "keepbit.pyg"
-    stock_layer = pyg.TransformerConv
+    stock_layer, stock_steps = pyg.TransformerConv, steps_of(pyg.TransformerConv)
+    step_that_drops = "propagate"
 
     def propagate(self, edge_index: Any, size: Any = None, **operands: Any) -> Tensor:
         """Each target's attention over its sources."""
-        query, key, value = (cast(Tensor, operands.get(name)) for name in ("query", "key", "value"))
-        has_features = self.lin_edge is not None or operands.get("edge_attr") is not None
-        edges = (
-            None if has_features or query is None else self.edges_for(edge_index, size, (key, query), rank=3)
-        )
-        if edges is None or not is_plain(value, FLOATS) or value.shape != key.shape:
-            return self.unfused("propagate", edge_index, size, operands)
-        weights = edges.softmax(edges.dot(key, query) * self.out_channels**-0.5, value)
-        self._alpha = weights.to(value.dtype)  # `forward` returns these, from before dropout
-        return edges.sum(dropout(weights, self.dropout, self.training), value)
+        return self.take_step("propagate", self._fused_sums, edge_index, size, operands)
+
+    def _fused_sums(self, edge_index: Any, size: Any, operands: Any) -> Tensor | str:
+        if self.lin_edge is not None or operands.get("edge_attr") is not None:
+            return _HAS_FEATURES
+        query, key, value = map(operands.get, ("query", "key", "value"))
+        if not isinstance(edges := self.edges_for(edge_index, size, (key, query), rank=3), Edges):
+            return edges
+        if query is None or not is_plain(value, FLOATS) or value.shape != key.shape:
+            return UNCOVERED
+        # `forward` returns these weights, from before dropout. The sum must pass through that very tensor.
+        weights = edges.softmax(edges.dot(key, query) * self.out_channels**-0.5, value).to(_weight_type(key))
+        self._alpha = weights
+        sums = edges.sum(self.dropped(weights), value)
+        return sums.to(torch.promote_types(weights.dtype, value.dtype))
+
+
+def _weight_type(scores: Tensor) -> torch.dtype:
+    """That of PyG's softmax of such scores. CUDA's autocast, unlike the CPU's, takes `exp` in float32."""
+    is_widened = scores.is_cuda and torch.is_autocast_enabled("cuda")
+    return torch.promote_types(scores.dtype, torch.float32) if is_widened else scores.dtype

@@ -18,7 +18,9 @@ def softmax(
 
     A group whose every element is -inf gives zeros, where PyG gives NaN.
     """
-    index = index.as_tensor() if isinstance(index, torch_geometric.Index) else index
+    index, ptr = (
+        each.as_tensor() if isinstance(each, torch_geometric.Index) else each for each in (index, ptr)
+    )
     groups = index if ptr is None else ptr
     if groups is None or groups.ndim != 1 or uncovered("src", src):
         return torch_geometric.utils.softmax(src, index, ptr, num_nodes, dim)

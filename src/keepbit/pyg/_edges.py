@@ -1,0 +1,81 @@
+"""The fused steps along a call's edges, and which arguments they take."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch_geometric import EdgeIndex
+from torch_geometric.utils import is_sparse
+
+from keepbit._contract.arrays import FLOATS, INTEGERS
+from keepbit._contract.graph import EdgeOptions
+from keepbit.torch._graph_attention import edge_weights
+from keepbit.torch._indices import checked
+from keepbit.torch._namespace import XP
+from keepbit.torch._operators.graph import EDGE_DOT, EDGE_SUM
+from keepbit.torch._tensors import is_dtensor, type_name, uncovered
+
+UNCOVERED = "no kernel covers these arguments"
+
+
+class Edges(NamedTuple):
+    """Checked edges. A message goes from source to target, whatever the layer's `flow`."""
+
+    sources: Tensor
+    targets: Tensor
+    num_targets: int
+
+    def dot(
+        self, by_source: Tensor, by_target: Tensor, att: Tensor | None = None, slope: float = 1.0
+    ) -> Tensor:
+        """Each edge's `by_target . by_source`, or else `att . leaky_relu(by_target + by_source)`."""
+        queries, att = by_target.to(by_source.dtype), None if att is None else att.to(by_source.dtype)
+        options = EdgeOptions(self.num_targets, float(slope))
+        return EDGE_DOT(
+            options, values=by_source, queries=queries, sources=self.sources, targets=self.targets, att=att
+        )[0]
+
+    def softmax(self, scores: Tensor, values: Tensor) -> Tensor:
+        return edge_weights(scores, values, *self)
+
+    def sum(self, weights: Tensor, values: Tensor) -> Tensor:
+        weights, options = weights.to(XP.compute_type(values)), EdgeOptions(self.num_targets)
+        return EDGE_SUM(options, values=values, weights=weights, sources=self.sources, targets=self.targets)[
+            0
+        ]
+
+
+def is_plain(tensor: Any, dtypes: tuple[str, ...]) -> bool:
+    is_tensor = isinstance(tensor, Tensor) and uncovered("x", tensor) is None and not is_dtensor(tensor)
+    return is_tensor and type_name(tensor) in dtypes
+
+
+def is_pair(value: Any) -> bool:
+    return isinstance(value, (tuple, list)) and len(value) == 2
+
+
+def read_edges(edge_index: Any, size: Any, pair: Any, row: tuple[int, ...], flow: str) -> Edges | str:
+    """The edges, or why the call is left to PyG, as one from a subclass's own `forward` may be.
+
+    `pair` has the sources' rows, and the targets' or None. Each must have the shape `row`.
+    """
+    if isinstance(edge_index, EdgeIndex):
+        edge_index, size = edge_index.as_tensor(), edge_index.sparse_size()
+    if not is_plain(edge_index, INTEGERS):
+        return "the edges are a sparse matrix" if is_sparse(edge_index) else UNCOVERED
+    if not (is_pair(pair) and edge_index.ndim == 2 and edge_index.shape[0] == 2):
+        return UNCOVERED
+    nodes, size = pair[:1] if pair[1] is None else pair, size or (None, None)
+    for rows, count in zip(nodes, size, strict=False):
+        if not (is_plain(rows, FLOATS) and rows.device == edge_index.device and rows.shape[1:] == row):
+            return UNCOVERED
+        if count is not None and count != rows.shape[0]:
+            return UNCOVERED  # PyG says what is wrong
+    sources, targets = edge_index[0], edge_index[1]
+    num_sources, num_targets = nodes[0].shape[0], nodes[-1].shape[0] if size[1] is None else size[1]
+    if flow == "target_to_source":
+        if num_targets != num_sources:
+            return "a bipartite graph flows from target to source"
+        sources, targets = targets, sources
+    return Edges(
+        checked("edge_index", sources, num_sources), checked("edge_index", targets, num_targets), num_targets
+    )
