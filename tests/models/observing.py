@@ -28,12 +28,15 @@ def step(model, batch, seed=1):
 
 
 def assert_same_step(actual, expected, tolerance=1e-5):
-    """Errors count against the largest gradient, as some (a key's bias) are nothing but rounding."""
-    torch.testing.assert_close(
-        actual[0], expected[0], rtol=0, atol=tolerance * expected[0].abs().max().item()
-    )
-    largest = max(gradient.abs().max().item() for gradient in expected[1])
-    torch.testing.assert_close(actual[1], expected[1], rtol=0, atol=tolerance * largest)
+    """Each tensor's error counts against its own size.
+
+    A key's bias has no gradient but rounding, so that counts against the gradient before it: its weight's.
+    """
+    largest, scale = max(gradient.abs().max().item() for gradient in expected[1]), 0.0
+    for found, wanted in zip((actual[0], *actual[1]), (expected[0], *expected[1]), strict=True):
+        size = wanted.abs().max().item()
+        scale = scale if 0 < size < 1e-7 * largest and size < 1e-4 * scale else size
+        torch.testing.assert_close(found, wanted, rtol=0, atol=tolerance * scale)
 
 
 class _Draws(TorchDispatchMode):

@@ -269,6 +269,17 @@ def test_a_checkpoint_whose_insides_have_changed_leaves_bare_calls_to_pytorch(re
     assert_gradient_fits_the_output(model)
 
 
+def test_a_later_write_to_attentions_input_raises_under_a_checkpoint_too():
+    class Overwrites(nn.Module):
+        def forward(self, x):
+            query = x * 2
+            return query.add_(F.scaled_dot_product_attention(query, x, x, dropout_p=0.1)).sin()
+
+    y = checkpoint(kb.patch(Overwrites()), BATCH["x"].clone().requires_grad_(), use_reentrant=False)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
 def test_a_plain_dropout_in_a_reentrant_checkpoint_refuses_to_run_again_after_unpatch():
     model = kb.patch(nn.Dropout())
     y = checkpoint(model, BATCH["x"].clone().requires_grad_(), use_reentrant=True)

@@ -148,6 +148,30 @@ def test_a_direct_call_in_a_patched_model_still_exports_as_keepbits():
     assert program.graph.find_nodes(op="call_function", target=torch.ops.keepbit.dropout.default)
 
 
+class Drops(nn.Module):
+    def forward(self, x, seed=None):
+        return kb.dropout(x, 0.5, seed=seed)
+
+
+@pytest.mark.parametrize("budget", [0.0, 0.5])
+def test_a_draw_that_a_memory_budget_would_repeat_is_refused_and_the_advice_works(budget):
+    x = torch.ones(256, requires_grad=True)
+
+    def is_right(function, *seed):
+        torch.compiler.reset()
+        y = torch.compile(function, backend="aot_eager_decomp_partition", fullgraph=True)(x, *seed)
+        return torch.equal(*torch.autograd.grad(y.sum(), x), y) and not y.all()
+
+    exported = torch.export.export(Drops(), (x,)).module()
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        for function in (exported, lambda x: Drops()(x, torch.randint(2**31, ()))):
+            with pytest.raises(RuntimeError, match="activation_memory_budget"):
+                is_right(function)
+        assert is_right(Drops())
+        assert is_right(torch.export.export(Drops(), (x, kb.draw_seed())).module(), kb.draw_seed())
+        torch.compile(exported, backend="aot_eager_decomp_partition")(x.detach())
+
+
 def new_class(breaks=False):
     """A class with code of its own, as each one in a file has."""
     source = f"""

@@ -21,6 +21,7 @@ from tests.models.observing import masks_drawn, output
 STORED = Path(__file__).with_name("patched_by_0.1.0.pickle")
 STORED_WRAPPED = Path(__file__).with_name("wrapped_by_0.1.0.pt")
 STORED_SUBCLASSES = Path(__file__).with_name("patched_with_subclasses.pickle")
+STORED_PUBLIC = Path(__file__).with_name("patched_with_public_names.pickle")
 
 LOAD_AND_RUN = """
 import sys, torch
@@ -101,9 +102,16 @@ def test_a_pickle_with_subclasses_loads():
     assert "keepbit" not in str(strings_in(kb.unpatch(model)))
 
 
+def test_a_pickle_with_public_names_loads():
+    """`patch(with_a_forward_of_its_own())`. Never make this file again: add another."""
+    model = pickle.loads(STORED_PUBLIC.read_bytes())
+    assert [site[2:4] for site in kb.coverage(model, torch.ones(8))] == [(0.25, "keepbit"), (0.1, "keepbit")]
+
+
 def test_a_pickle_gains_only_the_names_that_the_stored_one_pins():
     added = strings_in(kb.patch(with_a_forward_of_its_own())) - strings_in(with_a_forward_of_its_own())
-    assert added and all(name.encode() in STORED_SUBCLASSES.read_bytes() for name in added)
+    assert {name for name in added if "keepbit" in name} == {"keepbit.torch"}
+    assert all(name.encode() in STORED_PUBLIC.read_bytes() for name in added)
 
 
 def test_a_data_parallel_replica_computes_with_its_own_weights():

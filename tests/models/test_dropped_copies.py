@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -17,7 +18,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import keepbit.torch as kb
-from keepbit.torch._models import dropped_copies
+from keepbit.torch._patching.memory import dropped_copies
 from tests.models import families
 from tests.models.observing import assert_same_step, step
 
@@ -160,9 +161,45 @@ class Boxed:
         lambda x, drop, linear: drop(linear(drop(h := x * 2))) + linear(h),
     ],
 )
-def test_an_original_that_another_layer_keeps_counts_too(body):
-    assert bytes_freed(Written(body)) == BYTES
-    assert_same_gradients(Written(body))
+def test_a_copy_stays_if_only_another_branch_keeps_the_original(body):
+    """That branch's backward may never run, and then PyTorch allows a write to the original."""
+    assert bytes_freed(Written(body)) == 0
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_what_a_side_output_saved_may_be_written_to(order):
+    def body(x, drop, linear):
+        main = linear(drop(h := x * 2))
+        return (main, drop(main + linear(h)))[::order], h
+
+    def step(model, x):
+        outputs, h = model(x)
+        h.add_(1)
+        return torch.autograd.grad(outputs[::order][0].sum(), (x, model.weight))
+
+    assert_same_gradients(Written(body), step)
+
+
+def test_a_loop_that_keeps_its_states_does_the_same_work_at_each_step():
+    def checks(steps):
+        cell, states = (
+            kb.patch(Written(lambda x, drop, linear: (y := drop(x.relu()), linear(y)))),
+            [(0, data())],
+        )
+        with mock.patch.object(dropped_copies._Original, "is_settled", return_value=False) as is_settled:
+            for _ in range(steps):
+                states.append(cell(states[-1][1]))
+        return is_settled.call_count
+
+    _, first, second, third = map(checks, (20, 20, 30, 40))
+    assert third - second == second - first > 0
+
+
+def test_many_copies_that_are_used_late_are_all_freed():
+    def body(x, drop, linear):
+        return sum(map(linear, [drop(x.relu()) for _ in range(20)]))
+
+    assert bytes_freed(Written(body)) == 20 * BYTES
 
 
 def test_a_dataclass_of_results_is_searched():
@@ -260,13 +297,40 @@ def test_a_write_after_the_copy_was_saved_raises_as_in_pytorch():
         y.sum().backward()
 
 
-def test_a_later_write_to_the_original_raises():
+LATER_WRITES = {
+    "in place": lambda h: h.detach().zero_(),
+    "through .data": lambda h: h.data.mul_(2),
+    "divided in NumPy": lambda h: np.divide(array := h.detach().numpy(), array.max(), out=array),
+    "negated": lambda h: h.data.neg_(),
+    "flipped": lambda h: h.data.copy_(h.data.flip(-1)),
+    "a last bit": lambda h: h.data[3, :, 31, 31].copy_(h.data[3, :, 31, 31].nextafter(torch.tensor(9.0))),
+    "freed": lambda h: h.untyped_storage().resize_(0),
+}
+
+
+@pytest.mark.parametrize("write", LATER_WRITES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("drop", [nn.Dropout(0.25), nn.Dropout2d(0.25)])
+def test_a_later_write_to_the_original_raises_and_one_to_a_clone_does_not(write, dtype, drop):
     originals = []
-    model = kb.patch(Block(produce=lambda x: originals.append(x.relu()) or originals[0]))
-    y = model(data())
-    originals[0].detach().zero_()
+    model = Block(produce=lambda x: originals.append(x.sigmoid()) or originals[0], drop=copy.deepcopy(drop))
+    loss = kb.patch(model).to(dtype)(data().to(dtype)).sum()
+    expected = torch.autograd.grad(loss, model.weight, retain_graph=True)
+    LATER_WRITES[write](originals[0].clone())
+    assert torch.equal(*torch.autograd.grad(loss, model.weight, retain_graph=True), *expected)
+    LATER_WRITES[write](originals[0])
+    with pytest.raises(RuntimeError, match=r"a dropout's input.*write to a clone"):
+        torch.autograd.grad(loss, model.weight)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_write_to_the_last_element_of_an_odd_size_raises(dtype):
+    model, seen = kb.patch(nn.Sequential(nn.Tanh(), nn.Dropout(1e-9), nn.Linear(181, 1))).to(dtype), []
+    model[0].register_forward_hook(lambda module, x, y: seen.append(y))
+    y = model(torch.ones(183, 181, dtype=dtype, requires_grad=True))
+    seen[0].data[-1, -1] = 0.25
     with pytest.raises(RuntimeError, match="a dropout's input"):
-        torch.autograd.grad(y.sum(), model.weight)
+        y.sum().backward()
 
 
 def _twice(model, x):

@@ -280,6 +280,22 @@ def test_with_no_dropout_a_narrow_input_may_still_be_overwritten():
     assert layer.lora_A.default.weight.grad.any()
 
 
+@pytest.mark.parametrize("run", [lambda f, x: f(x), functools.partial(checkpoint, use_reentrant=False)])
+def test_a_later_write_to_the_input_raises_and_a_sum_trains(run):
+    def gradient(layer, add):
+        torch.manual_seed(1)
+        y = run(lambda x: add(x := x * 1, layer(x)).sin(), BATCH["x"])
+        return torch.autograd.grad(y.sum(), layer.lora_A.default.weight)
+
+    layer = kb.patch(two_layers()).first
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        gradient(layer, torch.Tensor.add_)
+    found = gradient(layer, torch.add)
+    with pytest.MonkeyPatch.context() as swap:
+        swap.setattr(F, "dropout", kb.dropout)
+        torch.testing.assert_close(found, gradient(two_layers().first, torch.Tensor.add_))
+
+
 def test_a_nested_input_goes_to_pytorchs_dropout():
     layer = kb.patch(two_layers(lora_dropout=1.0)).first
     x = torch.nested.nested_tensor([torch.ones(2, 16), torch.ones(3, 16)], layout=torch.jagged)

@@ -172,6 +172,25 @@ def test_a_checkpoint_replays_a_seeded_blocks_masks(kind, around_the_model):
     torch.testing.assert_close(gradients(CHECKPOINTS[kind]), gradients(lambda function, x: function(x)))
 
 
+@pytest.mark.parametrize("kind", CHECKPOINTS)
+def test_seeded_blocks_round_a_checkpoint_move_no_other_draw(kind):
+    torch.manual_seed(5)
+    expected = torch.rand(3), torch.get_rng_state()
+    torch.manual_seed(5)
+    model, x = nn.Sequential(nn.Dropout(), nn.Dropout()).eval(), ONES.clone().requires_grad_()
+    with kb.mc_dropout(model, seed=1):
+        first = CHECKPOINTS[kind](model, x)
+        with kb.mc_dropout(model, include=["1"], seed=2):
+            y = CHECKPOINTS[kind](model, x)
+            between = torch.rand(3)
+            y.sum().backward()
+        kb.coverage(model, x)
+        last = CHECKPOINTS[kind](model, x)
+        (first + last).sum().backward()
+    assert torch.equal(x.grad, first + y + last) and not torch.equal(first, last)
+    assert torch.equal(between, expected[0]) and torch.equal(torch.get_rng_state(), expected[1])
+
+
 def test_a_checkpoint_that_keeps_no_random_state_cannot_replay_a_seeded_block():
     with kb.mc_dropout(tree(), seed=1) as model:
         y = CHECKPOINTS["reentrant"](model, ONES.clone().requires_grad_(), preserve_rng_state=False)
@@ -245,8 +264,9 @@ def test_a_chosen_layer_draws_under_a_parents_fast_path(part, padded):
         with kb.mc_dropout(nn.ModuleList([model.get_submodule(part)])):
             assert not torch.equal(run(), run())
             twin = copy.deepcopy(model)
-        with kb.mc_dropout(model, include=[part], p=1e-12):
-            torch.testing.assert_close(run(), exact)
+        for include in ([part], None):
+            with kb.mc_dropout(model, include=include, p=1e-12):
+                torch.testing.assert_close(run(), exact)
         assert torch.equal(run(), exact) and torch.equal(twin(x), model(x))
 
 
@@ -320,6 +340,11 @@ class SkipsChild(Predicts):
         return self.drop(x) if self.training else x
 
 
+class AlsoBranches(nn.Module):
+    def forward(self, x):
+        return F.dropout(F.dropout(x) if self.training else x, 0.5, self.training)
+
+
 class InForeignCheckpoint(nn.Module):
     def forward(self, x):
         return CHECKPOINTS["foreign"](partial(F.dropout, training=False), x)
@@ -331,6 +356,7 @@ class InForeignCheckpoint(nn.Module):
         (torch.ao.nn.quantized.Dropout(), {}, r"1 \(Dropout\).*ran, and drew no mask"),
         (Branches(), {}, r"1 \(Branches\).*only in training"),
         (ThroughHelper(), {}, r"1 \(ThroughHelper\).*only in training"),
+        (AlsoBranches(), {}, r"1 \(AlsoBranches\).*pass it training=self.training"),
         (PicksRate(), {}, r"1 \(PicksRate\).*only in training"),
         (SkipsChild(), {}, r"1.drop \(Dropout\).*not called"),
         (InForeignCheckpoint(), {}, r"1 \(InForeignCheckpoint\).*another library's checkpoint"),
@@ -344,6 +370,45 @@ def test_a_dropout_that_stays_off_is_named_though_another_draws(layer, options, 
     assert len(str(caught[0].message).splitlines()) == 1
     with kb.mc_dropout(model, exclude=["1"]):
         model(ONES)
+
+
+def gated_weights(self, x):
+    weights = (x @ x.mT).softmax(-1)
+    return (F.dropout(weights) if self.training else weights) @ x
+
+
+def early_rate(self, x):
+    p = 0.5 if self.training else 0.0
+    return F.dropout(torch.softmax(x @ x.mT, -1), p) @ x
+
+
+def through_a_function(self, x):
+    return attend(x, 0.5 if self.training else 0)
+
+
+def attend(x, p):
+    return F.scaled_dot_product_attention(x, x, x, dropout_p=p)
+
+
+@pytest.mark.parametrize("name", ["Mixer", "AttnMixer"])
+@pytest.mark.parametrize("forward", [gated_weights, early_rate, through_a_function])
+def test_attention_is_known_by_what_it_does_and_not_by_its_name(name, forward):
+    first, second = samples(type(name, (nn.Module,), {"forward": forward})())
+    assert not torch.equal(first, second)
+    with pytest.warns(UserWarning, match="only in training"):
+        first, second = samples(type(name, (nn.Module,), {"forward": Branches.forward, "activation": abs})())
+    assert torch.equal(first, second)
+
+
+def test_a_classifier_keeps_the_softmax_that_it_takes_only_in_eval():
+    class Classifier(nn.Module):
+        def forward(self, x):
+            logits = F.dropout(x, 0.5, self.training)
+            return logits if self.training else logits.softmax(-1)
+
+    with pytest.warns(UserWarning, match="read `training` as False"):
+        first, second = samples(Classifier())
+    assert not torch.equal(first, second) and torch.allclose(first.sum(-1), torch.ones(10))
 
 
 def test_a_dropout_whose_parent_only_reads_its_rate_is_named():

@@ -12,7 +12,7 @@ from torch._dynamo.testing import CompileCounter
 
 import keepbit.torch as kb
 from keepbit.torch import _backend
-from keepbit.torch._models import devices
+from keepbit.torch._patching.routing import devices
 from keepbit.torch._triton import availability
 from tests.models import adapters
 from tests.models.observing import masks_drawn, step
@@ -116,7 +116,7 @@ def fake_triton(version="3.6.0", failure=None):
 @pytest.mark.parametrize(
     ("platform", "triton", "compiler", "advice"),
     [
-        ("linux", None, sys.executable, r"pip install 'keepbit\[gpu\]'"),
+        ("linux", None, sys.executable, r"pip install .\.\[gpu\]"),
         ("win32", None, sys.executable, "use Linux or WSL"),
         ("linux", fake_triton("3.5.1"), sys.executable, "install 3.6 or later"),
         ("linux", fake_triton(), "no-such-compiler", "install gcc or clang"),

@@ -116,11 +116,14 @@ def test_patch_changes_nothing_else(family):
 @each([families.bert, families.t5, families.torch_transformer])
 def test_autocast_gives_the_stock_type_and_the_same_masks(family):
     model, batch = build(family)
+    for layer in model.modules():
+        if getattr(layer, "activation", None) is F.relu:
+            layer.activation = F.gelu  # Rounding moves some inputs of ReLU across its kink.
     exact = step(kb.patch(model), batch)
     with torch.autocast("cpu", torch.bfloat16):
         y, gradients = step(model, batch)
         assert y.dtype == output(kb.unpatch(model), batch).dtype
-    assert_same_step((y.float(), gradients), exact, tolerance=0.08)
+    assert_same_step((y.float(), gradients), exact, tolerance=0.05)
 
 
 @pytest.mark.parametrize(

@@ -185,6 +185,46 @@ def test_fx_traces_what_it_does_in_the_stock_model(make):
     assert fx.symbolic_trace(kb.patch(make())).code == fx.symbolic_trace(make()).code
 
 
+class OwnTracer(fx.Tracer):
+    """As PyG's, it sets no flag. It traces into every module."""
+
+    def trace(self, root):
+        self.root, self.graph, self.tensor_attrs = root, fx.Graph(), {}
+        function, args = self.create_args_for_root(type(root).forward, True)
+        self.create_node("output", "output", (self.create_arg(function(*args)),), {})
+        return self.graph
+
+
+class ManyArguments(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Dropout(), nn.Dropout1d())
+
+    def forward(self, x, y=None, *rest, shift, **options):
+        return F.dropout(self.layers(x), 0.1, self.training) + y + shift
+
+
+def test_so_does_a_tracer_with_a_trace_of_its_own():
+    assert str(OwnTracer().trace(kb.patch(ManyArguments()))) == str(OwnTracer().trace(ManyArguments()))
+
+
+def test_a_patched_graph_model_converts_to_a_heterogeneous_one():
+    pyg = pytest.importorskip("torch_geometric.nn")
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.drop = pyg.GATConv(4, 4, add_self_loops=False), nn.Dropout()
+
+        def forward(self, x, edge_index):
+            return self.drop(self.conv(x, edge_index))
+
+    kinds = [("a", "to", "b"), ("b", "to", "a")]
+    model = pyg.to_hetero(kb.patch(Net()), (["a", "b"], kinds))
+    batch = dict.fromkeys("ab", torch.ones(3, 4)), dict.fromkeys(kinds, torch.tensor([[0, 1], [1, 2]]))
+    assert [site.served_by for site in kb.coverage(model, *batch)] == ["keepbit"] * 2
+
+
 def test_a_patched_graph_module_can_be_edited_copied_and_unpatched():
     model = kb.patch(fx.symbolic_trace(nn.Sequential(Scale())))
     [product] = [node for node in model.graph.nodes if node.name == "mul"]
@@ -230,6 +270,7 @@ def test_the_subclass_stands_for_the_stock_class():
     kind = type(model)
     assert kind is not Scale and {Scale: 1}[kind] and str(kind) == str(Scale)
     assert isinstance(Scale(), kind)
+    assert kind == Scale and kind.__mro__.index(Scale) > 0
     assert type(kind()) is pickle.loads(pickle.dumps(kind)) is Scale
     for describe in (inspect.signature, inspect.getfullargspec, inspect.getsource, typing.get_type_hints):
         assert describe(model.forward) == describe(Scale().forward)
@@ -290,6 +331,20 @@ def test_a_sequence_of_plain_layers_runs_under_no_function_mode(monkeypatch):
     assert seen == [False, True]
 
 
+@pytest.mark.parametrize("kind", [nn.TransformerEncoderLayer, nn.TransformerDecoderLayer])
+def test_so_does_a_transformer_layer_unless_its_activation_may_drop(kind, monkeypatch):
+    seen, linear = [], F.linear
+    monkeypatch.setattr(
+        F, "linear", lambda x, *rest: seen.append(has_torch_function((x,))) or linear(x, *rest)
+    )
+    inputs = [torch.ones(3, 4)] * (1 if kind is nn.TransformerEncoderLayer else 2)
+    layer = kb.patch(kind(4, 1, 4))
+    layer(*inputs)
+    assert seen and not any(seen)
+    layer.activation = F.dropout
+    assert {site.served_by for site in kb.coverage(layer, *inputs)} == {"keepbit"}
+
+
 def test_a_block_run_again_from_a_saved_random_state_draws_the_same_masks():
     """As reversible networks do, first without grad and inside the model, and then with it and alone."""
     model, x = kb.patch(nn.Sequential(nn.Sequential(Scale(), nn.Dropout()))), torch.ones(999)
@@ -322,6 +377,14 @@ class ByType(Scale):
 class ByClass(Scale):
     def forward(self, input):
         return super(self.__class__, self).forward(input)
+
+
+def test_a_class_that_only_mentions_type_beside_super_is_patched():
+    class Mentions(Scale):
+        def forward(self, input):
+            return super().forward(input.type(torch.float32))
+
+    assert masks_drawn(kb.patch(Mentions()), ONES) == {"keepbit": 1}
 
 
 @pytest.mark.parametrize("kind", [ByType, ByClass])

@@ -70,7 +70,7 @@ def test_a_missing_triton_is_named_with_what_to_install(monkeypatch):
     for name in [name for name in sys.modules if name.startswith(("keepbit._gpu", "triton."))]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "triton", None)
-    with pytest.raises(ImportError, match=r"pip install 'keepbit\[gpu\]'"):
+    with pytest.raises(ImportError, match=r"pip install .\.\[gpu\]"):
         _backend.backend_for.__wrapped__(True)
 
 

@@ -12,10 +12,10 @@ from torch_geometric.nn.aggr import SumAggregation
 from keepbit.pyg._edges import Edges, is_pair, read_edges
 from keepbit.torch import dropout
 from keepbit.torch._models.frames import run_under
-from keepbit.torch._models.module_state import any_is_hooked
-from keepbit.torch._models.roles import stock_class
 from keepbit.torch._models.routing import Router
 from keepbit.torch._modes import announce, from_innermost, report
+from keepbit.torch._patching.roles import stock_class
+from keepbit.torch._private.modules import any_is_hooked
 
 Operands = dict[str, Any]
 FusedStep = Callable[[Any, Any, Operands], Tensor | str]  # gives its result, or why the call is left to PyG

@@ -9,7 +9,7 @@ from torch_geometric.nn import MessagePassing
 import keepbit.torch
 from keepbit.pyg._fusing import Fusing, needs_general_code
 from keepbit.pyg._layers import GATConv, GATv2Conv, TransformerConv
-from keepbit.torch._models.roles import check_model, role_of, stock_class
+from keepbit.torch._patching.roles import check_model, role_of, stock_class
 
 Model = TypeVar("Model", bound=nn.Module)
 

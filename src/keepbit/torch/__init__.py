@@ -11,8 +11,16 @@ with _needs_extra("torch", "torch"):
     from keepbit.torch._dropout import dropout, dropout_add, dropout_linear
     from keepbit.torch._graph_attention import graph_attention, segment_softmax
     from keepbit.torch._masks import apply_mask, keep_mask
-    from keepbit.torch._models import Site, coverage, mc_dropout, patch, unpatch
     from keepbit.torch._modules import Dropout, Dropout1d, Dropout2d, Dropout3d, DropPath
+    from keepbit.torch._patching import (  # noqa: F401  Pickles name these.
+        Site,
+        _CoveredForward,
+        _restore_patched,
+        coverage,
+        mc_dropout,
+        patch,
+        unpatch,
+    )
     from keepbit.torch._sdpa import scaled_dot_product_attention
     from keepbit.torch._seeds import draw_seed
     from keepbit.torch._softmax import masked_log_softmax, masked_softmax

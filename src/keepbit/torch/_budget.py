@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from keepbit.torch._internals import checkpoints_are_allowed, may_recompute_anything
+from keepbit.torch._private.autograd import checkpoints_are_allowed
+from keepbit.torch._private.compiler import may_recompute_anything
 
 
 @torch.library.custom_op("keepbit::seed_like", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded])

@@ -1,15 +1,14 @@
 """The function modes that see keepbit's own calls: those that may change one, and `coverage`'s."""
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from keepbit.torch._internals import runs_uncompiled
-
-count_modes = torch._C._len_torch_function_stack
+from keepbit.torch._private.compiler import runs_uncompiled
+from keepbit.torch._private.modes import count_modes as count_modes
+from keepbit.torch._private.modes import mode_at
 
 Server = Literal["keepbit", "torch"]
 
@@ -25,7 +24,7 @@ class Listener(TorchFunctionMode):
 @runs_uncompiled
 def _tell(event: str, *details: Any) -> None:
     for depth in range(0 if torch.compiler.is_dynamo_compiling() else count_modes()):
-        if isinstance(mode := torch._C._get_function_stack_at(depth), Listener):
+        if isinstance(mode := mode_at(depth), Listener):
             getattr(mode, event)(*details)
 
 
@@ -65,19 +64,10 @@ def from_innermost() -> list[Any]:
     """The innermost `DropoutMode` and every mode entered after it; empty if there is none."""
     modes: list[Any] = []
     for depth in range(count_modes() - 1, -1, -1):
-        modes.insert(0, torch._C._get_function_stack_at(depth))
+        modes.insert(0, mode_at(depth))
         if isinstance(modes[0], DropoutMode):
             return modes
     return []
-
-
-@runs_uncompiled
-def exchange(old: Sequence[TorchFunctionMode], new: Sequence[TorchFunctionMode]) -> None:
-    """Replace `old`, which is the top of the stack, by `new`."""
-    for _ in old:
-        torch._C._pop_torch_function_stack()
-    for mode in new:
-        torch._C._push_on_torch_function_stack(mode)
 
 
 @runs_uncompiled

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from keepbit._contract.scalars import check_seed
 from keepbit._contract.shard import check_shard_has_seed
-from keepbit.torch._internals import is_bare_call
+from keepbit.torch._private.dispatch import is_bare_call
 from keepbit.torch._tensors import check_tensor, is_dtensor
 
 Seed = int | Tensor

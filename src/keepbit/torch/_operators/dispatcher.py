@@ -12,6 +12,7 @@ from keepbit.torch._operators.autograd import Step
 from keepbit.torch._operators.batching import batched_call
 from keepbit.torch._operators.flops import teach_counters
 from keepbit.torch._operators.plain import exports_plainly
+from keepbit.torch._operators.recompute import check_seed
 from keepbit.torch._operators.schema import Schema
 
 _LIBRARY = torch.library.Library("keepbit", "DEF")
@@ -80,6 +81,8 @@ class DispatcherRoute:
         # `register_autograd` would silently give a zero tangent, and refuse `torch.func.grad`.
         if exports_plainly():  # of a program that was exported before
             return self.operator.by_formula(options, named)
+        if isinstance(named.get("seed"), _internals.FunctionalTensor):
+            check_seed(named["seed"])
         modes = torch.is_grad_enabled(), _internals.forward_mode_is_enabled()
 
         def run(options: Any, *operands: Any) -> Results:

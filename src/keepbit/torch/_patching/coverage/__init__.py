@@ -1,0 +1,1 @@
+"""Watching one forward pass, for `coverage`."""

@@ -1,0 +1,1 @@
+"""What backward keeps under `patch`, and later writes to it."""

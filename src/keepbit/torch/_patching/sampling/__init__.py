@@ -1,0 +1,1 @@
+"""Turning dropout on in eval, for `mc_dropout`."""

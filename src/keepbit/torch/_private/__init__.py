@@ -1,0 +1,1 @@
+"""Every use of PyTorch's private names, by topic. A test fails when one moves."""
