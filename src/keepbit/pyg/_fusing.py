@@ -11,10 +11,10 @@ from torch_geometric.nn.aggr import SumAggregation
 
 from keepbit.pyg._edges import Edges, is_pair, read_edges
 from keepbit.torch import dropout
-from keepbit.torch._models.frames import run_under
-from keepbit.torch._models.routing import Router
 from keepbit.torch._modes import announce, from_innermost, report
 from keepbit.torch._patching.roles import stock_class
+from keepbit.torch._patching.routing.router import Router
+from keepbit.torch._patching.routing.scopes import run_under
 from keepbit.torch._private.modules import any_is_hooked
 
 Operands = dict[str, Any]
