@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests import cases, reference
+from tests.cases.attention import sized_logits
 
 PHILOX_ANSWERS = [
     ((0,) * 4, (0,) * 2, (0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8)),
@@ -70,3 +71,14 @@ def test_judge_of_attention_sees_a_small_error():
     cases.check_attention(out, arguments)
     with pytest.raises(AssertionError):
         cases.check_attention(out * np.float32(1.00001), arguments)
+
+
+@pytest.mark.parametrize("which", range(3))
+def test_judge_of_attention_sees_a_small_error_in_a_small_gradient(which):
+    arguments = sized_logits(3, "tiny").arguments()
+    dy = cases.output_gradient(arguments["q"]) * np.float32(1e-9)
+    gradients = [each.astype(np.float32) for each in reference.attention_backward(dy, **arguments)[:3]]
+    cases.check_attention_backward(gradients, dy, arguments)
+    gradients[which] *= np.float32(1.00001)
+    with pytest.raises(AssertionError):
+        cases.check_attention_backward(gradients, dy, arguments)
