@@ -112,7 +112,7 @@ def check_softmax_backward(dx, dy, y, arguments, log=False, dbias=None):
 
 
 @np.errstate(invalid="ignore")
-def _check_like_plain(name, actual, exact, plain, conditioning, inputs_dtype, slack):
+def _check_like_plain(name, actual, exact, plain, conditioning, inputs_dtype):
     """At most twice the error of plain float32 arithmetic, plus the roundings it misses by luck.
 
     Where a few large terms decide an element, luck is most of that error, and the conditioning is the bound.
@@ -123,33 +123,31 @@ def _check_like_plain(name, actual, exact, plain, conditioning, inputs_dtype, sl
     if compute == np.float64:
         plain_error = plain_error * 2 * 2.0**-29  # float64 has 29 more bits, and `exact` errs as much
     size = _row_max(np.abs(exact), None)
-    usual = 2 * plain_error + 8 * unit(size, compute)
-    arithmetic = np.maximum(usual, 4 * np.finfo(compute).eps * conditioning)
+    limits = np.finfo(compute)  # a weight below the smallest normal number may be 0, and has large factors
+    usual = 2 * plain_error + 8 * unit(size, compute) + limits.smallest_normal / limits.eps
+    arithmetic = np.maximum(usual, 4 * limits.eps * conditioning)
     try:
-        assert_within(actual, exact, slack * arithmetic + unit(np.abs(exact), actual.dtype))
+        assert_within(actual, exact, arithmetic + unit(np.abs(exact), actual.dtype))
     except AssertionError as error:
         raise AssertionError(f"{name}: {error}") from None
 
 
-def check_attention(out, arguments, slack=1):
-    """Judge the output, or `(out, lse)`. What dropout and the masks make 0 is exactly 0.
-
-    `slack` widens the room for the arithmetic, but not for the last rounding.
-    """
+def check_attention(out, arguments):
+    """Judge the output, or `(out, lse)`. What dropout and the masks make 0 is exactly 0."""
     exact, dtype = reference.attention(**arguments), arguments["q"].dtype
     if arguments.get("return_lse"):
         out, lse = out
         exact_lse, plain = (reference.attention_lse(**arguments, compute=t) for t in (np.float64, np.float32))
         _assert_form(lse, exact_lse.shape, np.dtype(reference.compute_type(dtype)))
-        _check_like_plain("lse", lse, exact_lse, plain, reference.lse_conditioning(**arguments), dtype, slack)
+        _check_like_plain("lse", lse, exact_lse, plain, reference.lse_conditioning(**arguments), dtype)
     _assert_form(out, exact.shape, dtype)
     plain = reference.attention(**arguments, compute=np.float32)
     (conditioning,) = reference.attention_conditioning(None, **arguments)
-    _check_like_plain("out", out, exact, plain, conditioning, dtype, slack)
+    _check_like_plain("out", out, exact, plain, conditioning, dtype)
     _refuse((exact == 0) & (out != 0), out, exact, "exact zeros")
 
 
-def check_attention_backward(gradients, dy, arguments, slack=1):
+def check_attention_backward(gradients, dy, arguments):
     """Judge `(dq, dk, dv)`, and then `dbias` and `dsinks`, if they follow. Unseen keys get exactly 0.
 
     With `return_lse`, `dy` is `(dy, dlse)`.
@@ -162,8 +160,6 @@ def check_attention_backward(gradients, dy, arguments, slack=1):
     given = [(i, name) for i, name in enumerate(DIFFERENTIABLE) if arguments.get(name) is not None]
     for (i, name), gradient in zip(given[: len(gradients)], gradients, strict=True):
         _assert_form(gradient, arguments[name].shape, arguments[name].dtype)
-        _check_like_plain(
-            f"d{name}", gradient, exact[i], plain[i], conditioning[i], arguments["q"].dtype, slack
-        )
+        _check_like_plain(f"d{name}", gradient, exact[i], plain[i], conditioning[i], arguments["q"].dtype)
         unseen = ~np.isfinite(arguments[name]) & (exact[i] == 0)
         _refuse(unseen & (gradient != 0), gradient, exact[i], f"exact zeros in d{name}")

@@ -40,16 +40,16 @@ def check_attention(out, gradients, dy, arguments):
     dtype = arguments["q"].dtype
     if lse is not None:
         exact, plain = (reference.attention_lse(**arguments, compute=t) for t in (np.float64, np.float32))
-        _check_like_plain("lse", lse, exact, plain, reference.lse_conditioning(**arguments), dtype, slack=1)
+        _check_like_plain("lse", lse, exact, plain, reference.lse_conditioning(**arguments), dtype)
     exact = reference.attention(**arguments), *reference.attention_backward(dy, **arguments, dlse=dlse)
     yardstick = _with_half_operands(out, dy, dlse, **arguments)
     conditioning = reference.attention_conditioning(dy, **arguments, dlse=dlse)
     given = [(i, name) for i, name in enumerate(DIFFERENTIABLE, 1) if arguments.get(name) is not None]
     _assert_form(out, exact[0].shape, dtype)
-    _check_like_plain("out", out, exact[0], yardstick[0], conditioning[0], dtype, slack=1)
+    _check_like_plain("out", out, exact[0], yardstick[0], conditioning[0], dtype)
     _refuse((exact[0] == 0) & (out != 0), out, exact[0], "exact zeros")
     for (i, name), gradient in zip(given, gradients, strict=True):
         _assert_form(gradient, arguments[name].shape, arguments[name].dtype)
-        _check_like_plain(f"d{name}", gradient, exact[i], yardstick[i], conditioning[i], dtype, slack=1)
+        _check_like_plain(f"d{name}", gradient, exact[i], yardstick[i], conditioning[i], dtype)
         unseen = ~np.isfinite(arguments[name]) & (exact[i] == 0)
         _refuse(unseen & (gradient != 0), gradient, exact[i], f"exact zeros in d{name}")

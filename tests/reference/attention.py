@@ -112,16 +112,34 @@ def _dot_error(left, right):
     return abs(left) @ abs(right).mT + abs(left @ right.mT) * left.shape[-1] / 16
 
 
-def _logits_variance(saved, bias):
-    error = _dot_error(saved.q, saved.k) * saved.scale + (0 if bias is None else abs(bias.astype(float)))
-    return np.where(saved.weights > 0, error**2, 0)
+def _logits_variance(saved, bias=None, softcap=None, **_):
+    error = _dot_error(saved.q, saved.k) * saved.scale
+    if softcap is not None:  # where the cap holds a logit, the score's error does not reach it
+        error = error * saved.slope + softcap * np.sqrt(1 - saved.slope)
+    return np.where(saved.weights > 0, (error + (0 if bias is None else abs(bias.astype(float)))) ** 2, 0)
+
+
+def _slope_variance(saved, softcap=None, **_):
+    """Of `1 - tanh**2`, which cancels, and moves with the score."""
+    if softcap is None:
+        return 0
+    return 1 + (2 * saved.slope * _dot_error(saved.q, saved.k) * saved.scale / softcap) ** 2
+
+
+def _dbias_variance(dlogits_variance, bias, dlse):
+    """A bias that is constant along the keys gets each row's `dlse` less its sink's share, in a long sum."""
+    variance = sum_to_shape(dlogits_variance, bias.shape)
+    if dlse is None or bias.shape[-1:] not in ((), (1,)):
+        return variance
+    squares, total = (sum_to_shape(dlse.astype(float)[..., None] ** power, bias.shape) for power in (2, 1))
+    return variance + squares + (total * dlse.size / max(bias.size, 1) / 16) ** 2
 
 
 @np.errstate(all="ignore")
 def lse_conditioning(q, k, v, where=None, **options):
     """In epsilons. The sum's relative error, which is about one, is its log's absolute error."""
     saved = _forward(q, k, v, where, **options | {"return_lse": True})
-    variance = (saved.weights**2 * _logits_variance(saved, options.get("bias"))).sum(-1)
+    variance = (saved.weights**2 * _logits_variance(saved, **options)).sum(-1)
     return np.sqrt(1 + np.nan_to_num(variance, posinf=0))
 
 
@@ -132,8 +150,9 @@ def attention_conditioning(dy, q, k, v, where=None, dlse=None, **options):
     The dot products along the last axis err independently, so their errors' squares are carried through the
     formulas above. Without `dy`, only `out` is given.
     """
-    saved, bias = _forward(q, k, v, where, **options), options.get("bias")
-    weights, logits_variance = saved.weights, _logits_variance(saved, bias)
+    saved = _forward(q, k, v, where, **options | {"return_lse": dlse is not None})
+    bias = options.get("bias")
+    weights, logits_variance = saved.weights, _logits_variance(saved, **options)
     # A weight's relative error is its own logit's, less the weighted mean of its row's.
     mean_variance = (weights**2 * logits_variance).sum(-1, keepdims=True)
     relative_variance = np.maximum(logits_variance * (1 - 2 * weights) + mean_variance, 0)
@@ -146,14 +165,16 @@ def attention_conditioning(dy, q, k, v, where=None, dlse=None, **options):
         delta = (dy * saved.out).sum(-1, keepdims=True) - (0 if dlse is None else dlse[..., None])
         delta_variance = (weights * dweights_error).sum(-1, keepdims=True) ** 2
         delta_variance += ((weights * dweights) ** 2 * relative_variance).sum(-1, keepdims=True)
-        dscores_variance = weights**2 * (
+        dlogits_variance = weights**2 * (
             (dweights - delta) ** 2 * relative_variance + dweights_error**2 + delta_variance
         )
+        dscores_variance = dlogits_variance * saved.slope**2
+        dscores_variance += (weights * (dweights - delta)) ** 2 * _slope_variance(saved, **options)
         variances += [
             sum_to_shape(dscores_variance @ (saved.k * saved.scale) ** 2, q.shape),
             _sum_heads(dscores_variance.mT @ (saved.q * saved.scale) ** 2, k),
             _sum_heads(dropped_variance.mT @ dy**2, v),
         ]
-        variances.append(0.0 if bias is None else sum_to_shape(dscores_variance, bias.shape))
+        variances.append(0.0 if bias is None else _dbias_variance(dlogits_variance, bias, dlse))
         variances.append(_dsinks(saved.sink_weights**2 * (delta_variance + delta**2 * (1 + mean_variance))))
     return [np.sqrt(np.nan_to_num(variance, posinf=0)) for variance in variances]
