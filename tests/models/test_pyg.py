@@ -389,7 +389,9 @@ def test_it_compiles_to_one_graph(name):
 
 
 @each_layer
-@pytest.mark.parametrize("patch", [lambda model: model], ids=["plain"])
+@pytest.mark.parametrize(
+    "patch", [lambda model: model, kb.patch, keepbit.pyg.patch], ids=["plain", "torch", "pyg"]
+)
 def test_to_hetero(name, patch):
     options = {} if name == "TransformerConv" else {"add_self_loops": False}
     network = patch(Network(getattr(keepbit.pyg, name)((-1, -1), 4, **options)))

@@ -65,7 +65,7 @@ EXPORTERS = [
 @pytest.mark.parametrize("exporter", EXPORTERS)
 def test_a_layer(name, exporter):
     ours, stock = (Network(layer).float().eval() for layer in make(name))
-    program = exporter(ours if name == "GATv2Conv" or exporter is fx else keepbit.pyg.patch(ours))
+    program = exporter(ours if name == "GATv2Conv" else keepbit.pyg.patch(ours))
     torch.testing.assert_close(program(*LARGE), stock(*LARGE))
     if exporter in (export, strict_export):
         assert "keepbit.edge_sum" in program.code

@@ -89,7 +89,7 @@ class Fusing:
             "TorchScript cannot compile keepbit's graph layers; call keepbit.pyg.unpatch(model) first"
         )
 
-    def has_stock_steps(self) -> bool:
+    def has_stock_steps(self: Any) -> bool:
         return steps_of(stock_class(self)) == self.stock_steps and not any(
             step in self.__dict__ for step in _STEPS
         )
