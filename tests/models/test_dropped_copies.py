@@ -374,6 +374,11 @@ def _batched(model, x):
     return torch.autograd.grad(y, model.weight, torch.ones(2, *y.shape), is_grads_batched=True)
 
 
+def _mapped(model, x):
+    y = model(x)
+    return torch.vmap(lambda dy: torch.autograd.grad(y, model.weight, dy))(torch.ones(2, *y.shape))
+
+
 def _backward_in_another_thread(model, x):
     loss, found = model(x).square().sum(), []
     thread = threading.Thread(target=lambda: found.extend(torch.autograd.grad(loss, (x, model.weight))))
@@ -405,7 +410,7 @@ def _in_anomaly_mode(model, x):
     "step",
     [
         *(_twice, _second_order, _checkpointed(True), _checkpointed(False), _with_hooks, _functional),
-        *(_batched, _backward_in_another_thread, _traced, _compiled_autograd, _in_anomaly_mode),
+        *(_batched, _mapped, _backward_in_another_thread, _traced, _compiled_autograd, _in_anomaly_mode),
     ],
 )
 def test_whatever_trained_before_gives_the_same_gradients(step):

@@ -21,7 +21,7 @@ PLACES = ("keepbit/torch/_patching", "keepbit/torch/_private/modes", "contextlib
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.drop = nn.AlphaDropout()
+        self.drop, self.attention = nn.AlphaDropout(), nn.MultiheadAttention(8, 1, 0.5)
         self.register_buffer("calls", torch.zeros(()))
 
     def forward(self, x):
@@ -31,6 +31,11 @@ class Net(nn.Module):
 def sampled(model):
     with kb.mc_dropout(model, seed=1):
         model(ONES)
+
+
+def attending(model):
+    with kb.mc_dropout(model.attention, seed=1):
+        model.attention(ONES, ONES, ONES)
 
 
 def failing(model):
@@ -66,11 +71,12 @@ def interrupted(run, model, moment):
     ("run", "training", "stride"),
     [
         (sampled, False, 1),
+        (attending, False, 1),
         (lambda model: model(ONES), True, 1),
         (failing, True, 1),
         (lambda model: kb.coverage(model, ONES), False, 5),
     ],
-    ids=["mc_dropout", "patch", "during an error", "coverage"],
+    ids=["mc_dropout", "attention", "patch", "during an error", "coverage"],
 )
 def test_an_interrupt_at_any_moment(run, training, stride):
     def state():

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 from torch.compiler import is_dynamo_compiling
@@ -42,11 +43,10 @@ def _layout(tensor: Tensor) -> _Layout:
 
 def _checksum(tensor: Tensor) -> int:
     """Of a dense tensor's memory. Sums of integers are exact in any order, and as quick as a read."""
-    wide = tensor.nbytes % 8 == 0
-    words = tensor.as_strided((tensor.numel(),), (1,), 0).view(torch.int64 if wide else torch.int16)
-    rows = words.numel() // _COLUMNS
-    sums = words.as_strided((rows, _COLUMNS), (_COLUMNS, 1)).sum(0)
-    return hash((*sums.tolist(), *words[rows * _COLUMNS :].tolist()))
+    memory = tensor.as_strided((tensor.numel(),), (1,), 0).view(torch.uint8).numpy()
+    end = len(memory) - len(memory) % (8 * _COLUMNS)
+    sums = np.add.reduce(memory[:end].view(np.uint64).reshape(-1, _COLUMNS))
+    return hash(sums.tobytes() + memory[end:].tobytes())
 
 
 class _Original:

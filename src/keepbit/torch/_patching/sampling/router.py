@@ -15,6 +15,7 @@ from keepbit.torch._patching.sampling.seeds import SeedStream, with_default_gene
 from keepbit.torch._patching.watches import choices_of
 from keepbit.torch._private.compiler import is_exporting, runs_uncompiled
 from keepbit.torch._private.dispatch import is_transformed
+from keepbit.torch._private.modes import count_modes, exchange, reset
 from keepbit.torch._private.modules import children_of
 from keepbit.torch._seeds import Seed, draw_seed
 from keepbit.torch._tensors import uncovered
@@ -113,8 +114,12 @@ class SamplingRouter(Router):
         if dropper.training is not None:
             args, kwargs = dropper.training.replace(args, kwargs, True)
         if dropper is calls.MULTI_HEAD and not is_exporting():
-            with self:  # so that the call inside it gets a seed
+            depth = count_modes()
+            try:  # The call inside it needs a seed. After an interrupt, `with self` would pop too much.
+                exchange((), [self])
                 return dropper.serve(*args, **kwargs)
+            finally:
+                reset(depth, [])
         self._note_draw()
         if is_exporting() or not dropper.has_kernel(args, kwargs, self.choices[-1].seeds is not None):
             return self._leave_to_pytorch(dropper.function, args, kwargs)
