@@ -100,6 +100,7 @@ USES = {
     "bmm": (lambda h, w: torch.bmm(h.flatten(0, 1).mT, w.expand(32, 32, 32)), BYTES),
     "einsum that copies": (lambda h, w: torch.einsum("bhqk,qd->bhkd", h, w), BYTES),
     "transposed and copied": (lambda h, w: F.linear(h.transpose(-1, 1).reshape(-1, 32), w), BYTES),
+    "in another memory order": (lambda h, w: h.mT.contiguous() * w, BYTES),
     "a slice": (lambda h, w: F.linear(h[1:, 2, 3], w), BYTES),
     "chunks": (lambda h, w: sum(F.linear(part, w) for part in h.chunk(2)), BYTES),
     "twice": (lambda h, w: F.linear(h, w) + h @ w, BYTES),
