@@ -26,7 +26,7 @@ def choice_case(
 
 
 CHOICE = [
-    choice_case((40, 3), "float64", fill="wide", quick=True),  # whose small results the bound can see
+    choice_case((600, 19), "float64", fill="wide", quick=True),  # whose small results the bound can see
     *(
         choice_case((21, n), quick=n in (1, 18))
         for n in (1, 2, 7, 15, 16, 17, 18, 63, 64, 65, 197, 2049, 5000)

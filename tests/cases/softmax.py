@@ -83,6 +83,7 @@ BANDS = [
 ]
 
 SOFTMAX = [
+    *(_softmax((9, 19), scale=1e-7, axis=axis, quick=True) for axis in (-1, 0)),  # tiny gradients
     _softmax((30, 19), "float64", fill="wide", quick=True),  # whose small results the bound can see
     *(_softmax((11, keys), quick=keys in (1, 33)) for keys in ROW_LENGTHS),
     *(_softmax((11, keys), where=mask((11, keys)), quick=keys in (6, 129, 2049)) for keys in ROW_LENGTHS),

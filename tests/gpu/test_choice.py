@@ -11,12 +11,17 @@ from keepbit.torch._launch import prepare
 from tests.cases import choice
 from tests.cases.choice import choice_case
 from tests.gpu.device import DEVICE, INTERPRETED, for_each
-from tests.operators.test_choice import check_everything
+from tests.operators.test_choice import check_entropy_alone, check_everything
 
 
 @for_each(choice.CHOICE, quick_step=2)
 def test_values_gradients_and_samples(front, case):
     check_everything(front, case.arguments())
+
+
+@for_each(choice.CHOICE[:1])
+def test_entropy_alone(front, case):
+    check_entropy_alone(front, choice.without_index(case.arguments()))
 
 
 def test_rows_longer_than_a_tile(front, launches):

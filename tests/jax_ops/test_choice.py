@@ -119,6 +119,15 @@ def test_a_mask_of_one_row_needs_no_more_axes(pack):
     assert_close(entropy, [keepbit.masked_entropy(X, WHERE[1, 0])])
 
 
+def test_entropy_alone():
+    arguments = without_index(choice.CHOICE[0].arguments())
+    with jax.enable_x64(True):
+        entropy, backward = jax.vjp(lambda x: kj.masked_entropy(x, arguments["where"]), arguments["x"])
+        dy = cases.output_gradient(np.asarray(entropy))
+        choice.check_entropy(np.asarray(entropy), arguments)
+        choice.check_gradient(np.asarray(*backward(dy)), 0 * dy, dy, arguments)
+
+
 def test_samples_are_numpys():
     x = np.random.default_rng(1).standard_normal((300, 5000), np.float32)
     sample = kj.masked_sample(x, seed=jax.random.key(7))

@@ -34,7 +34,10 @@ def test_values_gradients_and_samples(front, case):
 
 @pytest.mark.parametrize("case", cases.quick(choice.CHOICE), ids=str)
 def test_entropy_alone(front, case):
-    arguments = without_index(case.arguments())
+    check_entropy_alone(front, without_index(case.arguments()))
+
+
+def check_entropy_alone(front, arguments):
     entropy, backward = front.masked_entropy(**arguments)
     choice.check_entropy(entropy, arguments)
     dy = cases.output_gradient(entropy)
