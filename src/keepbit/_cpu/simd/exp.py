@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from keepbit._cpu.simd.lanes import (
     multiply_add,
     select,
 )
-from keepbit._cpu.simd.loops import Variable, when
+from keepbit._cpu.simd.loops import Variable, if_else, when
 from keepbit._cpu.simd.values import F32, F64, I32, I64, Element, Index, Scalar, Value, Vector, as_value
 
 # Exponents count in powers of 4, so that the rate is finite whenever 1 / temperature is.
@@ -92,6 +93,12 @@ def positive_in(number: Any, element: Element) -> Value:
 @traced
 def factor_in(rest: Any, step: Any, element: Element) -> Factor:
     return Factor(positive_in(rest, element), as_value(step).to(element.compute))
+
+
+def if_stepped(step: Value) -> Iterator[Value]:
+    """An `if_else` round a loop. Its usual branch gets a constant 1, so the tests inside it compile away."""
+    for is_usual in if_else(step == 1):
+        yield as_value(1.0).to(step.element) if is_usual else step
 
 
 def times(values: Value, factor: Factor) -> Value:

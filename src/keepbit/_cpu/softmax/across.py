@@ -1,6 +1,7 @@
 """Forward's three sweeps, with a row in each lane. A line is then one column of the tile."""
 
 from keepbit._cpu.logits import HIDDEN, Scores, logits_at
+from keepbit._cpu.simd.exp import if_stepped
 from keepbit._cpu.simd.lanes import maximum, select
 from keepbit._cpu.simd.loops import Variable, count_up, if_else, traced_apart, vector_steps, when
 from keepbit._cpu.simd.memory import address, pointer
@@ -13,7 +14,8 @@ def sweep_across(work: SegmentPass) -> None:
     _find_maxima(work)
     with when(work.needs_weights):
         for is_quick in if_else(set_origins(work, 0, work.tile.rows)):
-            _exponentiate(work, is_quick)
+            for step in [work.rate.step] if is_quick else if_stepped(work.rate.step):
+                _exponentiate(work._replace(rate=work.rate._replace(step=step)), is_quick)
     with when(work.writes_out):
         set_normalizers(work, 0, work.tile.rows)
         for is_log in if_else(work.is_log):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from keepbit._cpu.logits import HIDDEN
 from keepbit._cpu.simd.bridge import routine, traced
-from keepbit._cpu.simd.exp import Factor, exp_below, factor_in, times
+from keepbit._cpu.simd.exp import Factor, exp_below, factor_in
 from keepbit._cpu.simd.lanes import convert, maximum, minimum, select, splat
 from keepbit._cpu.simd.loops import Step, Variable, count_up, if_else, traced_apart, vector_steps, when
 from keepbit._cpu.simd.memory import fence, pointer
@@ -65,11 +65,13 @@ def _gradients(work: GradientSegment, line: Index, step: Step, row_sum: Value) -
         if is_log:
             # No log-probability is above 0; the cap only keeps other input from wrapping the exponent.
             probabilities = exp_below(minimum(88.0, y), 0.0)
-            dx.value = select(y == HIDDEN, 0.0, times(dy - probabilities * row_sum, work.factor))
+            dx.value = select(y == HIDDEN, 0.0, (dy - probabilities * row_sum) * work.factor.rest)
         else:
-            dx.value = select(y == 0, 0.0, times((dy - row_sum) * y, work.factor))
-    with when(work.accumulates):
-        dx.value += step.load(work.dx.line(line))
+            dx.value = select(y == 0, 0.0, (dy - row_sum) * y * work.factor.rest)
+    with when(work.accumulates | (work.factor.step != 1)):  # one test for both, as both are rare
+        dx.value = dx.value * work.factor.step * work.factor.step
+        with when(work.accumulates):
+            dx.value += step.load(work.dx.line(line))
     return dx.value
 
 
