@@ -11,7 +11,6 @@ import pytest
 
 import keepbit
 from keepbit._cpu import cache
-from keepbit._cpu.program import PLAN_CACHE_SIZE, make_program
 from tests.cpu.native import output_of, start_python
 
 FIRST_CALL = """
@@ -162,9 +161,3 @@ def test_no_new_shape_or_number_compiles_again():
     for rows, columns, p in ((1, 1, 1.0), (7, 300, 0.1), (600, 3, 0.25), (65, 64, 0.9)):
         use(rows, columns, p)
     assert len(cache._addresses) == loaded
-
-
-def test_the_plan_cache_is_bounded():
-    for count in range(PLAN_CACHE_SIZE + 50):
-        keepbit.keep_mask(count, 0.5, seed=0)
-    assert make_program.cache_info().currsize == PLAN_CACHE_SIZE

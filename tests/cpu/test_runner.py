@@ -13,7 +13,7 @@ import torch
 import keepbit
 import keepbit.torch
 from keepbit._cpu import records
-from keepbit._cpu.program import Program, run
+from keepbit._cpu.program import Launch, Program, bind
 from keepbit._cpu.schedule import AnyPlan, schedule
 from keepbit._cpu.simd.bridge import routine
 from keepbit._cpu.simd.memory import pointer
@@ -52,7 +52,7 @@ def _kernel():
 def _run(chunks, team, meeting=0, own_bytes=100):
     counter, rows = np.zeros(1, np.int64), np.full((sum(chunks), 4), -1, np.int64)
     program = Program(_kernel(), records.pack(AnyPlan(schedule(chunks, own_bytes, 1000))))
-    run(program, records.pack_flat(Report(counter.ctypes.data, rows.ctypes.data, meeting)), team)
+    bind(Launch(program, Report(counter.ctypes.data, rows.ctypes.data, meeting)), team, [], id)(0, [])
     return rows.T
 
 

@@ -4,7 +4,6 @@ from functools import partial
 import numpy as np
 import pytest
 
-from keepbit.torch._guards import GuardedCache
 from tests.cases.tensors import to_tensor, to_tensors
 from tests.gpu.device import DEVICE, INTERPRETED, cpu_tensors_go_to
 from tests.operators.front_ends import TorchFrontEnd
@@ -69,14 +68,7 @@ def rng():
 
 
 @pytest.fixture
-def unprepared(monkeypatch):
-    """Every call plans its launches anew, and leaves no launcher for a later test."""
-    monkeypatch.setattr(GuardedCache, "find", lambda self, key, tensors: None)
-    monkeypatch.setattr(GuardedCache, "keep", lambda self, key, tensors, value: value)
-
-
-@pytest.fixture
-def launches(monkeypatch, unprepared):
+def launches(monkeypatch):
     """The names of the kernels that have been launched, in order."""
     from keepbit._gpu.dropout import kernels  # this file is loaded without Triton too
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import keepbit.torch
+from keepbit._strides import replay
 from keepbit.torch._backend import backend_for
 from tests import cases
 from tests.cases.tensors import to_array, to_tensor, to_tensors
@@ -26,10 +27,12 @@ def cpu_tensors_go_to(backend):
     """`backend` is "triton", or "" for the CPU's kernels."""
     with mock.patch.dict(os.environ, KEEPBIT_BACKEND=backend):
         backend_for.cache_clear()
+        replay.forget()
         try:
             yield
         finally:
             backend_for.cache_clear()
+            replay.forget()
 
 
 def for_each(case_list, quick_step=1):

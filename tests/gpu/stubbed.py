@@ -8,7 +8,7 @@ import torch
 from benchmarks._gpu_stub import reaching_the_driver
 from keepbit._contract.dropout import DROPOUT, DropoutOptions, check_mask_box
 from keepbit._gpu.dropout import kernels
-from keepbit.torch._triton.kernels import bind_kernel
+from keepbit.torch._triton.kernels import _bind_to
 
 KERNELS = [kernels.keep_mask_kernel, kernels.apply_mask_kernel]
 
@@ -26,14 +26,14 @@ def prepared_and_fresh_launches():
         }
 
     prepared, pairs, scratch = (
-        bind_kernel(DROPOUT, options, arrays(0)),
+        _bind_to(DROPOUT, options, arrays(0)),
         [],
         torch.empty(20, dtype=torch.uint8),
     )
     calls = [(0, 1), (320, 2**64 - 1), (1, 3), (321, 4), (0, torch.tensor(5)), (320, torch.tensor(6)), (0, 7)]
     with mock.patch.object(torch.Tensor, "new_empty_strided", lambda *_, dtype: scratch):
         for offset, seed in calls:
-            runs = (prepared, bind_kernel(DROPOUT, options, arrays(offset)))
+            runs = (prepared, _bind_to(DROPOUT, options, arrays(offset)))
             starts = [functools.partial(run, seed, *arrays(offset).values()) for run in runs]
             with mock.patch.object(KERNELS[0], "run", wraps=KERNELS[0].run) as entry:
                 own = reaching_the_driver(starts[0], KERNELS)

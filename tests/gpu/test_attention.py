@@ -48,7 +48,7 @@ TILED = {
 
 
 @pytest.fixture
-def small_tiles(monkeypatch, unprepared):
+def small_tiles(monkeypatch):
     tiles = plan.Tiles(*[plan.Tile(16, 32, 4, 2)] * 3)
     for table in ("HALF_TILES", "FLOAT32_TILES"):
         monkeypatch.setattr(plan, table, {256: tiles})

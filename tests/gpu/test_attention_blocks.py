@@ -51,7 +51,7 @@ BLOCKED = {
 
 
 @pytest.fixture(autouse=True)
-def nothing_is_fused(monkeypatch, unprepared):
+def nothing_is_fused(monkeypatch):
     monkeypatch.setattr("keepbit.torch._triton.kernels.is_fused", lambda options, arrays: False)
 
 

@@ -8,6 +8,7 @@ import keepbit
 import keepbit.torch
 from keepbit._contract import choice as kernels
 from keepbit.torch._launch import prepare
+from keepbit.torch._signatures import layouts_of, signature
 from tests.cases import choice
 from tests.cases.choice import choice_case
 from tests.gpu.device import DEVICE, INTERPRETED, for_each
@@ -43,7 +44,11 @@ def test_samples_are_the_cpus_under_a_number_or_a_tensor(seed):
 def test_the_lowest_and_the_highest_number_find_a_visible_position(parts, expected):
     x, position = torch.zeros(5000, device=DEVICE), torch.arange(5000, device=DEVICE)
     operands = {"x": x, "where": (position > 0) & (position <= 4500), "u": x.new_tensor(parts)}
-    assert prepare(kernels.SAMPLE, kernels.ChoiceOptions(1.0), operands)(*operands.values())[0] == expected
+    layouts = layouts_of(operands, map(signature, operands.values()))
+    assert (
+        prepare(kernels.SAMPLE, kernels.ChoiceOptions(1.0), x.device, layouts)(*operands.values())[0]
+        == expected
+    )
 
 
 def test_too_large_an_index_gives_nan_and_no_gradient(monkeypatch):

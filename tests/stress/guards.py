@@ -69,16 +69,23 @@ class Arena:
         array[...] = values
         return array
 
+    def _laid_out(self, shape, dtype, buffer, offset, strides):
+        return self.empty(shape, dtype, sorted(range(len(shape)), key=lambda axis: -abs(strides[axis])))
+
     def _empty_like(self, model, dtype, order):
-        axes = sorted(range(model.ndim), key=lambda axis: -abs(model.strides[axis]))
-        return self.empty(model.shape, dtype or model.dtype, axes if order == "K" else None)
+        if order == "K":
+            return self._laid_out(model.shape, dtype or model.dtype, None, 0, model.strides)
+        return self.empty(model.shape, dtype or model.dtype)
 
     @contextlib.contextmanager
     def guarding_results(self):
         """Put what the NumPy front end allocates itself in the arena too: results, bits and statistics."""
-        numpy = type(np)("numpy")
-        vars(numpy).update(vars(np), empty=self.empty, empty_like=self._empty_like)
         with contextlib.ExitStack() as stack:
-            for module in ("arrays", "launch"):
+            for module, own in (
+                ("arrays", {"empty_like": self._empty_like}),
+                ("launch", {"ndarray": self._laid_out}),
+            ):
+                numpy = type(np)("numpy")
+                vars(numpy).update(vars(np), **own)
                 stack.enter_context(mock.patch(f"keepbit._numpy.{module}.np", numpy))
             yield

@@ -7,8 +7,7 @@ import pytest
 
 from keepbit._cpu.dropout.launch import drop_rule
 from keepbit._cpu.linear.launch import BACKWARD, FORWARD, LinearCall
-from keepbit._cpu.program import make_program, run
-from keepbit._cpu.records import pack_flat
+from keepbit._cpu.program import Launch, bind, make_program
 from keepbit._cpu.threads.teams import framework_team
 from tests import reference
 from tests.stress.children import OTHER_PROCESSORS, run_in_child
@@ -39,7 +38,7 @@ def check_one_call(chance, arena):
 
     for saved in (None, bits):
         call = LinearCall(*drop_rule(p), seed, **addresses(x=x, weight=weight, bits=saved, y=y))
-        run(make_program(FORWARD, "float32", rows, columns, rank), pack_flat(call), team)
+        bind(Launch(make_program(FORWARD, "float32", rows, columns, rank), call), team, [], id)(seed, [])
         np.testing.assert_array_equal(y, dropped @ weight.T)
         y[...] = np.nan
     np.testing.assert_array_equal(bits, reference.pack(keep))
@@ -48,11 +47,8 @@ def check_one_call(chance, arena):
         for_dx = {"weight": weight, "dx": filled(rows, columns)} if wants_dx else {"weight": None}
         for_dweight = {"x": x, "dweight": filled(rank, columns)} if wants_dweight else {"x": None}
         call = LinearCall(*drop_rule(p), 0, **addresses(bits=bits, dy=dy, **for_dx, **for_dweight))
-        run(
-            make_program(BACKWARD, "float32", rows, columns, rank, wants_dweight, threads),
-            pack_flat(call),
-            team,
-        )
+        program = make_program(BACKWARD, "float32", rows, columns, rank, wants_dweight, threads)
+        bind(Launch(program, call), team, [], id)(0, [])
         if wants_dx:
             np.testing.assert_array_equal(for_dx["dx"], reference.apply_mask(dy @ weight, keep, p))
         if wants_dweight:

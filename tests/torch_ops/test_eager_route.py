@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import keepbit.torch as kt
+from keepbit._strides import replay
 from keepbit.torch._operators.dropout import DROPOUT
 from tests import reference
 from tests.torch_ops.calls import assert_same, each, with_gradients
@@ -110,3 +113,59 @@ def test_storage_that_is_freed_after_a_first_call_is_refused():
     x.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="storage"):
         kt.dropout(x, 0.5)
+
+
+def strided(shape, order, steps, dtype=torch.float32):
+    """A step of 0 broadcasts its axis, and one of 2 leaves gaps."""
+    strides, stride = [0] * len(shape), 1
+    for axis in order:
+        strides[axis], stride = stride * steps[axis], stride * max(shape[axis], 1) * max(steps[axis], 1)
+    return torch.ones(stride, dtype=dtype).as_strided(shape, strides)
+
+
+@given(st.data(), st.lists(st.integers(0, 3), max_size=4))
+def test_a_result_lies_as_the_compiler_is_told(data, shape):
+    order = data.draw(st.permutations(range(len(shape))))
+    x = strided(shape, order, [data.draw(st.sampled_from([0, 1, 1, 2])) for _ in shape])
+    assert kt.dropout(x, 0.5).stride() == torch.empty_like(x).stride()
+    assert (
+        kt.dropout_add(x, torch.ones((), dtype=torch.float64), 0.5).stride() == torch.empty_like(x).stride()
+    )
+
+
+@each()
+def test_a_replayed_call_gives_what_a_freshly_prepared_one_does(call):
+    sizes = (5, 6, 7, 33, 64, 4, 70)
+    replayed = [with_gradients(call.bound(), call.inputs(size)) for size in sizes]
+    for size, found in zip(sizes, replayed, strict=True):
+        replay.forget()
+        assert_same(found, with_gradients(call.bound(), call.inputs(size)))
+
+
+def test_a_new_shape_is_neither_checked_nor_planned_again(monkeypatch):
+    def step(batch, length):
+        q, k, v = (torch.ones(batch, length, 2, 16, requires_grad=True).transpose(1, 2) for _ in range(3))
+        y = kt.attention(q, k, v, lengths=torch.full((batch,), length - 1), dropout_p=0.1)
+        kt.masked_softmax(kt.dropout(y, 0.1)).sum().backward()
+
+    step(4, 40), step(8, 41)
+    for name in ("_cpu.attention.launch", "_cpu.dropout.launch", "_cpu.softmax.launch"):
+        monkeypatch.setattr(f"keepbit.{name}.make_program", None)
+    monkeypatch.setattr("keepbit.torch._attention.check_attention", None)
+    for length in range(42, 60):
+        step(12, length)
+
+
+def test_a_misfit_is_refused_after_good_calls_of_its_kind():
+    for length in (5, 6, 7):
+        kt.attention(torch.ones(2, length, 4), torch.ones(2, length + 3, 4), torch.ones(2, length + 3, 4))
+    state = torch.get_rng_state()
+    with pytest.raises(ValueError, match="same heads and keys"):
+        kt.attention(torch.ones(2, 5, 4), torch.ones(2, 9, 4), torch.ones(2, 8, 4))
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_rate_in_a_tensor_is_read_at_each_call():
+    p, x = torch.tensor(0.5), torch.ones(99)
+    assert kt.dropout(x, p).max() == 2
+    assert kt.dropout(x, p.fill_(0.75)).max() == 4

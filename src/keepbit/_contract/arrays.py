@@ -18,6 +18,9 @@ class ArrayInfo(NamedTuple):
     shape: Shape
     dtype: str
 
+    def reshape(self, shape: Shape) -> "ArrayInfo":
+        return ArrayInfo(shape, self.dtype)
+
 
 def type_name(array: Any) -> str:
     """NumPy's name for the type of any front end's array."""

@@ -2,8 +2,8 @@
 
 import ctypes
 import functools
-import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from keepbit._contract.arrays import FLOATS
@@ -13,7 +13,7 @@ from keepbit._cpu.schedule import AnyPlan, scratch_error
 from keepbit._cpu.threads.records import Scratch, Team
 from keepbit._cpu.threads.teams import runner_address
 
-PLAN_CACHE_SIZE = 1024
+Run = Callable[[Any, list[Any]], None]  # takes the seed, and the arrays
 
 
 class Routine(NamedTuple):
@@ -26,7 +26,7 @@ class Routine(NamedTuple):
     dtypes: tuple[str, ...] = FLOATS
 
     def address(self, dtype: str) -> int:
-        plan_type = typing.get_type_hints(self.plan)["return"]
+        plan_type = self.plan.__annotations__["return"]
         return function_address(self.module, self.name, (plan_type, self.call, int, Scratch), dtype)
 
 
@@ -44,7 +44,6 @@ class Launch(NamedTuple):
     call: Any
 
 
-@functools.lru_cache(PLAN_CACHE_SIZE)
 def make_program(routine: Routine, dtype: str, *arguments: Any) -> Program:
     """`arguments` are those of the routine's `plan`."""
     plan = routine.plan(*arguments)
@@ -63,8 +62,19 @@ def native_runner() -> Callable[..., int]:
     return ctypes.CFUNCTYPE(ctypes.c_int64)(run_address())
 
 
-def run(program: Program, call: bytes, team: Any) -> None:
-    """`call` is packed. `team` is too, or is an address."""
-    routine = ctypes.c_void_p(program.kernel)
-    if lacking := native_runner()(routine, program.plan, call, ctypes.cast(team, ctypes.c_void_p)):
+def _run(
+    runner: Any, routine: Any, plan: bytes, team: Any, call: Any, packing: Any, seed: Any, arrays: Any
+) -> None:
+    address, pick, pack = packing
+    fields = pick((int(seed or 0) % 2**64, *map(address, arrays), *call))
+    if lacking := runner(routine, plan, pack(*fields), team):
         raise scratch_error(lacking)
+
+
+def bind(launch: Launch, team: Any, names: Sequence[str], address: Callable[[Any], int]) -> Run:
+    """Each array's address goes into the call's field of its name. `team` is packed, or is a pointer."""
+    program, call = launch
+    sources = ["seed", *names, *call._fields]
+    packing = address, itemgetter(*map(sources.index, call._fields)), records.head(type(call)).pack
+    routine = ctypes.c_void_p(program.kernel)
+    return functools.partial(_run, native_runner(), routine, program.plan, team, tuple(call), packing)

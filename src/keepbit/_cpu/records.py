@@ -9,6 +9,8 @@ import struct
 import typing
 from typing import Annotated, Any
 
+from keepbit._strides.tracing import as_one_step
+
 FIELD_SIZE = 8
 
 Unsigned = Annotated[int, "unsigned"]
@@ -39,14 +41,20 @@ def pack_flat(record: tuple[Any, ...]) -> bytes:
     return head(type(record)).pack(*record)
 
 
-def pack(record: tuple[Any, ...]) -> bytes:
+def _flatten(record: tuple[Any, ...]) -> tuple[str, list[Any]]:
+    """Its format for `struct`, and its numbers."""
     if type(record) is tuple:
-        return struct.pack(f"={len(record)}q", *record)
-    own, fields, tail = head(type(record)), [], b""
-    for value in record:
+        return "q" * len(record), list(record)
+    formats, numbers = head(type(record)).format[1:], list(record)
+    for place, value in enumerate(record):
         if isinstance(value, tuple):
-            fields.append(own.size + len(tail))
-            tail += pack(value)
-        else:
-            fields.append(value)
-    return own.pack(*fields) + tail
+            own_formats, own_numbers = _flatten(value)
+            numbers[place] = FIELD_SIZE * len(numbers)
+            formats += own_formats
+            numbers += own_numbers
+    return formats, numbers
+
+
+def pack(record: tuple[Any, ...]) -> bytes:
+    formats, numbers = _flatten(record)
+    return as_one_step(struct.Struct(f"={formats}").pack)(*numbers)

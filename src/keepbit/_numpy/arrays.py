@@ -1,5 +1,6 @@
 """NumPy's arrays as the checks and the kernels see them."""
 
+import ctypes
 import functools
 from typing import Any
 
@@ -11,6 +12,8 @@ from keepbit._strides.axes import Strided
 from keepbit._strides.overlap import overlaps_itself
 
 Array = NDArray[Any]
+
+_word_at, _HEADER_BYTES = ctypes.c_size_t.from_address, object.__basicsize__
 
 
 def _refuse_masked(name: str, value: Any) -> None:
@@ -43,12 +46,12 @@ def as_optional_input(name: str, value: Any) -> Array | None:
 
 
 @functools.lru_cache(64)
-def _dtype_name(dtype: np.dtype[Any]) -> str:
+def dtype_name(dtype: np.dtype[Any]) -> str:
     return dtype.name  # NumPy works it out afresh each time, which takes longer than a small kernel
 
 
 def info(array: Array) -> ArrayInfo:
-    return ArrayInfo(array.shape, _dtype_name(array.dtype))
+    return ArrayInfo(array.shape, dtype_name(array.dtype))
 
 
 def optional_info(array: Array | None) -> ArrayInfo | None:
@@ -56,11 +59,12 @@ def optional_info(array: Array | None) -> ArrayInfo | None:
 
 
 def layout(array: Array) -> Strided:
-    return Strided(_dtype_name(array.dtype), array.shape, array.strides)
+    return Strided(dtype_name(array.dtype), array.shape, array.strides)
 
 
 def address(array: Array) -> int:
-    return array.ctypes.data
+    """`array.ctypes.data`, which takes as long as a small kernel. NumPy's ABI puts it after the header."""
+    return _word_at(id(array) + _HEADER_BYTES).value
 
 
 def check_out(out: Any, result: ArrayInfo) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from keepbit._contract.arrays import ArrayInfo, Axes, check_accumulate, check_float
-from keepbit._contract.bitmask import BitMask, check_bits
+from keepbit._contract.bitmask import BitMask, check_bits, rebuild_bitmask
 from keepbit._contract.dropout import (
     APPLY_MASK,
     DROPOUT,
@@ -26,6 +26,7 @@ from keepbit._numpy.arrays import (
     as_optional_input,
     check_out,
     copy_into,
+    dtype_name,
     info,
     optional_info,
     unbroadcast,
@@ -50,7 +51,8 @@ def _dropout(
     p = check_probability("p", p)
     training, return_mask = check_flag("training", training), check_flag("return_mask", return_mask)
     box = check_mask_box(x.shape, shared_axes, shard)
-    check_out(out, ArrayInfo(x.shape, dtype))
+    if out is not None:
+        check_out(out, ArrayInfo(x.shape, dtype))
     options = DropoutOptions(box, p if training else 0.0, with_bits=return_mask and training)
     number = resolve_seed(seed, options.p, shard)
     if options.p == 0.0 and residual is None:
@@ -58,7 +60,7 @@ def _dropout(
         results["out"] = copy_into(out, x)
     else:
         results = launch(DROPOUT, options, out, x=x, bias=bias, residual=residual, seed=number)
-    keep = BitMask(results["bits"], box.shape) if options.with_bits else None
+    keep = rebuild_bitmask(results["bits"], box.shape) if options.with_bits else None
     return (results["out"], keep) if return_mask else results["out"]
 
 
@@ -112,7 +114,7 @@ def dropout(
         return_mask: Whether to return `(y, keep)`, with `keep` a `BitMask` for `dropout_backward`.
     """
     data = as_input("x", x)
-    check_float("x", dtype := info(data).dtype)
+    check_float("x", dtype := dtype_name(data.dtype))
     return _dropout(data, None, None, dtype, p, seed, shared_axes, training, shard, out, return_mask)
 
 

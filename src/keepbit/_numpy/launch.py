@@ -1,51 +1,52 @@
 """Run any kernel on NumPy arrays."""
 
-import functools
 from typing import Any
 
 import numpy as np
 
-from keepbit._contract.arrays import ArrayInfo
-from keepbit._contract.kernel import Kernel, Result
-from keepbit._cpu import records
+from keepbit._contract.kernel import Kernel
 from keepbit._cpu.operators import prepare
-from keepbit._cpu.program import PLAN_CACHE_SIZE, Launch, run
+from keepbit._cpu.program import Run, bind
 from keepbit._cpu.threads.teams import default_team, get_num_threads
-from keepbit._numpy.arrays import Array, Destination, address, empty_like, layout
+from keepbit._numpy.arrays import Array, Destination, address, dtype_name
 from keepbit._strides.axes import Strided
+from keepbit._strides.replay import prepared
+from keepbit._strides.results import result_layouts
 
-Layouts = tuple[tuple[str, Strided], ...]
-
-
-@functools.lru_cache(PLAN_CACHE_SIZE)
-def _describe(kernel: Kernel, options: Any, operands: Layouts) -> dict[str, Result]:
-    return kernel.describe(options, **{name: ArrayInfo(x.shape, x.dtype) for name, x in operands})
+_INTO = "into"  # stands for the first result among the arrays, where the caller brings it
 
 
-@functools.lru_cache(PLAN_CACHE_SIZE)
-def _prepare(kernel: Kernel, options: Any, threads: int, arrays: Layouts) -> Launch:
-    return prepare(kernel, options, threads, dict(arrays))
+def _prepare(kernel: Kernel, threads: int, options: Any, arrays: Any) -> tuple[Run, tuple[Any, ...]]:
+    """What runs the kernel, and the results to allocate."""
+    given = {name: Strided(dtype_name(dtype), shape, strides) for name, dtype, shape, strides in arrays}
+    operands = {name: layout for name, layout in given.items() if name != _INTO}
+    results = result_layouts(kernel, options, operands, follows_order=False)
+    if _INTO in given:
+        del results[kernel.results[0]]
+        operands[kernel.results[0]] = given[_INTO]
+    layouts = operands | results
+    run = bind(prepare(kernel, options, threads, layouts), default_team(), list(layouts), address)
+    return run, tuple(
+        (name, shape, np.dtype(dtype), steps) for name, (dtype, shape, steps) in results.items()
+    )
 
 
-def _layouts(arrays: dict[str, Array]) -> Layouts:
-    return tuple(zip(arrays, map(layout, arrays.values()), strict=True))
-
-
-def launch(kernel: Kernel, options: Any, into: Array | None = None, /, **operands: Any) -> dict[str, Array]:
+def launch(
+    kernel: Kernel, options: Any, into: Array | None = None, /, seed: int = 0, **operands: Any
+) -> dict[str, Array]:
     """The results by name. `into` is the caller's `out=`, which is checked, and gets the first."""
-    fields = {"seed": operands.pop("seed")} if "seed" in operands else {}
-    arrays = {name: array for name, array in operands.items() if array is not None}
-    results: dict[str, Array] = {}
     if into is not None:
         destination = Destination(into)
-        results[kernel.results[0]] = destination.array
-        arrays = {name: destination.safe_input(array) for name, array in arrays.items()}
-    given = _layouts(arrays)
-    for name, (shape, dtype, like, _) in _describe(kernel, options, given).items():
-        if name not in results:
-            results[name] = np.empty(shape, dtype) if like is None else empty_like(arrays[like], dtype)
-    program, call = _prepare(kernel, options, get_num_threads(), given + _layouts(results))
-    for name, array in (arrays | results).items():
-        fields[name] = address(array)
-    run(program, records.pack_flat(call._replace(**fields)), default_team())
-    return results if into is None else results | {kernel.results[0]: destination.result()}
+        operands = {name: destination.safe_input(x) for name, x in operands.items() if x is not None}
+        operands[_INTO] = destination.array
+    signatures, arrays, results = [], [], {}
+    for name, array in operands.items():
+        if array is not None:
+            signatures.append((name, array.dtype, array.shape, array.strides))
+            arrays.append(array)
+    run, wanted = prepared(_prepare, kernel, get_num_threads(), options, tuple(signatures))
+    for name, shape, dtype, strides in wanted:
+        results[name] = array = np.ndarray(shape, dtype, None, 0, strides)
+        arrays.append(array)
+    run(seed, arrays)
+    return results if into is None else {kernel.results[0]: destination.result()} | results

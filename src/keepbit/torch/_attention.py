@@ -5,21 +5,22 @@ from typing import Any
 from torch import Tensor
 
 from keepbit._contract.arrays import Axes
-from keepbit._contract.attention import attention_operands, check_attention
+from keepbit._contract.attention import check_attention
 from keepbit._contract.bitmask import BitMask
-from keepbit._contract.masks import Causal, Window, mask_infos
+from keepbit._contract.masks import Causal, Infos, Window, mask_infos
 from keepbit._contract.shard import Shard
 from keepbit.torch._distributed import on_dtensors
 from keepbit.torch._modes import adjusted, count_modes
 from keepbit.torch._operators.attention import ATTENTION
 from keepbit.torch._seeds import Seed
 from keepbit.torch._tensors import (
+    autocast_target,
     autocast_type,
     check_beside,
     check_tensor,
     info,
     is_dtensor,
-    with_rank,
+    product_type,
     without_broadcast,
 )
 from keepbit.torch._visibility import Bounds, given_masks
@@ -32,6 +33,14 @@ def _autocast(tensor: Tensor) -> Tensor:
     if tensor.requires_grad or is_dtensor(tensor):  # each repeat has a gradient of its own
         return tensor.to(dtype)
     return without_broadcast(tensor).to(dtype).expand(tensor.shape)
+
+
+def _check(operands: Infos, autocast: str | None, seed_is_given: bool, *settings: Any) -> Any:
+    """The options, or None if autocast has yet to cast."""
+    q, k, v = operands["q"], operands["k"], operands["v"]
+    if product_type(q.dtype, autocast) != q.dtype:
+        return None
+    return check_attention(q, k, v, operands, *settings)._replace(seed_is_given=seed_is_given)
 
 
 def attention(
@@ -74,21 +83,19 @@ def attention(
     if count_modes():
         dropout_p, training, seed = adjusted("attention", q, dropout_p, training, seed)
     settings = causal, window, scale, dropout_p, shared_axes, training, shard, softcap, return_lse
-    call = ATTENTION.repeat((q, k, v, bias, where, lengths, starts, sinks), settings, seed)
-    if type(call) is tuple:
-        return (call[0], call[2]) if return_lse else call[0]
+    tensors = q, k, v, bias, where, lengths, starts, sinks
+    if results := ATTENTION.run_unchecked(
+        _check, tensors, (autocast_target(q), seed is not None, *settings), seed
+    ):
+        return (results[0], results[2]) if return_lse else results[0]
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         check_tensor(name, tensor)
     check_beside("q", q, k=k, v=v)
     masks = given_masks("q", q, where=where, lengths=lengths, starts=starts, bias=bias, sinks=sinks)
-    q, k, v = (_autocast(tensor) for tensor in (q, k, v))
-    options = check_attention(info(q), info(k), info(v), mask_infos(masks, info), *settings)
-    options = options._replace(seed_is_given=seed is not None)
-    seed = ATTENTION.seed(seed, q, options.p, shard)
-    operands = attention_operands(masks, q.ndim)
-    if bias is not None:
-        operands["bias"] = with_rank(bias, q.ndim)
+    given = {"q": _autocast(q), "k": _autocast(k), "v": _autocast(v)} | masks
+    options = _check(mask_infos(given, info), None, seed is not None, *settings)
+    operands = ATTENTION.aligned(options, given) | {"seed": ATTENTION.seed(seed, q, options.p, shard)}
     if is_dtensor(q):
-        return on_dtensors().attention(options, q, k, v, seed, **operands)
-    out, _, lse = ATTENTION(options, call, q=q, k=k, v=v, seed=seed, **operands)
+        return on_dtensors().attention(options, **operands)
+    out, _, lse = ATTENTION(options, **operands)
     return (out, lse) if options.with_lse else out

@@ -4,9 +4,10 @@ from typing import Any, Literal, overload
 
 from torch import Tensor
 
-from keepbit._contract.bitmask import BitMask
+from keepbit._contract.arrays import ArrayInfo, Shape
+from keepbit._contract.bitmask import BitMask, check_bits
 from keepbit._contract.choice import ChoiceOptions, check_choice
-from keepbit._contract.masks import mask_infos, mask_operands
+from keepbit._contract.masks import BIT, Infos, mask_infos, mask_operands
 from keepbit._contract.scalars import check_flag
 from keepbit.torch._indices import checked, passes_quickly
 from keepbit.torch._operators.choice import CHOICE, SAMPLE, SampleOptions
@@ -27,15 +28,29 @@ def checked_choice(
     return options, mask_operands(masks, x.ndim, x.ndim - 1).get("where")
 
 
+def _check(operands: Infos, temperature: Any, mask_shape: Shape | None) -> ChoiceOptions:
+    """As `checked_choice`, of a mask that `split_mask` gave."""
+    if mask_shape is not None:
+        check_bits(operands["where"], mask_shape)
+        operands = {**operands, "where": ArrayInfo(mask_shape, BIT)}
+    return check_choice(operands["x"], operands, operands.get("index"), temperature)
+
+
+def _check_sample(
+    operands: Infos, temperature: Any, mask_shape: Shape | None, seed_is_given: bool
+) -> SampleOptions:
+    return SampleOptions(_check(operands, temperature, mask_shape).temperature, mask_shape, seed_is_given)
+
+
 def _choose(x: Any, where: Any, index: Any, temperature: Any) -> tuple[Any, ...]:
-    call, (mask, mask_shape) = None, split_mask(where)
-    if index is None or passes_quickly(index, x):
-        call = CHOICE.repeat((x, mask, index), (temperature, mask_shape))
-        if type(call) is tuple:
-            return call
+    mask, mask_shape = split_mask(where)
+    if (index is None or passes_quickly(index, x)) and (
+        results := CHOICE.run_unchecked(_check, (x, mask, index), (temperature, mask_shape))
+    ):
+        return results
     options, mask = checked_choice(x, where, index, temperature)
     index = None if index is None else checked("index", index, x.shape[-1], "below")
-    return CHOICE(options, call, x=x, where=mask, index=index)
+    return CHOICE(options, x=x, where=mask, index=index)
 
 
 @overload
@@ -90,9 +105,10 @@ def masked_sample(
     samples in every front end. The other arguments are `masked_log_prob`'s.
     """
     mask, mask_shape = split_mask(where)
-    call = SAMPLE.repeat((x, mask), (temperature, mask_shape), seed)
-    if type(call) is tuple:
-        return call[0]
+    if results := SAMPLE.run_unchecked(
+        _check_sample, (x, mask), (temperature, mask_shape, seed is not None), seed
+    ):
+        return results[0]
     (temperature, mask_shape, _), mask = checked_choice(x, where, None, temperature)
     options = SampleOptions(temperature, mask_shape, seed is not None)
-    return SAMPLE(options, call, x=x, where=mask, seed=SAMPLE.seed(seed, x, 1.0, None))[0]
+    return SAMPLE(options, x=x, where=mask, seed=SAMPLE.seed(seed, x, 1.0, None))[0]

@@ -6,29 +6,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from keepbit._contract.arrays import Axes, check_float, check_writable
+from keepbit._contract.arrays import ArrayInfo, Axes, check_float, check_writable
 from keepbit._contract.bitmask import BitMask
 from keepbit._contract.dropout import DropoutOptions, check_addends, check_mask_box
 from keepbit._contract.linear import LinearOptions, check_linear
+from keepbit._contract.masks import Infos
 from keepbit._contract.scalars import as_tuple, check_flag, check_probability
 from keepbit._contract.shard import Shard
 from keepbit._strides.overlap import overlaps_itself
 from keepbit.torch._distributed import on_dtensors
 from keepbit.torch._internals import is_bare_call
 from keepbit.torch._modes import adjusted, count_modes
-from keepbit.torch._operators.base import Unchecked
 from keepbit.torch._operators.dropout import DROPOUT, dropout_in_place
 from keepbit.torch._operators.linear import DROPOUT_LINEAR
 from keepbit.torch._operators.masks import draw_bits
 from keepbit.torch._seeds import Seed, resolve_seed
 from keepbit.torch._tensors import (
-    DTYPE_NAMES,
-    autocast_type,
+    autocast_target,
     check_beside,
     check_tensor,
     info,
     is_dtensor,
-    optional_info,
+    product_type,
     refuse_keywords,
     type_name,
     uncovered,
@@ -47,12 +46,43 @@ def _live_probability(p: Any, training: Any) -> float:
     return p if check_flag("training", training) else 0.0
 
 
+def _mask_options(
+    x: ArrayInfo, p: float, shared_axes: Any, shard: Any, seed_is_given: bool
+) -> DropoutOptions:
+    return DropoutOptions(check_mask_box(x.shape, shared_axes, shard), p, seed_is_given=seed_is_given)
+
+
 def draw_for(
     x: Tensor, p: float, seed: Any, shared_axes: Any, shard: Any
 ) -> tuple[DropoutOptions, Seed | None]:
     """Check the options of a mask for `x`, and only then draw its seed."""
-    box = check_mask_box(tuple(x.shape), shared_axes, shard)
-    return DropoutOptions(box, p, seed_is_given=seed is not None), resolve_seed(seed, x, p, shard)
+    return _mask_options(info(x), p, shared_axes, shard, seed is not None), resolve_seed(seed, x, p, shard)
+
+
+def _check_live(operands: Infos, p: Any, *settings: Any) -> DropoutOptions | None:
+    check_float("input", operands["x"].dtype)
+    options = _mask_options(operands["x"], check_probability("p", p), *settings)
+    return options if options.p > 0.0 else None
+
+
+def _check_add(operands: Infos, p: Any, training: Any, *settings: Any) -> DropoutOptions:
+    check_addends("input", operands["x"], operands["residual"], operands.get("bias"))
+    return _mask_options(operands["x"], _live_probability(p, training), *settings)
+
+
+def _check_linear(
+    operands: Infos, autocast: str | None, p: Any, training: Any, *settings: Any
+) -> LinearOptions:
+    x, weight, bias = operands["x"], operands["weight"], operands.get("bias")
+    check_linear(x, weight, bias)
+    product = product_type(weight.dtype, autocast)
+    if bias is not None and product_type(bias.dtype, autocast) != product:
+        raise TypeError(f"bias has type {bias.dtype}; it must be {weight.dtype}, like weight")
+    return LinearOptions(_mask_options(x, _live_probability(p, training), *settings), weight.dtype, product)
+
+
+def _infos(**tensors: Tensor | None) -> Infos:
+    return {name: info(tensor) for name, tensor in tensors.items() if tensor is not None}
 
 
 def _check_in_place(x: Tensor) -> None:
@@ -120,9 +150,10 @@ def dropout(
     """
     if count_modes():
         p, training, seed = adjusted("dropout", input, p, training, seed)
-    call = DROPOUT.repeat((input, None, None), (p, training, inplace, shared_axes, shard, return_mask), seed)
-    if type(call) is tuple:
-        return call[0]
+    if training is True and inplace is False and return_mask is False:
+        settings = p, shared_axes, shard, seed is not None
+        if results := DROPOUT.run_unchecked(_check_live, (input, None, None), settings, seed):
+            return results[0]
     p = namesake_probability("p", p)
     training, return_mask = check_flag("training", training), check_flag("return_mask", return_mask)
     kind = uncovered("input", input)
@@ -145,9 +176,9 @@ def dropout(
         _check_in_place(input)
     options, seed = draw_for(input, p, seed, shared_axes, shard)
     if return_mask:
-        options, call = options._replace(with_bits=True), None
+        options = options._replace(with_bits=True)
     if not is_dtensor(input):
-        return drop(options, seed, input, inplace=inplace, call=call)
+        return drop(options, seed, input, inplace=inplace)
     result = on_dtensors().dropout(drop, options, seed, input)
     if not inplace:
         return result
@@ -160,7 +191,6 @@ def drop(
     input: Tensor,
     *,
     inplace: bool = False,
-    call: Unchecked | None = None,
     **addends: Any,
 ) -> Any:
     """A checked call's result, with its `BitMask` if the options ask for that."""
@@ -170,7 +200,7 @@ def drop(
     elif inplace:
         y, bits = input, dropout_in_place(options, input, seed)
     else:
-        y, bits = DROPOUT(options, call, x=input, seed=seed, **addends)
+        y, bits = DROPOUT(options, x=input, seed=seed, **addends)
     return (y, BitMask(bits, options.box.shape)) if options.with_bits else y
 
 
@@ -192,17 +222,17 @@ def dropout_add(
     """
     if count_modes():
         p, training, seed = adjusted("dropout_add", input, p, training, seed)
-    call = DROPOUT.repeat((input, bias, residual), (p, training, shared_axes, shard), seed)
-    if type(call) is tuple:
-        return call[0]
+    settings = p, training, shared_axes, shard, seed is not None
+    if results := DROPOUT.run_unchecked(_check_add, (input, bias, residual), settings, seed):
+        return results[0]
     check_tensor("input", input)
     check_tensor("residual", residual)
     check_beside("input", input, residual=residual, bias=bias)
-    check_addends("input", info(input), info(residual), optional_info(bias))
-    options, seed = draw_for(input, _live_probability(p, training), seed, shared_axes, shard)
+    options = _check_add(_infos(x=input, residual=residual, bias=bias), *settings)
+    seed = resolve_seed(seed, input, options.p, shard)
     if is_dtensor(input):
         return on_dtensors().dropout(drop, options, seed, input, bias=bias, residual=residual)
-    return drop(options, seed, input, call=call, bias=bias, residual=residual)
+    return drop(options, seed, input, bias=bias, residual=residual)
 
 
 def dropout_linear(
@@ -223,20 +253,21 @@ def dropout_linear(
     """
     if count_modes():
         p, training, seed = adjusted("dropout_linear", input, p, training, seed)
-    call = DROPOUT_LINEAR.repeat((input, weight, bias), (p, training, shared_axes, shard), seed)
-    if type(call) is tuple:
-        return call[0]
+    settings = autocast_target(weight), p, training, shared_axes, shard, seed is not None
+    if (
+        training is True
+        and type(p) is float
+        and p > 0.0
+        and (results := DROPOUT_LINEAR.run_unchecked(_check_linear, (input, weight, bias), settings, seed))
+    ):
+        return results[0]
     check_tensor("input", input)
     check_tensor("weight", weight)
     check_beside("input", input, weight=weight, bias=bias)
-    product_type = autocast_type(weight)
-    check_linear(info(input), info(weight), optional_info(bias))
-    if bias is not None and autocast_type(bias) != product_type:
-        raise TypeError(f"bias has type {type_name(bias)}; it must be {type_name(weight)}, like weight")
-    options, seed = draw_for(input, _live_probability(p, training), seed, shared_axes, shard)
-    linear = LinearOptions(options, type_name(weight), DTYPE_NAMES[product_type])
+    options = _check_linear(_infos(x=input, weight=weight, bias=bias), *settings)
+    seed = resolve_seed(seed, input, options.p, shard)
     if is_dtensor(input):
-        return on_dtensors().dropout_linear(linear, input, weight, bias, seed)
+        return on_dtensors().dropout_linear(options, input, weight, bias, seed)
     if options.p == 0.0 and input.dtype == weight.dtype:
         return F.linear(input, weight, bias)
-    return DROPOUT_LINEAR(linear, call, x=input, weight=weight, bias=bias, seed=seed)[0]
+    return DROPOUT_LINEAR(options, x=input, weight=weight, bias=bias, seed=seed)[0]

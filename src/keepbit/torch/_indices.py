@@ -25,7 +25,7 @@ def is_on_host(tensor: Tensor) -> bool:
 def passes_quickly(index: Tensor, x: Any) -> bool:
     """Whether `checked` would find nothing too large for the last axis of `x`. False leaves it to say."""
     if index.is_cuda:
-        return True
+        return index.dtype in (torch.int32, torch.int64)
     is_plain = index.dtype == torch.int64 and type(x) is Tensor and is_on_host(index)
     return is_plain and index.numel() > 0 and x.ndim > 0 and int(index.max()) < x.shape[-1]
 

@@ -26,13 +26,14 @@ from keepbit.torch._private.dispatch import (
     TRACER_TYPES,
     FunctionalTensor,
     are_bare,
-    autocast_state,
     empty_on_cpu,
+    is_autocasting,
     is_bare_call,
     is_traced,
     is_transformed,
+    kind_check,
     overrides_operators,
-    signature_check,
+    signatures_check,
 )
-from keepbit.torch._private.modes import without_function_modes
+from keepbit.torch._private.modes import has_function_modes, without_function_modes
 from keepbit.torch._private.trees import register_tree, tree_leaves

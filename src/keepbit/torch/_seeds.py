@@ -4,6 +4,7 @@ A seed is drawn outside the operator and from the default generator. So a compil
 calls into one mask, and checkpointing rewinds the draw.
 """
 
+import array
 import functools
 import threading
 from typing import Any
@@ -26,9 +27,11 @@ class _HostBuffer(threading.local):
     """Each thread draws into a tensor of its own, since making one costs as much as the draw."""
 
     @functools.cached_property
-    def halves(self) -> Tensor:
+    def halves(self) -> tuple[Tensor, array.array]:
+        """The tensor, and the memory under it, which is quicker to read."""
+        memory = array.array("q", (0, 0))
         with torch.inference_mode(False):
-            return torch.empty(2, dtype=torch.int64, device="cpu")
+            return torch.frombuffer(memory, dtype=torch.int64), memory
 
 
 _HOST = _HostBuffer()
@@ -69,8 +72,9 @@ def _draw(**source: Any) -> Tensor:
 
 def draw_on_host() -> int:
     """What `draw_seed` gives on the CPU, in one call."""
-    high, low = _HOST.halves.random_(-_HALF, _HALF).tolist()
-    return high * 2**32 + low + _HALF
+    halves, view = _HOST.halves
+    halves.random_(-_HALF, _HALF)
+    return view[0] * 2**32 + view[1] + _HALF
 
 
 def signed_seed(seed: Any) -> int:
@@ -109,7 +113,7 @@ def _check_given_seed(seed: Any, like: Tensor) -> Seed | None:
 
 def seed_on_host(seed: Any) -> int:
     """A given seed as a number, wherever it lies."""
-    return int(_check_given_seed(seed, seed if isinstance(seed, Tensor) else _HOST.halves) or 0)
+    return int(_check_given_seed(seed, seed if isinstance(seed, Tensor) else _HOST.halves[0]) or 0)
 
 
 def resolve_seed(seed: Any, like: Tensor, p: float, shard: Any) -> Seed | None:

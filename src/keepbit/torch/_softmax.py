@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from keepbit._contract.bitmask import BitMask
-from keepbit._contract.masks import Causal, Window, mask_infos, mask_operands
-from keepbit._contract.softmax import check_softmax
+from keepbit._contract.masks import Causal, Infos, Window, mask_infos
+from keepbit._contract.softmax import SoftmaxOptions, check_softmax
 from keepbit.torch._distributed import on_dtensors
 from keepbit.torch._operators.softmax import MASKED_SOFTMAX
 from keepbit.torch._tensors import check_tensor, info, is_dtensor
@@ -32,17 +32,20 @@ def _one_axis(axis: Any, dim: Any) -> Any:
     return axis
 
 
+def _check(operands: Infos, *settings: Any) -> SoftmaxOptions:
+    return check_softmax(operands["x"], operands, *settings)
+
+
 def _softmax(x: Tensor, where: Any, lengths: Any, bias: Any, starts: Any, *settings: Any) -> Tensor:
-    call = MASKED_SOFTMAX.repeat((x, where, lengths, bias, starts), settings)
-    if type(call) is tuple:
-        return call[0]
+    if results := MASKED_SOFTMAX.run_unchecked(_check, (x, where, lengths, bias, starts), settings):
+        return results[0]
     check_tensor("x", x)
-    masks = given_masks("x", x, where=where, lengths=lengths, starts=starts, bias=bias)
-    options = check_softmax(info(x), mask_infos(masks, info), *settings)
-    operands = mask_operands(masks, x.ndim, options.axis)
+    given = {"x": x} | given_masks("x", x, where=where, lengths=lengths, starts=starts, bias=bias)
+    options = _check(mask_infos(given, info), *settings)
+    operands = MASKED_SOFTMAX.aligned(options, given)
     if is_dtensor(x):
-        return on_dtensors().masked_softmax(options, x, **operands)
-    return MASKED_SOFTMAX(options, call, x=x, **operands)[0]
+        return on_dtensors().masked_softmax(options, **operands)
+    return MASKED_SOFTMAX(options, **operands)[0]
 
 
 def masked_softmax(

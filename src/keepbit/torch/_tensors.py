@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from keepbit._contract import arrays
 from keepbit._contract.arrays import FLOATS, INTEGERS, ArrayInfo
-from keepbit.torch._internals import TRACER_TYPES, is_pending_collective, overrides_operators
+from keepbit._strides.results import axis_order
+from keepbit.torch._internals import TRACER_TYPES, is_autocasting, is_pending_collective, overrides_operators
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in (*FLOATS, *INTEGERS, "bool")}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -19,8 +19,12 @@ class OperandError(ValueError, RuntimeError):
     """A wrong shape, for which PyTorch's namesake raises `RuntimeError`: code may catch either."""
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return DTYPE_NAMES.get(dtype) or str(dtype).removeprefix("torch.")
+
+
 def type_name(tensor: Tensor) -> str:
-    return DTYPE_NAMES.get(tensor.dtype) or arrays.type_name(tensor)
+    return dtype_name(tensor.dtype)
 
 
 def info(tensor: Tensor) -> ArrayInfo:
@@ -120,22 +124,25 @@ def check_whole_tensors(name: str, data: Any, **others: Any) -> None:
     check_beside(name, data, **others)
 
 
-def autocast_type(tensor: Tensor) -> torch.dtype:
-    """The type in which `tensor` enters a matrix product."""
+def autocast_target(tensor: Any) -> str | None:
+    """Autocast's type, if that is on for the tensor's device."""
+    if not (is_autocasting() and isinstance(tensor, Tensor)):
+        return None
     device = "cuda" if tensor.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device) and tensor.is_floating_point() and tensor.dtype != torch.float64:
-        return torch.get_autocast_dtype(device)
-    return tensor.dtype
+    return dtype_name(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None
+
+
+def product_type(dtype: str, target: str | None) -> str:
+    """The type in which `dtype` enters a matrix product, under that `autocast_target`."""
+    return target if target is not None and dtype in FLOATS and dtype != "float64" else dtype
+
+
+def autocast_type(tensor: Tensor) -> torch.dtype:
+    return DTYPES.get(product_type(type_name(tensor), autocast_target(tensor)), tensor.dtype)
 
 
 def memory_order(tensor: Tensor) -> list[int]:
-    """The axes from outermost to innermost in memory. Those that have no place there stay put."""
-    strides = tensor.stride()
-    placed = [axis for axis in range(tensor.ndim) if tensor.shape[axis] != 1 and strides[axis] != 0]
-    by_stride: list[int] = []
-    for axis in placed:  # Dynamo cannot sort by symbolic strides
-        by_stride.insert(len([other for other in by_stride if strides[other] >= strides[axis]]), axis)
-    return [by_stride[placed.index(axis)] if axis in placed else axis for axis in range(tensor.ndim)]
+    return axis_order(tensor.shape, tensor.stride())
 
 
 def without_broadcast(tensor: Tensor) -> Tensor:

@@ -27,8 +27,9 @@ def bits_beside(name: str, x: Tensor, mask: BitMask) -> Tensor:
 
 
 def split_mask(where: Any) -> tuple[Any, tuple[int, ...] | None]:
-    """A `BitMask`'s bytes and shape, by which a call can be recognised. Anything else has no shape."""
-    return (where.bits, tuple(where.shape)) if type(where) is BitMask else (where, None)
+    """A `BitMask`'s bytes and shape, if a kernel can read those as they lie. Anything else has no shape."""
+    is_packed = type(where) is BitMask and type(where.bits) is Tensor and where.bits.is_contiguous()
+    return (where.bits, tuple(where.shape)) if is_packed else (where, None)
 
 
 def given_masks(data_name: str, x: Tensor, **masks: Any) -> dict[str, Any]:

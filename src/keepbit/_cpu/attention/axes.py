@@ -5,6 +5,7 @@ import math
 from keepbit._contract.arrays import Shape
 from keepbit._cpu.attention.records import Layout
 from keepbit._strides.axes import Strided, broadcast_strides, pick, row_major_strides, walk
+from keepbit._strides.tracing import maximum
 
 
 class Axes:
@@ -33,7 +34,7 @@ class Axes:
         self.has_dbias_by_query = dbias is not None and every[-1] not in broadcast
         sharers = [axis for axis in of_rows if axis in broadcast]
         self._row_axes = sorted(of_rows, key=lambda axis: self.has_dbias_by_query and axis in sharers)
-        self.rows_per_dbias = max(self._count(sharers), 1) if self.has_dbias_by_query else 1
+        self.rows_per_dbias = maximum(self._count(sharers), 1) if self.has_dbias_by_query else 1
         self.splits_share_dbias = not self.has_dbias_by_query and self._count(sharers) > 1
 
         self.groups, self.rows = self._count(of_groups), self._count(self._row_axes)

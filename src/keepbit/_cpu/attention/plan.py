@@ -19,6 +19,7 @@ from keepbit._strides.axes import (
     type_code,
     walk,
 )
+from keepbit._strides.tracing import gcd, lcm, maximum, minimum
 
 SUM_CHUNK = 2**15  # elements of a gradient that one chunk clears or sums
 REACH_ROWS = 256  # in a stretch, which is skipped whole if its reach misses a tile
@@ -49,21 +50,21 @@ def _splits(units: int, threads: int) -> int:
     """Into how many pieces to cut each unit of work, so that every thread has an even share."""
     if not 0 < units < 8 * threads:
         return 1
-    return min(threads // math.gcd(units, threads), ceil_div(4 * threads, units))
+    return minimum(threads // gcd(units, threads), ceil_div(4 * threads, units))
 
 
 def _even_rows(rows: int, limit: int) -> int:
     """The size, up to about `limit`, that cuts `rows` into equal pieces."""
-    rows = max(rows, 1)
+    rows = maximum(rows, 1)
     return round_up(ceil_div(rows, ceil_div(rows, limit)), _PRODUCT_ROWS)
 
 
 def _cut_forward(axes: Axes, threads: int) -> _Cut:
     """Split the rows, and the keys too if that still leaves threads idle."""
     share = ceil_div(axes.rows * axes.groups, 4 * threads) if threads > 1 else axes.rows
-    chunk_rows = _even_rows(axes.rows, min(max(share, _BLOCK_ROWS), _FORWARD_ROWS))
+    chunk_rows = _even_rows(axes.rows, minimum(maximum(share, _BLOCK_ROWS), _FORWARD_ROWS))
     row_splits = ceil_div(axes.rows, chunk_rows)
-    key_splits = max(min(_splits(axes.groups * row_splits, threads), axes.keys // _TILE_KEYS), 1)
+    key_splits = maximum(minimum(_splits(axes.groups * row_splits, threads), axes.keys // _TILE_KEYS), 1)
     return _Cut(Splits(1, row_splits, key_splits), chunk_rows, _even_rows(chunk_rows, _BLOCK_ROWS))
 
 
@@ -74,24 +75,24 @@ def _cut_backward(axes: Axes, arrays: dict[str, Strided], units: int, threads: i
     rest at each turn, and adds to the same dk and dv at every one.
     """
     sizes = {name: math.prod(array.shape) for name, array in arrays.items()}
-    most_row_splits = max(axes.rows // max(_FEWEST_ROWS, axes.rows_per_dbias), 1)
-    group_splits, turns = max(min(axes.groups_per_dbias, _splits(units, threads)), 1), 1
+    most_row_splits = maximum(axes.rows // maximum(_FEWEST_ROWS, axes.rows_per_dbias), 1)
+    group_splits, turns = maximum(minimum(axes.groups_per_dbias, _splits(units, threads)), 1), 1
     if axes.has_dbias_by_query:
-        key_elements, budget = max(sizes["k"] + sizes["v"], 1), max(sizes["dbias"], _SPARE_ELEMENTS)
-        if (group_splits - 1) * sizes["dbias"] > max(key_elements, _SPARE_ELEMENTS):
-            group_splits = turns = min(group_splits, most_row_splits)
-        most_row_splits = min(most_row_splits // turns, max(budget // key_elements, 2))
+        key_elements, budget = maximum(sizes["k"] + sizes["v"], 1), maximum(sizes["dbias"], _SPARE_ELEMENTS)
+        if (group_splits - 1) * sizes["dbias"] > maximum(key_elements, _SPARE_ELEMENTS):
+            group_splits = turns = minimum(group_splits, most_row_splits)
+        most_row_splits = minimum(most_row_splits // turns, maximum(budget // key_elements, 2))
     wanted = _splits(units * group_splits, threads)
-    row_splits = turns * (min(wanted, most_row_splits) if axes.rows >= axes.keys else 1)
-    key_splits = max(min(wanted, axes.keys // WIDEST_STEP), 1) if axes.rows < axes.keys else 1
+    row_splits = turns * (minimum(wanted, most_row_splits) if axes.rows >= axes.keys else 1)
+    key_splits = maximum(minimum(wanted, axes.keys // WIDEST_STEP), 1) if axes.rows < axes.keys else 1
     rows = ceil_div(axes.rows, row_splits)
-    block_rows = round_up(_even_rows(rows, _BLOCK_ROWS), math.lcm(axes.rows_per_dbias, 2))
+    block_rows = round_up(_even_rows(rows, _BLOCK_ROWS), lcm(axes.rows_per_dbias, 2))
     return _Cut(Splits(group_splits, row_splits, key_splits), round_up(rows, block_rows), block_rows, turns)
 
 
 def _pitch(size: int, item_size: int) -> int:
     """Room for whole panels. Long rows take an odd number of lines, to spread a column over the cache."""
-    lines = round_up(max(size, 1), _WIDEST_PANEL) * item_size // CACHE_LINE
+    lines = round_up(maximum(size, 1), _WIDEST_PANEL) * item_size // CACHE_LINE
     return (lines | 1 if lines > 2 else lines) * CACHE_LINE // item_size
 
 
@@ -102,14 +103,14 @@ def _carve_scratch(
     item_size, backward = ITEM_SIZES[compute_type(arrays["q"].dtype)], "dy" in arrays
     rows, block_rows = cut.chunk_rows + 1, cut.block_rows  # products take rows in pairs
     head_dim, (*_, all_keys, value_dim) = arrays["q"].shape[-1], arrays["v"].shape
-    gradient_keys = min(keys, round_up(all_keys, 2)) * backward
+    gradient_keys = minimum(keys, round_up(all_keys, 2)) * backward
     floats = {
         "q": rows * pitch.head,
         "out": rows * pitch.value * (not backward),
         "dy": rows * pitch.value * backward,
         "dq": rows * pitch.head * backward,
         "k": keys * pitch.head,
-        "k_transposed": round_up(max(head_dim, 1), WIDEST_VECTOR) * pitch.key,
+        "k_transposed": round_up(maximum(head_dim, 1), WIDEST_VECTOR) * pitch.key,
         "v": keys * pitch.value,
         "v_transposed": round_up(value_dim, WIDEST_VECTOR) * pitch.key * backward,
         "dk": gradient_keys * pitch.head,
@@ -117,13 +118,13 @@ def _carve_scratch(
         # With no room of their own, the products lie at the start of the next buffer, the scores.
         "products": block_rows * pitch.key * (backward and is_capped),
         "scores": block_rows * pitch.key,
-        "dscores": block_rows * max(pitch.key, pitch.value) * backward,
+        "dscores": block_rows * maximum(pitch.key, pitch.value) * backward,
         "bias": block_rows * pitch.key * ("bias" in arrays),
     }
     floats |= dict.fromkeys(("row_max", "row_sum", "sink", "delta"), rows + WIDEST_VECTOR)
     floats |= dict.fromkeys(("block_max", "correction"), block_rows + WIDEST_VECTOR)
     integers = dict.fromkeys(("start", "end", "where_address", "bias_address", "dbias_address"), rows)
-    integers |= {"stream_index": rows, "addresses": max(rows, keys)}
+    integers |= {"stream_index": rows, "addresses": maximum(rows, keys)}
     integers |= dict.fromkeys(("reach_start", "reach_end"), ceil_div(rows, REACH_ROWS))
     integers |= dict.fromkeys(("first_bit", "where_row", "bias_row"), block_rows)
     return carve(
@@ -188,10 +189,10 @@ def plan_attention(
     q, k, v = arrays["q"], arrays["k"], arrays["v"]
     compute, backward, axes = compute_type(q.dtype), "dy" in arrays, Axes(scores, k, v, arrays.get("dbias"))
     item_size, head_dim, value_dim = ITEM_SIZES[compute], q.shape[-1], v.shape[-1]
-    units = axes.groups // max(axes.groups_per_dbias, 1)  # sets of groups that share nothing
+    units = axes.groups // maximum(axes.groups_per_dbias, 1)  # sets of groups that share nothing
     cut = _cut_backward(axes, arrays, units, threads) if backward else _cut_forward(axes, threads)
     splits, chunk_rows, block_rows, turns = cut
-    tile_keys = min(round_up(max(ceil_div(axes.keys, splits.keys), 1), _WIDEST_PANEL), _TILE_KEYS)
+    tile_keys = minimum(round_up(maximum(ceil_div(axes.keys, splits.keys), 1), _WIDEST_PANEL), _TILE_KEYS)
     pitches = _Pitches(*(_pitch(size, item_size) for size in (head_dim, value_dim, tile_keys)))
     stream, stream_bytes = stream_buffers(block_rows * (tile_keys // 32 + 1))
     buffers, own_bytes = _carve_scratch(arrays, cut, tile_keys, pitches, stream_bytes, is_capped)

@@ -31,6 +31,7 @@ from keepbit._strides.axes import (
     type_code,
     walk,
 )
+from keepbit._strides.tracing import maximum, minimum
 
 _BLOCK = 4096  # elements; a block's stages stay in the first cache
 _UNSTAGED_BLOCK = 8192  # fills more of the vectors that finish its words
@@ -88,7 +89,7 @@ def _box_walk(shape: Shape, whole: Shape) -> Walk:
 def _words_drawn(box: Walk, count: int) -> int:
     """The most words that `count` elements of the box take. A run may start and end inside a word."""
     runs = ceil_div(count, box.shape[-1]) + 1
-    return min(count, count // 32 + 2 * runs)
+    return minimum(count, count // 32 + 2 * runs)
 
 
 def _is_one_run(path: Walk) -> bool:
@@ -108,7 +109,7 @@ def plan_dropout(
 
     `has_bits` says that the call brings a buffer for the mask.
     """
-    out = out or Strided("float32", (0,) * max(len(mask_shape), 1), (0,) * max(len(mask_shape), 1))
+    out = out or Strided("float32", (0,) * maximum(len(mask_shape), 1), (0,) * maximum(len(mask_shape), 1))
     rank, count, mask_count = len(out.shape), math.prod(out.shape), math.prod(mask_shape)
     item_size, order = ITEM_SIZES[out.dtype], memory_order(out.strides)
     arrays = {"x": x, "bias": bias, "residual": residual, "out": out}
@@ -131,10 +132,10 @@ def plan_dropout(
     interleaving = plan_interleaving(keep)
 
     # Blocks hold whole words and whole columns.
-    block_size = round_up(_BLOCK, 32 * max(interleaving.rows, 1))
-    chunk_size = block_size * min(max(max(count, mask_count) // (32 * _BLOCK), 8), 128)
+    block_size = round_up(_BLOCK, 32 * maximum(interleaving.rows, 1))
+    chunk_size = block_size * minimum(maximum(maximum(count, mask_count) // (32 * _BLOCK), 8), 128)
     if (fused or not count) and _is_one_run(box) and all(direct.values()):
-        block_size = min(chunk_size // 8, _UNSTAGED_BLOCK)
+        block_size = minimum(chunk_size // 8, _UNSTAGED_BLOCK)
     chunks = (
         ceil_div(mask_count, chunk_size) if drawn_first else 0,
         ceil_div(transposition.tiles, TILES_IN_CHUNK),
@@ -142,7 +143,7 @@ def plan_dropout(
     )
 
     # The scratch fits the longest block that there is. A direct operand stages only its last word.
-    block = round_up(min(block_size, max(count, mask_count)), 32)
+    block = round_up(minimum(block_size, maximum(count, mask_count)), 32)
     stream, stream_bytes = stream_buffers(0 if whole is None else _words_drawn(box, block))
     stages = {name: (32 if direct[name] else block) * item_size if name in direct else 0 for name in arrays}
     buffers, own_bytes = carve(

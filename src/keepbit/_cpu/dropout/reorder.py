@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from keepbit._contract.arrays import Shape
 from keepbit._strides.axes import Walk, ceil_div, merge_axes, round_up, row_major_strides, walk
+from keepbit._strides.tracing import minimum
 
 PIECE = 56  # the bits that one unaligned load is sure to hold
 _FEWEST_TILE_ROWS = 16  # with fewer, tiles would be mostly padding
@@ -81,6 +82,6 @@ def plan_interleaving(keep: Walk) -> Interleaving:
     rows = keep.shape[-1]
     if rows >= _FEWEST_TILE_ROWS or keep.strides[-2] != 1:
         return NO_INTERLEAVING
-    step = min(8, PIECE // rows)
+    step = minimum(8, PIECE // rows)
     columns = walk(keep.shape[:-1], keep.strides[:-1])
-    return Interleaving(rows, keep.strides[-1], columns, step, _spread(step, rows))
+    return Interleaving(rows, keep.strides[-1], columns, step, _spread(int(step), int(rows)))

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from keepbit._cpu.schedule import Schedule, carve, schedule
 from keepbit._strides.axes import ceil_div, round_up
+from keepbit._strides.tracing import maximum, minimum
 
 _CHUNK = 2**15  # elements of light work
 _ROW_CHUNK = 2**18  # elements of the rows that a chunk's edges read
@@ -59,8 +60,8 @@ def plan_segments(
     rows: int, columns: int, segments: int, is_wide: bool, index_stride: int, item_size: int, backward: bool
 ) -> SegmentPlan:
     """`item_size` is the compute type's. All the parts' tables take less memory than the data."""
-    most_parts = max(min(rows // (4 * segments + 4), rows * columns // _CHUNK, _MOST_PARTS), 1)
-    parts, chunk_rows = 1 << (most_parts.bit_length() - 1), max(_CHUNK // max(columns, 1), 1)
+    most_parts = maximum(minimum(rows // (4 * segments + 4), rows * columns // _CHUNK, _MOST_PARTS), 1)
+    parts, chunk_rows = 1 << (most_parts.bit_length() - 1), maximum(_CHUNK // maximum(columns, 1), 1)
     entries = parts * (segments + 1) * columns
     tables, shared_bytes = carve(
         Tables,
@@ -70,7 +71,7 @@ def plan_segments(
     )
     scan_and_join = [parts, ceil_div(segments + 1, chunk_rows)]
     chunks = [*([0, 0] if backward else scan_and_join), *scan_and_join, ceil_div(rows, chunk_rows)]
-    block_rows = max(min(_BLOCK // max(columns, 1), rows), 1)
+    block_rows = maximum(minimum(_BLOCK // maximum(columns, 1), rows), 1)
     block_bytes = block_rows * columns * item_size
     buffers, own_bytes = carve(Buffers, places=8 * block_rows, gathered=block_bytes, terms=block_bytes)
     sizes = index_stride, parts, ceil_div(rows, parts), chunk_rows, block_rows
@@ -122,7 +123,7 @@ class EdgeDotPlan(NamedTuple):
 
 
 def _chunk_edges(graph: Graph) -> int:
-    return max(_ROW_CHUNK // max(graph.heads * max(graph.channels, 16), 1), 64)
+    return maximum(_ROW_CHUNK // maximum(graph.heads * maximum(graph.channels, 16), 1), 64)
 
 
 def plan_edge_dot(graph: Graph) -> EdgeDotPlan:
@@ -151,7 +152,7 @@ class EdgeSumPlan(NamedTuple):
 def plan_edge_sum(graph: Graph, item_size: int, threads: int) -> EdgeSumPlan:
     """The sort is stable, so its parts may follow the threads."""
     rows, row_bytes = graph.targets + 1, graph.heads * graph.channels * item_size
-    parts = max(min(threads, graph.edges // rows, graph.edges // _CHUNK, _MOST_PARTS), 1)
+    parts = maximum(minimum(threads, graph.edges // rows, graph.edges // _CHUNK, _MOST_PARTS), 1)
     chunks = ceil_div(graph.edges + graph.targets, _chunk_edges(graph))
     entry_bytes = round_up(8 + graph.heads * item_size, 8)
     lists, shared_bytes = carve(

@@ -10,6 +10,7 @@ from keepbit._cpu.records import Unsigned
 from keepbit._cpu.schedule import Schedule, carve, schedule
 from keepbit._cpu.stream import StreamBuffers, stream_buffers
 from keepbit._strides.axes import ceil_div, round_up
+from keepbit._strides.tracing import minimum
 
 BLOCK_ROWS = 24  # whole tiles of 3, 4 or 6 rows
 TILE_RANKS = 4
@@ -96,7 +97,7 @@ def plan_forward(rows: int, columns: int, rank: int) -> ForwardPlan:
     buffers, own_bytes = carve(
         ForwardBuffers,
         stream=stream_bytes,
-        dropped=BLOCK_ROWS * min(columns, FORWARD_STRIP) * _FLOAT,
+        dropped=BLOCK_ROWS * minimum(columns, FORWARD_STRIP) * _FLOAT,
         sums=BLOCK_ROWS * padded_rank * _FLOAT,
     )
     passes = schedule([ceil_div(rows, BLOCK_ROWS)], own_bytes)
@@ -110,7 +111,7 @@ def _even_share(columns: int, count: int) -> int:
 def plan_backward(rows: int, columns: int, rank: int, wants_dweight: bool, threads: int) -> BackwardPlan:
     part_rows = ceil_div(rows, ceil_div(rows, _MAX_PART_ROWS))
     parts = ceil_div(rows, part_rows)
-    span = _even_share(columns, min(threads, ceil_div(_CHUNKS_A_THREAD * threads, parts)))
+    span = _even_share(columns, minimum(threads, ceil_div(_CHUNKS_A_THREAD * threads, parts)))
     spans, strip = ceil_div(columns, span), _even_share(span, ceil_div(span, _MAX_BACKWARD_STRIP))
     # Products round their rows up to an even number.
     part_size = round_up(rank, 2) * columns if wants_dweight else 0

@@ -8,6 +8,7 @@ from keepbit._contract.softmax import SoftmaxOptions
 from keepbit._cpu.program import Launch, Routine, make_program
 from keepbit._cpu.softmax.plan import plan_softmax
 from keepbit._strides.axes import Strided, where_layout
+from keepbit._strides.tracing import maximum
 
 _NO_LIMIT = 2**63 - 1
 
@@ -47,7 +48,7 @@ ROUTINES = (FORWARD, BACKWARD)
 
 def band_limits(band: Band) -> tuple[int, int]:
     """A call's `band_low` and `band_high`."""
-    low = -_NO_LIMIT if band.low is None else max(band.low, -_NO_LIMIT)
+    low = -_NO_LIMIT if band.low is None else maximum(band.low, -_NO_LIMIT)
     return low, _NO_LIMIT if band.high is None else band.high
 
 

@@ -25,6 +25,7 @@ from keepbit._strides.axes import (
     type_code,
     walk,
 )
+from keepbit._strides.tracing import maximum, minimum
 
 ROWS_FOR_CEILINGS = 3  # this many rows that share a `where` repay turning it into ceilings
 
@@ -126,15 +127,15 @@ def _choose_direction(
     inner = len(sizes) - 1
     if may_cross and sizes[inner] >= WIDEST_VECTOR and abs(strides[inner]) < abs(column_stride):
         return True, inner
-    longest = max(range(len(sizes)), key=lambda axis: (min(sizes[axis], WIDEST_STEP), axis))
+    longest = max(range(len(sizes)), key=lambda axis: (minimum(sizes[axis], WIDEST_STEP), axis))
     if may_cross and length < WIDEST_VECTOR:
         return True, longest
     return False, inner if sizes[inner] * length >= _TILE // 8 else longest
 
 
 def _tile_across(rows: int, length: int) -> Tiling:
-    tile_rows = round_up(min(max(rows, 1), _ROWS_ACROSS), WIDEST_STEP)
-    segment = min(length, _TILE_LIMIT // tile_rows)
+    tile_rows = round_up(minimum(maximum(rows, 1), _ROWS_ACROSS), WIDEST_STEP)
+    segment = minimum(length, _TILE_LIMIT // tile_rows)
     pitch = tile_rows + WIDEST_VECTOR  # the padding spreads a row over the cache's sets
     return Tiling(tile_rows, segment, pitch, round_up(segment, WIDEST_VECTOR), segment, rows_ahead=tile_rows)
 
@@ -142,10 +143,13 @@ def _tile_across(rows: int, length: int) -> Tiling:
 def _tile_along(rows: int, length: int, item_size: int, must_fit_cache: bool) -> Tiling:
     """Where only two groups of logits are kept, a tile can be as large as a chunk."""
     size = _TILE if must_fit_cache or length > _GROUP else _CHUNK
-    tile_rows, segment = max(min(size // length, rows, _MOST_ROWS_ALONG), 1), min(length, _TILE_LIMIT)
+    tile_rows, segment = (
+        maximum(minimum(size // length, rows, _MOST_ROWS_ALONG), 1),
+        minimum(length, _TILE_LIMIT),
+    )
 
     def rows_within(elements: int) -> int:
-        return 1 << max(min(elements // length, WIDEST_VECTOR, tile_rows), 1).bit_length() - 1
+        return 1 << maximum(minimum(elements // length, WIDEST_VECTOR, tile_rows), 1).bit_length() - 1
 
     group_rows = rows_within(_GROUP)
     return Tiling(
@@ -153,8 +157,8 @@ def _tile_along(rows: int, length: int, item_size: int, must_fit_cache: bool) ->
         segment,
         pitch=round_up(segment, WIDEST_VECTOR) + WIDEST_VECTOR,
         stage_lines=tile_rows,
-        logit_lines=min(2 * group_rows, tile_rows),
-        rows_ahead=min(group_rows + _PREFETCH // length, tile_rows),
+        logit_lines=minimum(2 * group_rows, tile_rows),
+        rows_ahead=minimum(group_rows + _PREFETCH // length, tile_rows),
         group_rows=group_rows,
         turn_rows=rows_within(_TURN_BYTES // item_size),
     )
@@ -233,14 +237,14 @@ def plan_softmax(
         tiling = _tile_across(rows, length)
     else:
         tiling = _tile_along(
-            rows, max(length, 1), ITEM_SIZES[x.dtype], must_fit_cache=backward or bool(stages)
+            rows, maximum(length, 1), ITEM_SIZES[x.dtype], must_fit_cache=backward or bool(stages)
         )
     buffers, own_bytes = _carve_scratch(tiling, stages, None if backward else compute, choosing)
 
     tiles_in_axis = ceil_div(rows, tiling.tile_rows)
     tiles = math.prod(pick(sizes, outside)) * tiles_in_axis if length or choosing else 0
-    tile_size = max(min(tiling.tile_rows, rows) * length, 1)
-    tiles_in_chunk = max(_CHUNK // tile_size, min(tiles // 64, 8 * _CHUNK // tile_size), 1)
+    tile_size = maximum(minimum(tiling.tile_rows, rows) * length, 1)
+    tiles_in_chunk = maximum(_CHUNK // tile_size, minimum(tiles // 64, 8 * _CHUNK // tile_size), 1)
     is_large = math.prod(x.shape) * ITEM_SIZES[x.dtype] >= STREAMING_BYTES
     return SoftmaxPlan(
         schedule=schedule([ceil_div(tiles, tiles_in_chunk)], own_bytes),

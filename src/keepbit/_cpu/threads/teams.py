@@ -4,12 +4,14 @@ import ctypes
 import functools
 import os
 import threading
+from typing import Any
 
 from keepbit._contract.scalars import check_thread_count
 from keepbit._cpu import records
 from keepbit._cpu.cache import function_address, provide_symbol
 from keepbit._cpu.threads import limits
 from keepbit._cpu.threads.records import HELPER_BYTES, IDLE, MAX_THREADS, Helper, Job, Team
+from keepbit._strides import replay
 
 _WORD = ctypes.c_void_p
 _new_lock = ctypes.PYFUNCTYPE(_WORD)(("PyThread_allocate_lock", ctypes.pythonapi))
@@ -23,8 +25,11 @@ _allocate = ctypes.PYFUNCTYPE(_WORD, ctypes.c_size_t, ctypes.c_size_t)(("PyMem_R
 _POOL: int = _allocate(MAX_THREADS, HELPER_BYTES)
 _DEFAULT_TEAM: int = _allocate(1, records.size_of(Team))
 
+ALONE = records.pack_flat(Team(threads=1, work=0, openmp=0, pool=0))
+
 _lock = threading.Lock()
 chosen: int | None = None  # by `set_num_threads`
+_teams: dict[tuple[int, int], Any] = {}
 _started = 0
 _forked = False
 
@@ -33,8 +38,12 @@ def _after_fork() -> None:
     global _lock, _started, _forked
     _lock, _started, _forked = threading.Lock(), 0, True
     ctypes.memset(_POOL, 0, MAX_THREADS * HELPER_BYTES)
-    for cached in (_team, default_team, limits.settings):
+    for cached in (default_team, limits.settings):
         cached.cache_clear()
+    # A prepared call holds its team. One that outlives the cache, in an autograd graph, runs alone.
+    replay.forget()
+    while _teams:
+        _teams.popitem()[1].raw = ALONE
 
 
 if hasattr(os, "register_at_fork"):
@@ -57,7 +66,7 @@ def get_num_threads() -> int:
     Those are the cores open to this process, up to its container's CPU quota. Until `set_num_threads` is
     called, `keepbit.torch` follows `torch.get_num_threads()` instead.
     """
-    return threads_and_origin()[0]
+    return chosen or threads_and_origin()[0]
 
 
 def threads_and_origin() -> tuple[int, str]:
@@ -94,26 +103,26 @@ def _start_helpers(count: int) -> None:
             _start_thread(serve, place)
 
 
-@functools.cache
-def _team(threads: int, openmp: int) -> bytes:
+def _team(threads: int, openmp: int) -> Any:
     if threads == 1:
-        return records.pack_flat(Team(threads=1, work=0, openmp=0, pool=0))
+        return ALONE
     if _forked:  # the parent's OpenMP threads are gone, and waiting for them would hang
         openmp = 0
     if not openmp:
         _start_helpers(threads - 1)
-    return records.pack_flat(Team(threads, runner_address("work", Job), openmp, _POOL))
+    team = records.pack_flat(Team(threads, runner_address("work", Job), openmp, _POOL))
+    return _teams.setdefault((threads, openmp), ctypes.create_string_buffer(team))
 
 
 @functools.cache
-def default_team() -> int:
+def default_team() -> ctypes.c_void_p:
     """The address of the team for NumPy and JAX. It never moves, and follows `set_num_threads`."""
     threads = get_num_threads()
     if threads > 1:
         _start_helpers(threads - 1)
     team = records.pack_flat(Team(threads, runner_address("work", Job), 0, _POOL))
     ctypes.memmove(_DEFAULT_TEAM, team, len(team))
-    return _DEFAULT_TEAM
+    return _WORD(_DEFAULT_TEAM)
 
 
 def framework_threads(threads: int) -> int:
@@ -121,7 +130,7 @@ def framework_threads(threads: int) -> int:
     return chosen or min(threads, MAX_THREADS)
 
 
-def framework_team(threads: int, openmp: int) -> bytes:
+def framework_team(threads: int, openmp: int) -> Any:
     """Share the framework's threads where their number is right, since two pools fight over the cores.
 
     `openmp` is the address of its `OpenMP` record, or 0.

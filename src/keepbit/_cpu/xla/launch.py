@@ -44,7 +44,9 @@ def _keep_for_good(data: bytes) -> int:
 @functools.cache
 def _registry() -> int:
     messages = _keep_for_good(_UNKNOWN_KERNEL), _keep_for_good(_NO_MEMORY)
-    place = _keep_for_good(records.pack_flat(Registry(run_address(), default_team(), 0, *messages)))
+    place = _keep_for_good(
+        records.pack_flat(Registry(run_address(), default_team().value or 0, 0, *messages))
+    )
     provide_symbol(REGISTRY_SYMBOL, place)
     return place
 

@@ -63,6 +63,13 @@ class Attention(_OverScores):
     def schema_for(self, options: AttentionOptions) -> Schema:
         return self.schemas[1 if options.with_lse else 0]
 
+    def aligned(self, options: AttentionOptions, operands: Named) -> Named:
+        rank = len(options.scores)
+        operands = contract.attention_operands(operands, rank)
+        if "bias" in operands and (missing := rank - len(operands["bias"].shape)):
+            operands["bias"] = operands["bias"].reshape((*(1,) * missing, *operands["bias"].shape))
+        return operands
+
     def seed(self, seed: Any, like: Tensor, p: float, shard: Any) -> Tensor | int | None:
         resolved = resolve_seed(seed, like, p, shard)
         if isinstance(resolved, Tensor):  # Backward needs it, and the caller may step their own before then.

@@ -1,17 +1,20 @@
 """An operator's node in the autograd graph, on either route."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
 
+from keepbit._contract.arrays import ArrayInfo
+from keepbit._strides.replay import prepared
 from keepbit.torch import _internals
-from keepbit.torch._generated import Code, define, listed
-from keepbit.torch._guards import guard_for
-from keepbit.torch._internals import is_traced
+from keepbit.torch._backend import thread_counts
+from keepbit.torch._internals import is_traced, signatures_check
 from keepbit.torch._launch import Launcher, Named, Operands, Results
+from keepbit.torch._signatures import bare_signatures, device_of, layouts_of
+from keepbit.torch._tensors import DTYPES
 
 
 def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Any]:
@@ -40,54 +43,118 @@ class Gradient(NamedTuple):
         return {name: known.get(source) for name, source in self.found.items()}
 
 
-class Step:
+class Step(NamedTuple):
     """All of a recorded call but its operands, so that calls of one signature share it."""
 
-    def __init__(
-        self,
-        operator: Any,
-        options: Any,
-        needs: frozenset[str],
-        launcher_for: Callable[[Any], Launcher],
-        may_have_tangents: bool = False,
-    ) -> None:
-        self.operator, self.options, self.needs = operator, options, needs
-        self.saved: tuple[str, ...]
-        own_options, self.saved = operator.saves(options, needs) if needs else (options, ())
-        self.launcher = launcher_for(own_options)
-        results, count = operator.kernel.results, len(operator.operands)
-        self.pick_saved = picker([(*operator.operands, *results).index(name) for name in self.saved])
-        self.results = operator.node_results(options)
-        self.pick_results = picker(range(count, count + len(self.results)))
-        self.constant_places = [results.index(name) for name in operator.constant_results if name != "bits"]
-        self.may_have_tangents = may_have_tangents
-        self.is_plain = not (may_have_tangents or operator.remakes_results or "seed" in self.saved)
-        self.expected: list[Any] = []  # the types and shapes of what is saved, and then of the results
-        self.repeated: Callable[..., Any] | None = None  # backward, once it has been checked and prepared
+    operator: Any
+    options: Any
+    needs: frozenset[str]
+    launcher: Launcher
+    saved: tuple[str, ...]
+    results: tuple[str, ...]
+    pick_saved: Callable[..., Any]  # these two take the operands and then the results
+    pick_results: Callable[..., Any]
+    is_plain: bool  # it keeps nothing but the tensors that it saves
+    # The types and shapes of what is saved, and then of the results. None on the dispatcher's route.
+    expected: tuple[Any, ...] | None
+    last_backward: list[Any]  # what it ran, and a quick check that the next one is given the like
 
 
-def _prepare_backward(step: Step, grads: Operands, saved: Operands) -> Callable[..., Any] | None:
-    """Backward for gradients and saved tensors like these. For any others it returns None."""
-    gradient = step.operator.gradient(step.options, step.needs)
-    if gradient is None or step.may_have_tangents or grads[0] is None:
+def make_step(
+    operator: Any,
+    options: Any,
+    needs: frozenset[str],
+    launcher_for: Callable[[Any], Launcher],
+    infos: Mapping[str, ArrayInfo] | None = None,
+) -> Step:
+    """The eager route gives the operands' `infos`. Only the dispatcher's may meet tangents."""
+    own_options, saved = operator.saves(options, needs) if needs else (options, ())
+    names, results = (*operator.operands, *operator.kernel.results), operator.node_results(options)
+    expected = None
+    if infos is not None:
+        known = {"seed": ArrayInfo((), "int64"), **infos, **operator.kernel.describe(own_options, **infos)}
+        arrays = map(known.get, (*saved, *results))
+        expected = tuple(each and (DTYPES[each.dtype], each.shape) for each in arrays)
+    pick_saved = picker([names.index(name) for name in saved])
+    pick_results = picker(range(len(operator.operands), len(operator.operands) + len(results)))
+    is_plain = not (infos is None or operator.remakes_results or "seed" in saved)
+    launcher = launcher_for(own_options)
+    return Step(
+        operator,
+        options,
+        needs,
+        launcher,
+        saved,
+        results,
+        pick_saved,
+        pick_results,
+        is_plain,
+        expected,
+        [None] * 4,
+    )
+
+
+def _prepare_backward(
+    operator: Any, needs: frozenset[str], options: Any, expected: Any, signatures: Any, *_: Any
+) -> tuple[Launcher, Any, Any] | None:
+    """Backward as one launch, with what picks its operands and then the gradients.
+
+    They pick from the saved tensors, the results' gradients, the seed, None, and then the launch's results.
+    """
+    saved, gradient = operator.saves(options, needs)[1], operator.gradient(options, needs)
+    if gradient is None or signatures[len(saved)] is None:
         return None
-    operator, names = gradient.operator, gradient.operand_names(step.saved)
-    values = (*grads[: len(gradient.incoming)], *saved)
-    given = dict(zip(names, values, strict=True))
-    if (launcher := operator.launcher(gradient.options, tuple(map(given.get, operator.operands)))) is None:
+    if any(
+        each and (each[0].dtype, each[1]) != wanted for each, wanted in zip(signatures, expected, strict=True)
+    ):
+        return None  # for `check_unchanged` to say
+    backward, count = gradient.operator, len(gradient.incoming)
+    names = [*gradient.operand_names(saved)[count:], *gradient.incoming]
+    places = {name: place for place, name in enumerate(names)} | {"seed": len(signatures)}
+    absent = len(signatures) + 1
+    given = [signatures[places[name]] if name in places else None for name in backward.tensors]
+    launcher = backward.prepare(gradient.options, device_of(given), layouts_of(backward.tensors, given))
+    pick_operands = picker([places.get(name, absent) for name in backward.operands])
+    places |= {name: absent + 1 + place for place, name in enumerate(backward.kernel.results)}
+    found = [places[gradient.found[name]] if name in needs else absent for name in operator.operands]
+    return launcher, pick_operands, picker([absent, *found])
+
+
+def _launch_backward(ctx: Any, step: Step, saved: Operands, grads: Operands) -> Operands | None:
+    """The gradients, if backward is one plain call."""
+    seed = None
+    if not step.is_plain:
+        if step.expected is None or (ctx.watch is not None and ctx.watch.has_seen_a_write()):
+            return None
+        seed = saved[step.saved.index("seed")] if ctx.number is None else ctx.number
+    if is_grad_enabled() or is_traced():
         return None
-    operands = [name if name in given else None for name in operator.operands]
-    found = [gradient.found.get(name) if name in step.needs else None for name in step.operator.operands]
-    is_unwritten = "not ctx.watch.has_seen_a_write() and " if step.operator.remakes_results else ""
-    lines = [
-        f"if {is_unwritten}guard({listed(names)}):",
-        *["    seed = ctx.number if seed is None else seed"] * ("seed" in names),
-        f"    {listed(operator.kernel.results)} = launcher({listed(operands)})",
-        f"    return None, {listed(found)}",
-    ]
-    unused = [f"_{place}" for place in range(len(gradient.incoming), len(grads))]
-    parameters = ["ctx", *gradient.incoming, *unused, *names[len(gradient.incoming) :]]
-    return define("backward", parameters, Code(lines, {"guard": guard_for(values), "launcher": launcher}))
+    tensors = saved + grads
+    classes, check, pick_given, call = step.last_backward
+    if (*map(type, tensors),) != classes or not check(*pick_given(tensors)):
+        if (signatures := bare_signatures(tensors)) is None:
+            return None
+        call = prepared(
+            _prepare_backward,
+            step.operator,
+            step.needs,
+            step.options,
+            step.expected,
+            signatures,
+            *thread_counts(),
+        )
+        pick_given = picker([place for place, each in enumerate(signatures) if each])
+        step.last_backward[:] = (
+            (*map(type, tensors),),
+            signatures_check(pick_given(tensors)),
+            pick_given,
+            call,
+        )
+    if call is None:
+        return None
+    launcher, pick_operands, pick_gradients = call
+    values = (*tensors, seed, None)
+    return pick_gradients(values + launcher(*pick_operands(values)))
 
 
 class WriteWatch:
@@ -107,7 +174,7 @@ def types_and_shapes(tensors: Iterable[Tensor | None]) -> list[Any]:
     return [None if tensor is None else (tensor.dtype, tensor.shape) for tensor in tensors]
 
 
-def check_unchanged(saved: tuple[Any, ...], grads: tuple[Any, ...], expected: list[Any]) -> None:
+def check_unchanged(saved: tuple[Any, ...], grads: tuple[Any, ...], expected: Sequence[Any]) -> None:
     """Kernels trust what reaches backward, and a hook or `.data =` may have swapped a tensor for another."""
     for place, tensor in enumerate(saved + grads):
         if tensor is not None and (found := (tensor.dtype, tensor.shape)) != expected[place]:
@@ -133,11 +200,12 @@ def _save_seed_and_watch(
     if step.operator.remakes_results and saved:
         # Autograd would refuse a write to the result, or miss it under a checkpoint. `.data` it ignores.
         ctx.watch, tensors[len(operands)] = WriteWatch(results[0]), results[0].data
-    for place in step.constant_places:
-        ctx.mark_non_differentiable(results[place])
-    if step.may_have_tangents:
+    for name, result in zip(step.results, results, strict=True):
+        if name in step.operator.constant_results and name != "bits":
+            ctx.mark_non_differentiable(result)
+    if step.expected is None:
         ctx.save_for_forward(*(each if isinstance(each, Tensor) else None for each in operands + results))
-    ctx.expected = types_and_shapes((*tensors, *results))
+        ctx.expected = types_and_shapes((*tensors, *results))
     return tuple(tensors)
 
 
@@ -158,8 +226,6 @@ class Recorded(_internals.OneLevelFunction):
         if not step.is_plain:
             saved = _save_seed_and_watch(ctx, step, operands, results, saved)
         ctx.to_save, ctx.materialize_grads = saved, False  # as its two methods would, in less time
-        if not step.expected:
-            step.expected = types_and_shapes((*saved, *results))
         return results
 
     @staticmethod
@@ -167,13 +233,11 @@ class Recorded(_internals.OneLevelFunction):
         step: Step = ctx.step
         if grads[0] is None and all(grad is None for grad in grads):
             return (None,) * (1 + len(step.operator.operands))
-        tensors, is_eager = ctx.saved_tensors, not (is_grad_enabled() or is_traced())
-        if is_eager and (repeated := step.repeated) and (gradients := repeated(ctx, *grads, *tensors)):
+        tensors = ctx.saved_tensors
+        if gradients := _launch_backward(ctx, step, tensors, grads):
             return gradients
         operator, saved = step.operator, _named(step.saved, tensors)
-        check_unchanged(tensors, grads, step.expected if step.is_plain else ctx.expected)
-        if is_eager:
-            step.repeated = _prepare_backward(step, grads, tensors)
+        check_unchanged(tensors, grads, ctx.expected if step.expected is None else step.expected)
         operator.note_backward(ctx, saved)
         if not step.is_plain:
             saved |= _restore_seed_and_results(ctx, step, saved)

@@ -1,14 +1,12 @@
-"""One description of an operator, and the eager route to its kernel.
+"""One description of an operator, and the choice of a route to its kernel.
 
-That route serves plain calls, from a cache of prepared launchers. Compile, export, `torch.func`, forward
-mode, dispatch modes and subclasses need to see the call, and so get the route through the dispatcher.
+Plain calls take the eager route. Compile, export, `torch.func`, forward mode, dispatch modes and subclasses
+need to see the call, and so get the route through the dispatcher.
 """
 
-import marshal
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Hashable
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,27 +14,13 @@ from torch.autograd.forward_ad import unpack_dual
 
 from keepbit._contract.kernel import Kernel
 from keepbit.torch import _launch
-from keepbit.torch._guards import GuardedCache, key_for
-from keepbit.torch._internals import are_bare, autocast_state, is_bare_call, is_traced
-from keepbit.torch._launch import Launcher, Named, Operands, Results
-from keepbit.torch._operators.autograd import Gradient, Recorded, Step
+from keepbit.torch._launch import Launcher, Layouts, Named, Results
+from keepbit.torch._operators import eager
+from keepbit.torch._operators.autograd import Gradient, Recorded
 from keepbit.torch._operators.dispatcher import DispatcherRoute
 from keepbit.torch._operators.plain import exports_plainly, pull_back
 from keepbit.torch._operators.schema import Schema
-from keepbit.torch._seeds import draw_on_host, resolve_seed
-
-
-class Unchecked(NamedTuple):
-    """A public call that has not been seen yet."""
-
-    key: Hashable
-    tensors: Operands
-
-
-class _Checked(NamedTuple):
-    launcher: Launcher
-    p: float | None  # None for an operator that takes no seed
-    autocast: Any  # its types, if it is on
+from keepbit.torch._seeds import resolve_seed
 
 
 class Operator(ABC):
@@ -61,8 +45,6 @@ class Operator(ABC):
         self.operands = (*self.tensors, "seed") if "seed" in self.kernel.operands else self.tensors
         function = Recorded.named(type(self).__name__)
         self.apply, self.node_type = function.apply, function._backward_cls
-        self._launchers: GuardedCache[Launcher] = GuardedCache()
-        self._checked: GuardedCache[_Checked] = GuardedCache()
         self.dispatcher = DispatcherRoute(self)
 
     # What an operator says of itself.
@@ -97,9 +79,13 @@ class Operator(ABC):
         duals = self.formula(options, **operands)
         return {name: _tangent(duals[name]) for name in results if name not in self.constant_results}
 
-    def prepare(self, options: Any, operands: Named) -> Launcher:
-        """`operands` are in order, with None for those that are absent."""
-        return _launch.prepare(self.kernel, options, operands)
+    def prepare(self, options: Any, device: torch.device, layouts: Layouts) -> Launcher:
+        """It is traced, so what it gives holds sizes only as a `partial`'s arguments."""
+        return _launch.prepare(self.kernel, options, device, layouts)
+
+    def aligned(self, options: Any, operands: Named) -> Named:
+        """A public call's operands, or their `ArrayInfo`s, with the axes of size 1 that kernels need."""
+        return operands
 
     def node_results(self, options: Any) -> tuple[str, ...]:
         """Those that the caller asked for. `saves` may add more, such as bits for backward."""
@@ -116,37 +102,17 @@ class Operator(ABC):
         """The operand for a public call's `seed=`."""
         return resolve_seed(seed, like, p, shard)
 
-    # The eager route.
+    def needs(self, requiring_grad: Collection[str]) -> frozenset[str]:
+        """The operands whose gradients a call must prepare for."""
+        return frozenset(requiring_grad if torch.is_grad_enabled() else ())
 
-    def repeat(self, tensors: Operands, settings: tuple[Any, ...], seed: Any = None) -> Any:
-        """Run a public call that has passed its checks before, and return its results.
+    # The routes.
 
-        Otherwise return what to give `__call__` once it has passed them. `tensors` are in the schema's order.
-        """
-        if is_traced():
-            return None
-        try:  # As bytes, 1, 1.0 and True are three keys, inside a tuple too.
-            packed = marshal.dumps((settings, seed is None), 2)
-        except ValueError:
-            return None
-        key = key_for(packed, tensors[0])
-        if (checked := self._checked.find(key, tensors)) is None:
-            # marshal takes a NumPy number for its bare bytes.
-            return Unchecked(key, tensors) if repr(marshal.loads(packed)[0]) == repr(settings) else None
-        launcher, p, autocast = checked
-        if autocast and autocast != autocast_state():
-            return Unchecked(key, tensors)
-        if p is None:
-            return launcher(*tensors)
-        if seed is None and p > 0.0 and tensors[0].is_cpu and not self.saves_seed:
-            return launcher(*tensors, draw_on_host())  # all that `self.seed` would do
-        return launcher(*tensors, self.seed(seed, tensors[0], p, None))
+    run_unchecked = eager.run_unchecked
 
-    def __call__(self, options: Any, call: Unchecked | None = None, /, **named: Any) -> Results:
+    def __call__(self, options: Any, /, **named: Any) -> Results:
         operands = tuple(map(named.get, self.operands))
-        if (launcher := self.launcher(options, operands)) is not None:
-            if call is not None and all(a is b for a, b in zip(call.tensors, operands, strict=False)):
-                self._checked.keep(call.key, call.tensors, self._remembered(launcher, options))
+        if (launcher := eager.launcher_for(self, options, operands)) is not None:
             return self.all_results(launcher(*operands))
         named = {name: value for name, value in named.items() if value is not None}
         return self.by_formula(options, named) if exports_plainly() else self.dispatcher.call(options, named)
@@ -154,35 +120,9 @@ class Operator(ABC):
     def by_formula(self, options: Any, operands: Named) -> Results:
         return tuple(map(self.formula(options, **operands).get, self.kernel.results))
 
-    def launcher(self, options: Any, operands: Operands) -> Launcher | None:
-        """None if the call must go through the dispatcher."""
-        tensors = operands[: len(self.tensors)]
-        if is_traced() or not are_bare(
-            [seed for seed in operands[len(tensors) :] if isinstance(seed, Tensor)]
-        ):
-            return None
-        key = key_for(options, tensors[0])
-        launcher = self._launchers.find(key, tensors)
-        if launcher is None and is_bare_call() and are_bare(tensors):
-            return self._launchers.keep(key, tensors, self._eager(options, operands))
-        return launcher
-
-    def _remembered(self, launcher: Launcher, options: Any) -> _Checked:
-        return _Checked(launcher, self.drawing_rate(options), autocast_state())
-
     def all_results(self, results: Results) -> Results:
         """An autograd node leaves out the last results if they are not wanted."""
         return results + (None,) * (len(self.kernel.results) - len(results))
-
-    def needs(self, operands: Operands) -> frozenset[str]:
-        pairs = zip(self.tensors, operands, strict=False) if torch.is_grad_enabled() else ()
-        return frozenset(name for name, tensor in pairs if tensor is not None and tensor.requires_grad)
-
-    def _eager(self, options: Any, operands: Operands) -> Launcher:
-        named = dict(zip(self.operands, operands, strict=True))
-        if not (needs := self.needs(operands)):
-            return self.prepare(options, named)
-        return partial(self.apply, Step(self, options, needs, lambda options: self.prepare(options, named)))
 
 
 def _tangent(dual: Tensor) -> Tensor:

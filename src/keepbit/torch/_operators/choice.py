@@ -1,6 +1,7 @@
 """Log-probability with entropy, its backward, and sampling."""
 
 from collections.abc import Collection
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +12,9 @@ from keepbit._contract.arrays import Shape
 from keepbit._contract.choice import ChoiceOptions, UniformOptions
 from keepbit._contract.kernel import Kernel
 from keepbit._formulas import choice as formulas
+from keepbit._strides.results import dense
 from keepbit.torch import _launch
-from keepbit.torch._launch import Launcher, Named
+from keepbit.torch._launch import Launcher, Layouts, Named, Results
 from keepbit.torch._namespace import XP
 from keepbit.torch._operators.autograd import Gradient
 from keepbit.torch._operators.base import Operator
@@ -72,6 +74,13 @@ class SampleOptions(NamedTuple):
         return ChoiceOptions(self.temperature, self.where_shape)
 
 
+def _draw_and_find(
+    draw: Launcher, find: Launcher, shape: Shape | None, x: Tensor, where: Any, seed: Any
+) -> Results:
+    (u,) = draw(seed)
+    return find(x, where, u if shape is None else u.expand(shape).contiguous())
+
+
 class Sample(Operator):
     """Two kernels: one draws each row's number, and one finds its position."""
 
@@ -105,27 +114,20 @@ class Sample(Operator):
     def batched(self, options: SampleOptions, size: int) -> SampleOptions:
         return options._replace(mapped_axes=options.mapped_axes + 1)
 
-    def needs(self, operands: Any) -> frozenset[str]:
+    def needs(self, requiring_grad: Collection[str]) -> frozenset[str]:
         return frozenset()
 
     def drawing_rate(self, options: SampleOptions) -> float:
         return 1.0
 
-    def prepare(self, options: SampleOptions, operands: Named) -> Launcher:
-        x, where, seed = operands.values()
-        own_rows = UniformOptions(tuple(x.shape[options.mapped_axes : -1]))
-        draw, shape = (
-            _launch.prepare(contract.UNIFORM, own_rows, {"like": x, "seed": seed}),
-            (*x.shape[:-1], 2),
+    def prepare(self, options: SampleOptions, device: torch.device, layouts: Layouts) -> Launcher:
+        x: Any = layouts["x"]
+        draw = _launch.prepare(
+            contract.UNIFORM, UniformOptions(x.shape[options.mapped_axes : -1]), device, {}
         )
-        u = x.new_empty((*own_rows.rows, 2), dtype=torch.float32).expand(shape)
-        find = _launch.prepare(contract.SAMPLE, options.choice, {"x": x, "where": where, "u": u})
-
-        def launcher(x: Tensor, where: Tensor | None, seed: Any) -> Any:
-            (u,) = draw(x, seed)
-            return find(x, where, u.expand(shape) if options.mapped_axes else u)
-
-        return launcher
+        u = dense("float32", (*x.shape[:-1], 2))
+        find = _launch.prepare(contract.SAMPLE, options.choice, device, {**layouts, "u": u})
+        return partial(_draw_and_find, draw, find, u.shape if options.mapped_axes else None)
 
 
 CHOICE = Choice()

@@ -5,17 +5,23 @@ from typing import Any
 
 import torch
 
+from keepbit._strides.replay import prepared
 from keepbit.torch import _internals, _launch
-from keepbit.torch._guards import GuardedCache, key_for
+from keepbit.torch._backend import thread_counts
 from keepbit.torch._launch import Launcher, Named, Results
-from keepbit.torch._operators.autograd import Step
+from keepbit.torch._operators.autograd import make_step
 from keepbit.torch._operators.batching import batched_call
 from keepbit.torch._operators.flops import teach_counters
 from keepbit.torch._operators.plain import exports_plainly
 from keepbit.torch._operators.recompute import check_seed
 from keepbit.torch._operators.schema import Schema
+from keepbit.torch._signatures import device_of, layouts_of, signature
 
 _LIBRARY = torch.library.Library("keepbit", "DEF")
+
+
+def _prepare(operator: Any, options: Any, signatures: Any, *_: Any) -> Launcher:
+    return operator.prepare(options, device_of(signatures), layouts_of(operator.tensors, signatures))
 
 
 class DispatcherRoute:
@@ -23,7 +29,6 @@ class DispatcherRoute:
 
     def __init__(self, operator: Any) -> None:
         self.operator = operator
-        self._unrecorded: GuardedCache[Launcher] = GuardedCache()
         for schema in self.operator.schemas:
             _LIBRARY.define(schema.text, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
             schema.op = getattr(torch.ops.keepbit, schema.name).default
@@ -67,15 +72,8 @@ class DispatcherRoute:
 
     def _compute(self, options: Any, named: Named) -> Results:
         operands = tuple(map(named.get, self.operator.operands))
-        tensors = operands[: len(self.operator.tensors)]
-        key = key_for(options, tensors[0])
-        if (launcher := self._unrecorded.find(key, tensors)) is None:
-            launcher = self._unrecorded.keep(
-                key,
-                tensors,
-                self.operator.prepare(options, dict(zip(self.operator.operands, operands, strict=True))),
-            )
-        return launcher(*operands)
+        signatures = tuple(map(signature, operands[: len(self.operator.tensors)]))
+        return prepared(_prepare, self.operator, options, signatures, *thread_counts())(*operands)
 
     def _autograd_step(self, options: Any, named: Named) -> Results:
         # `register_autograd` would silently give a zero tangent, and refuse `torch.func.grad`.
@@ -91,9 +89,10 @@ class DispatcherRoute:
                 return self.call(options, {name: value for name, value in pairs if value is not None})
 
         operands = tuple(map(named.get, self.operator.operands))
-        step = Step(
-            self.operator, options, self.operator.needs(operands), lambda options: partial(run, options), True
+        needs = self.operator.needs(
+            [name for name, each in named.items() if name != "seed" and each.requires_grad]
         )
+        step = make_step(self.operator, options, needs, lambda options: partial(run, options))
         with _internals.one_transform_level():
             return self.operator.all_results(self.operator.apply(step, *operands))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Collection, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from keepbit._contract import graph as contract
 from keepbit._contract.graph import EdgeOptions, SegmentOptions
 from keepbit._formulas import graph as formulas
-from keepbit.torch._launch import Launcher, Named, Results, prepare
+from keepbit.torch._launch import Launcher, Layouts, Named, Results, must_pack, prepare
 from keepbit.torch._namespace import XP
 from keepbit.torch._operators.autograd import Gradient
 from keepbit.torch._operators.base import Operator
@@ -29,20 +30,19 @@ class _OnGraph(Operator):
     def batched(self, options: Any, size: int) -> Any:
         raise NotImplementedError("vmap runs these one example at a time")
 
-    def prepare(self, options: Any, operands: Named) -> Launcher:
-        if not (first := operands[self.tensors[0]]).is_cuda:
+    def prepare(self, options: Any, device: torch.device, layouts: Layouts) -> Launcher:
+        if device.type == "cpu":
             # A softmax writes over the copy of an operand that is not contiguous, so that costs no memory.
-            in_place = "index" in operands and not first.is_contiguous()
+            in_place = "index" in layouts and must_pack(layouts[self.tensors[0]])
             with contextlib.suppress(NotImplementedError):  # from the GPU back end, in Triton's interpreter
-                return prepare(self.kernel, options, operands, in_place)
+                return prepare(self.kernel, options, device, layouts, in_place)
+        return partial(self._by_formula, options)
 
-        @torch.no_grad()
-        def launcher(*given: Tensor | None) -> Results:
-            named = {name: each for name, each in zip(self.operands, given, strict=True) if each is not None}
-            # A formula may give a view, and autograd forbids later writes to one made in here.
-            return (self.without_kernel(options, named).contiguous().detach(),)
-
-        return launcher
+    @torch.no_grad()
+    def _by_formula(self, options: Any, *given: Tensor | None) -> Results:
+        named = {name: each for name, each in zip(self.operands, given, strict=True) if each is not None}
+        # A formula may give a view, and autograd forbids later writes to one made in here.
+        return (self.without_kernel(options, named).contiguous().detach(),)
 
     def without_kernel(self, options: Any, operands: Named) -> Tensor:
         return self.formula(options, **operands)["out"]

@@ -6,6 +6,7 @@ back end has no kernel for the layer, dropout's kernels and PyTorch's products s
 
 import math
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,9 +17,10 @@ from keepbit import _formulas
 from keepbit._contract import dropout, linear
 from keepbit._contract.dropout import MaskOptions
 from keepbit._contract.linear import LinearOptions
+from keepbit._strides.results import dense_like
 from keepbit.torch import _launch
 from keepbit.torch._internals import is_transformed
-from keepbit.torch._launch import Launcher, Named, Results
+from keepbit.torch._launch import Launcher, Layouts, Named, Results
 from keepbit.torch._namespace import XP
 from keepbit.torch._operators.autograd import Gradient
 from keepbit.torch._operators.base import Operator
@@ -57,24 +59,40 @@ def _gradients(options: LinearOptions, operands: Named, mask: Callable[[Tensor, 
     return found
 
 
+def _on_cast(launcher: Launcher, place: int, dtype: torch.dtype, *given: Any) -> Results:
+    return launcher(*given[:place], given[place].to(dtype), *given[place + 1 :])
+
+
+def _drop_and_multiply(
+    options: LinearOptions, drop: Launcher, x: Tensor, weight: Tensor, bias: Any, seed: Any
+) -> Results:
+    x = x.to(DTYPES[options.weight_type])
+    dropped, bits = drop(x, seed) if options.p > 0.0 else (x, None)
+    # `F.linear` may give a view, and autograd forbids later writes to one made in here.
+    return _product(options, dropped, weight, bias).contiguous().detach(), bits
+
+
 class _Linear(Operator):
     """The kernels take `x` in the weight's type."""
 
     has_products = True
 
-    def prepare(self, options: LinearOptions, operands: Named) -> Launcher:
-        x, dtype, place = operands["x"], DTYPES[options.weight_type], self.operands.index("x")
-        casts = x is not None and x.dtype != dtype
-        cast = operands | {"x": torch.empty_like(x, dtype=dtype)} if casts else operands
+    def prepare(self, options: LinearOptions, device: torch.device, layouts: Layouts) -> Launcher:
+        x = layouts["x"]
+        casts = x is not None and x.dtype != options.weight_type
+        cast = {**layouts, "x": dense_like(x, options.weight_type) if x and casts else x}
         try:
-            launcher = super().prepare(options, cast)
+            launcher = super().prepare(options, device, cast)
         except NotImplementedError:
-            return self.compose(options, cast, casts)
-        if not casts:
-            return launcher
-        return lambda *given: launcher(*given[:place], given[place].to(dtype), *given[place + 1 :])
+            return self.compose(options, device, cast["x"], casts)
+        return (
+            partial(_on_cast, launcher, self.operands.index("x"), DTYPES[options.weight_type])
+            if casts
+            else launcher
+        )
 
-    def compose(self, options: LinearOptions, cast: Named, casts: bool) -> Launcher:
+    def compose(self, options: LinearOptions, device: torch.device, x: Any, casts: bool) -> Launcher:
+        """The launcher where there is no kernel. `x` is the layout of the input, once it is cast."""
         raise NotImplementedError
 
     def batched(self, options: LinearOptions, size: int) -> LinearOptions:
@@ -94,16 +112,9 @@ class DropoutLinear(_Linear):
     unbatchable = ("weight", "bias", "seed")
     unbatched_results = constant_results = ("bits",)
 
-    def compose(self, options: LinearOptions, cast: Named, casts: bool) -> Launcher:
-        drop = _launch.prepare(dropout.DROPOUT, options.dropout, {"x": cast["x"], "seed": 0}, in_place=casts)
-
-        def launcher(x: Tensor, weight: Tensor, bias: Tensor | None, seed: Any) -> Results:
-            x = x.to(DTYPES[options.weight_type])
-            dropped, bits = drop(x, seed) if options.p > 0.0 else (x, None)
-            # `F.linear` may give a view, and autograd forbids later writes to one made in here.
-            return _product(options, dropped, weight, bias).contiguous().detach(), bits
-
-        return launcher
+    def compose(self, options: LinearOptions, device: torch.device, x: Any, casts: bool) -> Launcher:
+        drop = _launch.prepare(dropout.DROPOUT, options.dropout, device, {"x": x}, in_place=casts)
+        return partial(_drop_and_multiply, options, drop)
 
     def node_results(self, options: LinearOptions) -> tuple[str, ...]:
         return ("y", "bits") if options.dropout.with_bits else ("y",)
@@ -152,24 +163,23 @@ class DropoutLinearBackward(_Linear):
     )
     unbatchable = ("dy", "x", "weight", "bits")
 
-    def compose(self, options: LinearOptions, cast: Named, casts: bool) -> Launcher:
+    def compose(self, options: LinearOptions, device: torch.device, x: Any, casts: bool) -> Launcher:
+        return partial(self._multiply_and_mask, options)
+
+    @torch.no_grad()
+    def _multiply_and_mask(self, options: LinearOptions, *operands: Any) -> Results:
+        named = dict(zip(self.operands, operands, strict=True))
         given = MaskOptions(options.dropout.box.shape, options.p)
 
-        def launcher(*operands: Any) -> Results:
-            named = dict(zip(self.operands, operands, strict=True))
+        def mask(values: Tensor, is_own: bool) -> Tensor:
+            if named["bits"] is None:
+                return values
+            if is_own:
+                return _launch.overwrite(dropout.APPLY_MASK, given, x=values, bits=named["bits"])[0]
+            return apply_bits(options.dropout, values, named["bits"])
 
-            def mask(values: Tensor, is_own: bool) -> Tensor:
-                if named["bits"] is None:
-                    return values
-                if is_own:
-                    return _launch.overwrite(dropout.APPLY_MASK, given, x=values, bits=named["bits"])[0]
-                return apply_bits(options.dropout, values, named["bits"])
-
-            with torch.no_grad():
-                found = map(_gradients(options, named, mask).get, self.kernel.results)
-            return tuple(None if gradient is None else gradient.contiguous() for gradient in found)
-
-        return launcher
+        found = map(_gradients(options, named, mask).get, self.kernel.results)
+        return tuple(None if gradient is None else gradient.contiguous() for gradient in found)
 
     def formula(self, options: LinearOptions, **operands: Any) -> Named:
         bits = operands.get("bits")

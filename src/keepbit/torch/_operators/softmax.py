@@ -5,6 +5,7 @@ from typing import Any
 
 from keepbit import _formulas
 from keepbit._contract import softmax as contract
+from keepbit._contract.masks import mask_operands
 from keepbit._contract.softmax import SoftmaxOptions
 from keepbit.torch._launch import Named
 from keepbit.torch._namespace import XP
@@ -35,6 +36,9 @@ class MaskedSoftmax(_AlongRows):
 
     def formula(self, options: SoftmaxOptions, **operands: Any) -> Named:
         return {"out": _formulas.softmax(XP, options, **operands)}
+
+    def aligned(self, options: SoftmaxOptions, operands: Named) -> Named:
+        return mask_operands(operands, len(operands["x"].shape), options.axis)
 
     def saves(self, options: SoftmaxOptions, needs: Collection[str]) -> tuple[Any, tuple[str, ...]]:
         return options, ("out",)

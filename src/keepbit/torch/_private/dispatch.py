@@ -19,6 +19,7 @@ NATIVE_LIBRARY = torch._C.__file__  # it links PyTorch's OpenMP
 
 _guards: Any = torch._C._dynamo.guards
 empty_on_cpu = _guards._empty_strided_cpu  # a quarter of `torch.empty`'s cost
+is_autocasting = torch._C._is_any_autocast_enabled
 is_transformed = torch._C._are_functorch_transforms_active
 
 
@@ -40,13 +41,14 @@ def is_bare_call() -> bool:
 
 
 def is_traced() -> bool:
-    """By the compiler, forward mode or a dispatch mode. `signature_check` sees only some of the last."""
+    """By the compiler, forward mode or a dispatch mode. `kind_check` sees only some of the last."""
     return is_dynamo_compiling() or forward_ad._current_level >= 0 or _len_torch_dispatch_stack() > 0
 
 
-def signature_check(tensor: Tensor) -> Callable[[Any], bool]:
-    """The compiler's check of class, type, device, layout, `requires_grad` and the dispatcher's state."""
-    return _guards.TensorGuards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+def kind_check(tensor: Tensor) -> Callable[[Any], bool]:
+    """The compiler's check of class, type, device, rank, `requires_grad` and the dispatcher's state."""
+    any_sizes = [[None] * tensor.ndim]
+    return _guards.TensorGuards(tensor, dynamic_dims_sizes=any_sizes, dynamic_dims_strides=any_sizes).check
 
 
 def are_bare(tensors: Sequence[Tensor | None]) -> bool:
@@ -60,12 +62,9 @@ def are_bare(tensors: Sequence[Tensor | None]) -> bool:
     return True
 
 
-def autocast_state() -> tuple[Any, ...] | None:
-    if not torch._C._is_any_autocast_enabled():
-        return None
-    return tuple(
-        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")
-    )
+def signatures_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """As `kind_check`, of shapes and strides too. A tensor that is given twice fails it."""
+    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def overrides_operators(kind: type[Any]) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 from triton.runtime import driver
 
 from keepbit._gpu.launch import Launch
-from keepbit.torch._generated import Code, define, listed
+from keepbit.torch._triton.generated import Code, define, listed
 
 Run = Callable[..., None]  # takes the seed, and then the kernel's arrays
 

@@ -43,9 +43,7 @@ def _bind_float32(plan: Callable[..., Any], names: tuple[str, ...]) -> Run:
     return run
 
 
-def bind_kernel(kernel: Kernel, options: Any, arrays: Mapping[str, Tensor]) -> Run:
-    if kernel.operator not in OPERATORS:
-        raise NotImplementedError(f"{kernel.name} has no GPU kernel")
+def _bind_to(kernel: Kernel, options: Any, arrays: Mapping[str, Tensor]) -> Run:
     plan = partial(getattr(OPERATORS[kernel.operator], kernel.name), options)
     if kernel.operator != "attention":
         return bind(plan, arrays)
@@ -53,3 +51,16 @@ def bind_kernel(kernel: Kernel, options: Any, arrays: Mapping[str, Tensor]) -> R
         by_blocks, names = partial(getattr(blocks, kernel.name), options), tuple(arrays)
         return lambda seed, *tensors: by_blocks(seed=seed, **dict(zip(names, tensors, strict=True)))
     return _bind_float32(plan, tuple(arrays)) if arrays["q"].dtype == torch.float32 else bind(plan, arrays)
+
+
+def _run(bound: list[Run], kernel: Kernel, options: Any, names: Any, seed: Any, arrays: list[Tensor]) -> None:
+    if not bound:
+        bound.append(_bind_to(kernel, options, dict(zip(names, arrays, strict=True))))
+    bound[0](seed if isinstance(seed, Tensor) else (seed or 0) % 2**64, *arrays)
+
+
+def bind_kernel(kernel: Kernel, options: Any, names: tuple[str, ...]) -> Callable[[Any, list[Tensor]], None]:
+    """The launches are planned from tensors, and so at the first run."""
+    if kernel.operator not in OPERATORS:
+        raise NotImplementedError(f"{kernel.name} has no GPU kernel")
+    return partial(_run, [], kernel, options, names)

@@ -1,0 +1,58 @@
+"""The one cache of prepared calls, in which sizes are data.
+
+Checks and plans are plain Python on shapes and strides, and take far longer than a small kernel. Real batches
+seldom repeat a shape, but they do repeat a kind of layout: the same types, ranks and options, and the same
+axes dense or broadcast. Calls of one kind take the same branches. So one of them is traced, and the others
+replay its arithmetic alone.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from keepbit._strides.tracing import Tape
+
+_Result = TypeVar("_Result")
+
+_MOST_ENTRIES = 1024
+_MOST_TRACES = 32  # of one function, for the same plain arguments
+
+
+def _kind(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_kind, value))
+    return int if type(value) is int else value
+
+
+@functools.lru_cache(_MOST_ENTRIES, typed=True)
+def _history(*_: Any) -> tuple[list[Callable[..., Any]], set[int]]:
+    """The traces, newest first, and the hashes of the kinds that have been seen."""
+    return [], set()
+
+
+@functools.lru_cache(_MOST_ENTRIES, typed=True)
+def prepared(function: Callable[..., _Result], *arguments: Any) -> _Result:
+    """`function(*arguments)`, which depends on nothing else. Each int inside a tuple is a size.
+
+    A size may be returned in a tuple or as a `partial`'s argument, but not in a closure or another object.
+    """
+    tuples = tuple([each for each in arguments if isinstance(each, tuple)])
+    traces, seen = _history(function, *[() if isinstance(each, tuple) else each for each in arguments])
+    for trace in traces:
+        if (result := trace(tuples)) is not Tape.MISS:
+            return result
+    result, kind = function(*arguments), hash(_kind(tuples))
+    if kind in seen:  # A trace costs ten plain calls, so a kind that comes only once gets none.
+        tape = Tape(tuples)
+        traced = iter(tape.arguments)
+        outcome = function(*(next(traced) if isinstance(each, tuple) else each for each in arguments))
+        traces[:] = [tape.finish(outcome), *traces[: _MOST_TRACES - 1]]
+    elif len(seen) >= _MOST_ENTRIES:
+        seen.clear()
+    seen.add(kind)
+    return result
+
+
+def forget() -> None:
+    prepared.cache_clear()
+    _history.cache_clear()
