@@ -16,7 +16,7 @@ from tests.cases.judges import check_bits
 from tests.reference.choice import uniform
 
 # The campaign's arrays may be constant along a long axis, and then a sum's roundings all go one way.
-_GRAPH_SLACK = 16
+_GRAPH_SLACK = 4  # the reference adds float64 terms one by one, so it drifts itself
 
 
 def without(arguments, *names):
