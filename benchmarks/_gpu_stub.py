@@ -48,16 +48,16 @@ def _build(folder: str) -> None:
 def _with_stub(function: Callable[[], Any]) -> Any:
     import torch
 
-    from keepbit.torch import _backend, _launch
+    from keepbit.torch._runtime import backend, launch
 
     driver = nvidia.CudaDriver()
     driver.get_current_device, driver.get_current_stream = lambda: -1, lambda device: 0  # as a CPU tensor has
     driver.get_current_target = lambda: TARGETS["sm_90"]
     triton.runtime.driver.set_active(driver)
     with (
-        mock.patch.object(_launch, "backend_for", lambda on_cuda: _backend._bind_on_gpu),
+        mock.patch.object(launch, "backend_for", lambda on_cuda: backend._bind_on_gpu),
         mock.patch.object(
-            _launch, "empty_on_cpu", lambda *layout: _launch._empty_on(torch.device("cpu"), *layout)
+            launch, "empty_on_cpu", lambda *layout: launch._empty_on(torch.device("cpu"), *layout)
         ),
         mock.patch.object(torch.cuda, "device", mock.MagicMock()),
     ):

@@ -21,7 +21,7 @@ from keepbit._cpu.simd.system import atomic_add, atomic_load, call_c, pause
 from keepbit._cpu.simd.values import I64
 from keepbit._cpu.threads.records import Scratch
 from keepbit._cpu.threads.teams import _team
-from keepbit.torch._openmp import OPENMP
+from keepbit.torch._runtime.openmp import OPENMP
 from tests.cpu.native import as_function
 
 TEAMS = pytest.mark.parametrize("openmp", [0, OPENMP], ids=["pool", "openmp"])

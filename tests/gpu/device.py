@@ -10,7 +10,7 @@ import torch
 
 import keepbit.torch
 from keepbit._strides import replay
-from keepbit.torch._backend import backend_for
+from keepbit.torch._runtime.backend import backend_for
 from tests import cases
 from tests.cases.tensors import to_array, to_tensor, to_tensors
 from tests.gpu import half_products

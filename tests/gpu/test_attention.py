@@ -193,7 +193,7 @@ def test_float32_follows_pytorchs_tf32_setting_at_each_call(monkeypatch):
 @pytest.mark.parametrize("forward_has_tf32", [False, True])
 def test_backward_repeats_a_forward_that_had_the_other_precision(monkeypatch, launches, forward_has_tf32):
     settings = iter([forward_has_tf32, *[not forward_has_tf32] * 3])
-    monkeypatch.setattr("keepbit.torch._triton.kernels.allows_tf32", lambda: next(settings))
+    monkeypatch.setattr("keepbit.torch._runtime.triton.kernels.allows_tf32", lambda: next(settings))
     inputs = leaves(*[(2, 7, 11)] * 3)
     mixed = both_ways(*inputs, **DROP)
     assert launches == FORWARD + FORWARD + BACKWARD

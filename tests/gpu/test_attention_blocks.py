@@ -10,7 +10,7 @@ from keepbit._contract.attention import AttentionOptions
 from keepbit._contract.dropout import check_mask_box
 from keepbit._contract.masks import Band
 from keepbit._gpu.attention import blocks as plan
-from keepbit.torch._triton import blocks as launch
+from keepbit.torch._runtime.triton import blocks as launch
 from tests.cases import Array
 from tests.cases.attention import DROP, attention_case
 from tests.cases.case import mask
@@ -52,7 +52,7 @@ BLOCKED = {
 
 @pytest.fixture(autouse=True)
 def nothing_is_fused(monkeypatch):
-    monkeypatch.setattr("keepbit.torch._triton.kernels.is_fused", lambda options, arrays: False)
+    monkeypatch.setattr("keepbit.torch._runtime.triton.kernels.is_fused", lambda options, arrays: False)
 
 
 @pytest.fixture

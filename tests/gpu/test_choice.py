@@ -7,8 +7,8 @@ import torch
 import keepbit
 import keepbit.torch
 from keepbit._contract import choice as kernels
-from keepbit.torch._launch import prepare
-from keepbit.torch._signatures import layouts_of, signature
+from keepbit.torch._runtime.launch import prepare
+from keepbit.torch._runtime.signatures import layouts_of, signature
 from tests.cases import choice
 from tests.cases.choice import choice_case
 from tests.gpu.device import DEVICE, INTERPRETED, for_each
@@ -53,7 +53,7 @@ def test_the_lowest_and_the_highest_number_find_a_visible_position(parts, expect
 
 def test_too_large_an_index_gives_nan_and_no_gradient(monkeypatch):
     if INTERPRETED:  # as on a device, whose index the host cannot see
-        monkeypatch.setattr("keepbit.torch._choice.checked", lambda name, index, *_: index)
+        monkeypatch.setattr("keepbit.torch._functions.choice.checked", lambda name, index, *_: index)
     x = torch.zeros(3, 5, device=DEVICE, requires_grad=True)
     log_prob = keepbit.torch.masked_log_prob(x, torch.tensor([5, 2**40, 4], device=DEVICE))
     assert log_prob.isnan().tolist() == [True, True, False]

@@ -9,9 +9,9 @@ import torch
 
 import keepbit.torch as kb
 from keepbit._formulas import choice as formulas
-from keepbit.torch._namespace import XP
-from keepbit.torch._operators.base import Operator
 from keepbit.torch._operators.choice import SAMPLE
+from keepbit.torch._runtime.namespace import XP
+from keepbit.torch._runtime.operator import Operator
 from tests.cases.softmax import EXTREMES, extreme_rows
 from tests.gpu.device import DEVICE, check_softmax, cpu_tensors_go_to
 from tests.operators.test_choice import check_everything

@@ -11,9 +11,9 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 import keepbit.torch as kb
-from keepbit.torch import _backend
 from keepbit.torch._patching.routing import devices
-from keepbit.torch._triton import availability
+from keepbit.torch._runtime import backend
+from keepbit.torch._runtime.triton import availability
 from tests.models import adapters
 from tests.models.observing import masks_drawn, step
 
@@ -129,7 +129,7 @@ def test_a_direct_call_gets_advice_for_its_system(monkeypatch, platform, triton,
     monkeypatch.setitem(sys.modules, "triton", triton)
     monkeypatch.setenv("CC", compiler)
     with pytest.raises(ImportError, match=advice):
-        _backend.backend_for.__wrapped__(True)
+        backend.backend_for.__wrapped__(True)
 
 
 @pytest.mark.parametrize(("capability", "is_served"), [((7, 5), False), ((8, 0), True)])

@@ -71,7 +71,7 @@ def is_compatible(old, new):
 def schemas():
     """Those of `torch.ops.keepbit`, which saved programs name."""
     importlib.import_module(
-        "keepbit.torch._budget"
+        "keepbit.torch._arguments.budget"
     )  # It defines `seed_like`, which only compiled graphs use.
     found = (each for each in torch._C._jit_get_all_schemas() if each.name.startswith("keepbit::"))
     return dict(sorted((each.name.removeprefix("keepbit::"), str(each)) for each in found))

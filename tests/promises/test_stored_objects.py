@@ -60,3 +60,9 @@ def test_a_linen_layer():
     found = layer.apply({}, x, deterministic=False, rng=key)
     assert type(layer) is linen.Dropout
     assert np.array_equal(found, keepbit.dropout(np.asarray(x), 0.3, seed=1, shared_axes=0))
+
+
+def test_functions_that_a_model_may_hold():
+    functions = pickle.loads((FOLDER / "functions.pickle").read_bytes())
+    assert len(functions) > 20 and all(each is getattr(kb, name) for name, each in functions.items())
+    assert b"torch._" not in pickle.dumps(functions)

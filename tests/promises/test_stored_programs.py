@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-import keepbit.torch._budget  # noqa: F401  It defines `seed_like`, which only compiled graphs use.
+import keepbit.torch._arguments.budget  # noqa: F401  It defines `seed_like`, which only compiled graphs use.
 from tests.promises.drawn_masks import CALLS, fingerprint
 from tests.promises.signatures import STORED_SCHEMAS, schemas
 

@@ -26,7 +26,7 @@ def test_a_repeated_call_is_not_checked_or_prepared_again(monkeypatch):
     x = torch.ones(11, 13, requires_grad=True)
     kt.dropout(x, 0.3)
     monkeypatch.setattr(DROPOUT, "prepare", None)
-    monkeypatch.setattr("keepbit.torch._dropout.check_mask_box", None)
+    monkeypatch.setattr("keepbit.torch._functions.dropout.check_mask_box", None)
     assert not torch.equal(kt.dropout(x, 0.3), kt.dropout(x, 0.3))
 
 
@@ -151,7 +151,7 @@ def test_a_new_shape_is_neither_checked_nor_planned_again(monkeypatch):
     step(4, 40), step(8, 41)
     for name in ("_cpu.attention.launch", "_cpu.dropout.launch", "_cpu.softmax.launch"):
         monkeypatch.setattr(f"keepbit.{name}.make_program", None)
-    monkeypatch.setattr("keepbit.torch._attention.check_attention", None)
+    monkeypatch.setattr("keepbit.torch._functions.attention.check_attention", None)
     for length in range(42, 60):
         step(12, length)
 

@@ -13,7 +13,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import keepbit.torch as kt
-from keepbit.torch import _backend, _internals
+from keepbit.torch._private.compiler import may_recompute_anything
+from keepbit.torch._private.dispatch import are_bare, is_bare_call
+from keepbit.torch._runtime import backend
 
 
 @pytest.mark.parametrize(
@@ -22,15 +24,15 @@ from keepbit.torch import _backend, _internals
 def test_ordinary_calls_take_the_direct_route(mode):
     with mode():
         x = torch.ones(2, 2)
-        assert _internals.is_bare_call()
-        assert _internals.are_bare([x.mT, None, torch.nn.Parameter(x), x > 0])
+        assert is_bare_call()
+        assert are_bare([x.mT, None, torch.nn.Parameter(x), x > 0])
 
 
 def test_whatever_must_see_an_operator_closes_the_direct_route():
     seen = []
 
     def probe(x):
-        seen.append(_internals.is_bare_call())
+        seen.append(is_bare_call())
         return x.sum()
 
     x = torch.ones(2)
@@ -46,15 +48,15 @@ def test_whatever_must_see_an_operator_closes_the_direct_route():
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_torchscripts_tracer_closes_the_direct_route():
     seen = []
-    torch.jit.trace(lambda x: seen.append(_internals.is_bare_call()) or x, torch.ones(2), check_trace=False)
+    torch.jit.trace(lambda x: seen.append(is_bare_call()) or x, torch.ones(2), check_trace=False)
     assert seen == [False]
 
 
 def test_the_budget_is_read():
-    assert not _internals.may_recompute_anything()
+    assert not may_recompute_anything()
     for setting in ({"activation_memory_budget": 0.9}, {"aggressive_recomputation": True}):
         with torch._functorch.config.patch(setting):
-            assert _internals.may_recompute_anything()
+            assert may_recompute_anything()
 
 
 def test_eager_cpu_calls_import_no_compiler_and_no_distributed_tensors():
@@ -71,7 +73,7 @@ def test_a_missing_triton_is_named_with_what_to_install(monkeypatch):
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.raises(ImportError, match=r"pip install .\.\[gpu\]"):
-        _backend.backend_for.__wrapped__(True)
+        backend.backend_for.__wrapped__(True)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +83,7 @@ def test_a_choice_of_back_end_that_cannot_work_is_refused(monkeypatch, choice, s
     monkeypatch.setenv("KEEPBIT_BACKEND", choice)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(ValueError, match=shown):
-        _backend.backend_for.__wrapped__(False)
+        backend.backend_for.__wrapped__(False)
 
 
 def test_compiled_autograd_takes_the_direct_route_s_nodes():

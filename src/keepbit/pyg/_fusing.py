@@ -11,7 +11,7 @@ from torch_geometric.nn.aggr import SumAggregation
 
 from keepbit.pyg._edges import Edges, is_pair, read_edges
 from keepbit.torch import dropout
-from keepbit.torch._modes import announce, from_innermost, report
+from keepbit.torch._functions.observers import announce, from_innermost, report
 from keepbit.torch._patching.roles import stock_class
 from keepbit.torch._patching.routing.router import Router
 from keepbit.torch._patching.routing.scopes import run_under

@@ -12,7 +12,7 @@ from torch_geometric.utils import add_self_loops, remove_self_loops
 from keepbit._contract.arrays import FLOATS, INTEGERS
 from keepbit.pyg._edges import UNCOVERED, Edges, is_plain
 from keepbit.pyg._fusing import Fusing, Operands, steps_of
-from keepbit.torch._operators.plain import without_autocast
+from keepbit.torch._runtime.plain import without_autocast
 
 _HAS_FEATURES = "the edges have features"
 

@@ -4,7 +4,7 @@ import torch_geometric.utils
 from torch import Tensor
 
 from keepbit.torch import segment_softmax
-from keepbit.torch._tensors import uncovered
+from keepbit.torch._arguments.tensors import uncovered
 
 
 def softmax(

@@ -1,17 +1,23 @@
 """One-bit dropout, safe masked softmax and fused attention on CPU and CUDA tensors, with autograd."""
 
+import sys as _sys
+
 from keepbit import BitMask, Shard, get_num_threads, set_num_threads
 from keepbit._contract.extras import needs_extra as _needs_extra
 
 with _needs_extra("torch", "torch"):
-    from keepbit.torch._attention import attention
-    from keepbit.torch._categorical import MaskedCategorical
-    from keepbit.torch._channels import drop_path, dropout1d, dropout2d, dropout3d
-    from keepbit.torch._choice import masked_entropy, masked_log_prob, masked_sample
-    from keepbit.torch._dropout import dropout, dropout_add, dropout_linear
-    from keepbit.torch._graph_attention import graph_attention, segment_softmax
-    from keepbit.torch._masks import apply_mask, keep_mask
-    from keepbit.torch._modules import Dropout, Dropout1d, Dropout2d, Dropout3d, DropPath
+    from keepbit.torch._arguments.seeds import draw_seed
+    from keepbit.torch._functions.attention import attention
+    from keepbit.torch._functions.channels import drop_path, dropout1d, dropout2d, dropout3d
+    from keepbit.torch._functions.choice import masked_entropy, masked_log_prob, masked_sample
+    from keepbit.torch._functions.distributions import MaskedCategorical
+    from keepbit.torch._functions.dropout import dropout, dropout_add, dropout_linear
+    from keepbit.torch._functions.graphs import graph_attention, segment_softmax
+    from keepbit.torch._functions.masks import apply_mask, keep_mask
+    from keepbit.torch._functions.modules import Dropout, Dropout1d, Dropout2d, Dropout3d, DropPath
+    from keepbit.torch._functions.sdpa import scaled_dot_product_attention
+    from keepbit.torch._functions.softmax import masked_log_softmax, masked_softmax
+    from keepbit.torch._functions.varlen import varlen_attn
     from keepbit.torch._patching import (  # noqa: F401  Pickles name these.
         Site,
         _CoveredForward,
@@ -21,10 +27,6 @@ with _needs_extra("torch", "torch"):
         patch,
         unpatch,
     )
-    from keepbit.torch._sdpa import scaled_dot_product_attention
-    from keepbit.torch._seeds import draw_seed
-    from keepbit.torch._softmax import masked_log_softmax, masked_softmax
-    from keepbit.torch._varlen import varlen_attn
 
 __all__ = [
     "BitMask",
@@ -63,3 +65,10 @@ __all__ = [
     "unpatch",
     "varlen_attn",
 ]
+
+# A model may hold one of the functions, and its pickle then names the function's module.
+for _name in __all__:
+    if globals()[_name].__module__.startswith(f"{__name__}._"):
+        globals()[_name].__module__ = __name__
+for _name in "attention channels choice dropout graph_attention masks sdpa seeds softmax varlen".split():  # noqa: SIM905
+    _sys.modules[f"{__name__}._{_name}"] = _sys.modules[__name__]  # as earlier releases' pickles name it

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from keepbit._contract.bitmask import BitMask
-from keepbit.torch._attention import attention
-from keepbit.torch._indices import is_on_host
-from keepbit.torch._tensors import autocast_type, with_rank, without_broadcast
+from keepbit.torch._arguments.indices import is_on_host
+from keepbit.torch._arguments.tensors import autocast_type, with_rank, without_broadcast
+from keepbit.torch._functions.attention import attention
 from keepbit.transformers._keywords import check_keywords
 from keepbit.transformers._mask import CompactMask
 from keepbit.transformers._offsets import range_by_offsets

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from keepbit._contract.bitmask import BitMask, rebuild_bitmask
+from keepbit.torch._private.autograd import count_of_writes
 from keepbit.transformers._ranges import Range
 
 
@@ -76,7 +77,11 @@ class CompactMask:
         """Whether only the tensor can be trusted. Reading it must not change what a checkpoint replays."""
         if self._dense is None:
             return False
-        return torch.compiler.is_dynamo_compiling() or self._dense.is_inference() or self._dense._version > 0
+        return (
+            torch.compiler.is_dynamo_compiling()
+            or self._dense.is_inference()
+            or count_of_writes(self._dense) > 0
+        )
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):

@@ -9,7 +9,7 @@ from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 from keepbit._contract.bitmask import BitMask
-from keepbit.torch._internals import is_transformed
+from keepbit.torch._private.dispatch import assert_on_device, is_transformed
 from keepbit.transformers._mask import CompactMask
 from keepbit.transformers._ranges import MaskFunction, Range, everything, proven_range, span_of
 
@@ -45,7 +45,7 @@ def _evaluated(function: MaskFunction, use_vmap: bool, **grid: Any) -> tuple[Ran
         return seen, None if is_solid else visible
     # Without vmap it is made of transformers' own parts: windows, chunks, documents, and blocks of tokens.
     if torch.compiler.is_dynamo_compiling() and not use_vmap and function.__name__ == "and_mask":
-        torch._assert_async(is_solid, _SCATTERED)
+        assert_on_device(is_solid, _SCATTERED)
         return seen, None
     return seen, visible
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from keepbit.torch._indices import is_on_host
-from keepbit.torch._varlen import check_offsets
+from keepbit.torch._arguments.indices import is_on_host
+from keepbit.torch._functions.varlen import check_offsets
 from keepbit.transformers._kinds import parameters_of
 from keepbit.transformers._ranges import Range
 

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from keepbit._contract.arrays import Shape
-from keepbit.torch._tensors import memory_order
+from keepbit.torch._arguments.tensors import memory_order
 
 
 class Layout(NamedTuple):

@@ -10,11 +10,11 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from keepbit._contract.arrays import Shape
 from keepbit._contract.dropout import MaskBox
+from keepbit.torch._arguments.seeds import draw_seed
+from keepbit.torch._arguments.tensors import memory_order
 from keepbit.torch._dtensor.cuts import Operand, agreed_cuts
 from keepbit.torch._dtensor.pieces import Layout, to_piece, to_whole
-from keepbit.torch._internals import broadcast
-from keepbit.torch._seeds import draw_seed
-from keepbit.torch._tensors import memory_order
+from keepbit.torch._private.collectives import broadcast
 
 
 def _view(whole: Tensor, box: Sequence[tuple[int, int]]) -> Tensor:

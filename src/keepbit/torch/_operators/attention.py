@@ -10,16 +10,17 @@ from torch import Tensor
 from keepbit import _formulas
 from keepbit._contract import attention as contract
 from keepbit._contract.attention import AttentionOptions
-from keepbit.torch._internals import is_bare_call, may_run_again
-from keepbit.torch._launch import Named
-from keepbit.torch._namespace import XP
-from keepbit.torch._operators.autograd import Gradient
-from keepbit.torch._operators.base import Operator
-from keepbit.torch._operators.batching import shared_along_batch
+from keepbit.torch._arguments.seeds import resolve_seed
 from keepbit.torch._operators.masks import BOX, bool_mask
-from keepbit.torch._operators.plain import without_autocast
-from keepbit.torch._operators.schema import Schema
-from keepbit.torch._seeds import resolve_seed
+from keepbit.torch._private.autograd import may_run_again
+from keepbit.torch._private.dispatch import is_bare_call
+from keepbit.torch._runtime.autograd import Gradient
+from keepbit.torch._runtime.batching import shared_along_batch
+from keepbit.torch._runtime.launch import Named
+from keepbit.torch._runtime.namespace import XP
+from keepbit.torch._runtime.operator import Operator
+from keepbit.torch._runtime.plain import without_autocast
+from keepbit.torch._runtime.schema import Schema
 
 _INPUTS = "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? where, Tensor? lengths, Tensor? seed"
 _OPTIONS = (

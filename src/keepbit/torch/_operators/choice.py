@@ -13,12 +13,12 @@ from keepbit._contract.choice import ChoiceOptions, UniformOptions
 from keepbit._contract.kernel import Kernel
 from keepbit._formulas import choice as formulas
 from keepbit._strides.results import dense
-from keepbit.torch import _launch
-from keepbit.torch._launch import Launcher, Layouts, Named, Results
-from keepbit.torch._namespace import XP
-from keepbit.torch._operators.autograd import Gradient
-from keepbit.torch._operators.base import Operator
-from keepbit.torch._operators.schema import Schema
+from keepbit.torch._runtime import launch
+from keepbit.torch._runtime.autograd import Gradient
+from keepbit.torch._runtime.launch import Launcher, Layouts, Named, Results
+from keepbit.torch._runtime.namespace import XP
+from keepbit.torch._runtime.operator import Operator
+from keepbit.torch._runtime.schema import Schema
 
 _INPUTS = "Tensor x, Tensor? where"
 _OPTIONS = "float temperature, SymInt[]? where_shape"
@@ -122,11 +122,9 @@ class Sample(Operator):
 
     def prepare(self, options: SampleOptions, device: torch.device, layouts: Layouts) -> Launcher:
         x: Any = layouts["x"]
-        draw = _launch.prepare(
-            contract.UNIFORM, UniformOptions(x.shape[options.mapped_axes : -1]), device, {}
-        )
+        draw = launch.prepare(contract.UNIFORM, UniformOptions(x.shape[options.mapped_axes : -1]), device, {})
         u = dense("float32", (*x.shape[:-1], 2))
-        find = _launch.prepare(contract.SAMPLE, options.choice, device, {**layouts, "u": u})
+        find = launch.prepare(contract.SAMPLE, options.choice, device, {**layouts, "u": u})
         return partial(_draw_and_find, draw, find, u.shape if options.mapped_axes else None)
 
 

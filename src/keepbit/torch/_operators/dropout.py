@@ -9,13 +9,13 @@ from torch import Tensor
 from keepbit import _formulas
 from keepbit._contract import dropout as contract
 from keepbit._contract.dropout import DropoutOptions, MaskOptions
-from keepbit.torch._internals import FunctionalTensor, are_bare, is_bare_call
-from keepbit.torch._launch import Named, overwrite
-from keepbit.torch._namespace import XP
-from keepbit.torch._operators.autograd import Gradient, check_unchanged, types_and_shapes
-from keepbit.torch._operators.base import Operator
 from keepbit.torch._operators.masks import APPLY_MASK, DRAW, apply_bits, batched_draw, bool_mask, packed
-from keepbit.torch._operators.schema import Schema
+from keepbit.torch._private.dispatch import FunctionalTensor, are_bare, is_bare_call
+from keepbit.torch._runtime.autograd import Gradient, check_unchanged, types_and_shapes
+from keepbit.torch._runtime.launch import Named, overwrite
+from keepbit.torch._runtime.namespace import XP
+from keepbit.torch._runtime.operator import Operator
+from keepbit.torch._runtime.schema import Schema
 
 _ARGUMENTS = f"Tensor input, Tensor? seed, Tensor? bias, Tensor? residual, {DRAW}"
 
@@ -55,7 +55,7 @@ class Dropout(Operator):
 
     def note_backward(self, node: Any, saved: Named) -> None:
         if isinstance(saved.get("bits"), FunctionalTensor):
-            from keepbit.torch._operators.recompute import mark_dropped_copy
+            from keepbit.torch._runtime.recompute import mark_dropped_copy
 
             mark_dropped_copy(node, saved["bits"])
 

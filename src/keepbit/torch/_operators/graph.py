@@ -11,11 +11,11 @@ from torch import Tensor
 from keepbit._contract import graph as contract
 from keepbit._contract.graph import EdgeOptions, SegmentOptions
 from keepbit._formulas import graph as formulas
-from keepbit.torch._launch import Launcher, Layouts, Named, Results, must_pack, prepare
-from keepbit.torch._namespace import XP
-from keepbit.torch._operators.autograd import Gradient
-from keepbit.torch._operators.base import Operator
-from keepbit.torch._operators.schema import Schema
+from keepbit.torch._runtime.autograd import Gradient
+from keepbit.torch._runtime.launch import Launcher, Layouts, Named, Results, must_pack, prepare
+from keepbit.torch._runtime.namespace import XP
+from keepbit.torch._runtime.operator import Operator
+from keepbit.torch._runtime.schema import Schema
 
 _EDGES = "Tensor sources, Tensor targets"
 _OPTIONS = "SymInt num_targets, float negative_slope"

@@ -18,16 +18,16 @@ from keepbit._contract import dropout, linear
 from keepbit._contract.dropout import MaskOptions
 from keepbit._contract.linear import LinearOptions
 from keepbit._strides.results import dense_like
-from keepbit.torch import _launch
-from keepbit.torch._internals import is_transformed
-from keepbit.torch._launch import Launcher, Layouts, Named, Results
-from keepbit.torch._namespace import XP
-from keepbit.torch._operators.autograd import Gradient
-from keepbit.torch._operators.base import Operator
+from keepbit.torch._arguments.tensors import DTYPES
 from keepbit.torch._operators.masks import BOX, apply_bits, batched_draw, bool_mask, packed
-from keepbit.torch._operators.plain import without_autocast
-from keepbit.torch._operators.schema import Schema
-from keepbit.torch._tensors import DTYPES
+from keepbit.torch._private.dispatch import is_transformed
+from keepbit.torch._runtime import launch
+from keepbit.torch._runtime.autograd import Gradient
+from keepbit.torch._runtime.launch import Launcher, Layouts, Named, Results
+from keepbit.torch._runtime.namespace import XP
+from keepbit.torch._runtime.operator import Operator
+from keepbit.torch._runtime.plain import without_autocast
+from keepbit.torch._runtime.schema import Schema
 
 _TYPES = "ScalarType weight_type, ScalarType product_type"
 
@@ -113,7 +113,7 @@ class DropoutLinear(_Linear):
     unbatched_results = constant_results = ("bits",)
 
     def compose(self, options: LinearOptions, device: torch.device, x: Any, casts: bool) -> Launcher:
-        drop = _launch.prepare(dropout.DROPOUT, options.dropout, device, {"x": x}, in_place=casts)
+        drop = launch.prepare(dropout.DROPOUT, options.dropout, device, {"x": x}, in_place=casts)
         return partial(_drop_and_multiply, options, drop)
 
     def node_results(self, options: LinearOptions) -> tuple[str, ...]:
@@ -175,7 +175,7 @@ class DropoutLinearBackward(_Linear):
             if named["bits"] is None:
                 return values
             if is_own:
-                return _launch.overwrite(dropout.APPLY_MASK, given, x=values, bits=named["bits"])[0]
+                return launch.overwrite(dropout.APPLY_MASK, given, x=values, bits=named["bits"])[0]
             return apply_bits(options.dropout, values, named["bits"])
 
         found = map(_gradients(options, named, mask).get, self.kernel.results)

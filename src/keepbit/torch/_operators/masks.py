@@ -10,13 +10,13 @@ from keepbit import _formulas
 from keepbit._contract import dropout as contract
 from keepbit._contract.bitmask import BitMask
 from keepbit._contract.dropout import DropoutOptions, MaskOptions
-from keepbit.torch._launch import Named
-from keepbit.torch._namespace import XP
-from keepbit.torch._operators.autograd import Gradient
-from keepbit.torch._operators.base import Operator
-from keepbit.torch._operators.batching import shared_along_batch
-from keepbit.torch._operators.plain import exports_plainly
-from keepbit.torch._operators.schema import Schema
+from keepbit.torch._private.compiler import exports_plainly
+from keepbit.torch._runtime.autograd import Gradient
+from keepbit.torch._runtime.batching import shared_along_batch
+from keepbit.torch._runtime.launch import Named
+from keepbit.torch._runtime.namespace import XP
+from keepbit.torch._runtime.operator import Operator
+from keepbit.torch._runtime.schema import Schema
 
 BOX = "SymInt[] box_shape, SymInt[] box_whole, SymInt[] box_start"
 DRAW = f"{BOX}, float p, SymInt seed_number, bool seed_is_given"

@@ -7,11 +7,11 @@ from keepbit import _formulas
 from keepbit._contract import softmax as contract
 from keepbit._contract.masks import mask_operands
 from keepbit._contract.softmax import SoftmaxOptions
-from keepbit.torch._launch import Named
-from keepbit.torch._namespace import XP
-from keepbit.torch._operators.autograd import Gradient
-from keepbit.torch._operators.base import Operator
-from keepbit.torch._operators.schema import Schema
+from keepbit.torch._runtime.autograd import Gradient
+from keepbit.torch._runtime.launch import Named
+from keepbit.torch._runtime.namespace import XP
+from keepbit.torch._runtime.operator import Operator
+from keepbit.torch._runtime.schema import Schema
 
 _OPTIONS = (
     "SymInt softmax_axis, float softmax_scale, float softmax_temperature, "

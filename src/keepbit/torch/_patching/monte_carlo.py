@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from keepbit.torch._dropout import namesake_probability
+from keepbit.torch._arguments.seeds import seed_on_host
+from keepbit.torch._functions.dropout import namesake_probability
 from keepbit.torch._patching import watches
 from keepbit.torch._patching.classes.subclasses import ROLE_LOCK, change_role
 from keepbit.torch._patching.code import allows_subclass
@@ -18,7 +19,6 @@ from keepbit.torch._patching.patch import Model
 from keepbit.torch._patching.roles import check_model, descends_from, has_own_forward, may_drop, stock_class
 from keepbit.torch._patching.sampling import report, traits
 from keepbit.torch._patching.sampling.seeds import SeedStream
-from keepbit.torch._seeds import seed_on_host
 
 
 def _matches(model: nn.Module, argument: str, patterns: Any) -> set[int]:

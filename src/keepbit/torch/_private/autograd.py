@@ -50,6 +50,10 @@ class OneLevelFunction(torch.autograd.function._SingleLevelFunction):
         function._backward_cls.apply = cls.backward
         return function
 
+    @classmethod
+    def node_type(cls) -> type:
+        return cls._backward_cls
+
 
 @contextmanager
 def below_autograd(grad_enabled: bool, forward_enabled: bool) -> Iterator[None]:
@@ -60,3 +64,7 @@ def below_autograd(grad_enabled: bool, forward_enabled: bool) -> Iterator[None]:
         torch._C._AutoDispatchBelowAutograd(),
     ):
         yield
+
+
+def count_of_writes(tensor: torch.Tensor) -> int:
+    return tensor._version

@@ -25,6 +25,11 @@ def is_exporting() -> bool:
     return getattr(torch.compiler, "_is_exporting_flag", True) and torch.compiler.is_exporting()
 
 
+def exports_plainly() -> bool:
+    """Whether the graph being traced, for ONNX or TorchScript, can hold only PyTorch's own operators."""
+    return torch.onnx.is_in_onnx_export() or torch.jit.is_tracing()
+
+
 def passes_to_compiler(function: Function) -> Function:
     """The compiler may trace through it, but never starts at it. It may start at what the function calls.
 

@@ -19,6 +19,9 @@ NATIVE_LIBRARY = torch._C.__file__  # it links PyTorch's OpenMP
 
 _guards: Any = torch._C._dynamo.guards
 empty_on_cpu = _guards._empty_strided_cpu  # a quarter of `torch.empty`'s cost
+assert_on_device = torch._assert_async
+attention_backend_for = torch._fused_sdp_choice
+parse_schema = torch._C.parse_schema
 is_autocasting = torch._C._is_any_autocast_enabled
 is_transformed = torch._C._are_functorch_transforms_active
 

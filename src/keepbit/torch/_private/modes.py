@@ -11,6 +11,7 @@ from keepbit.torch._private.compiler import runs_uncompiled
 DispatchMode = _python_dispatch.TorchDispatchMode
 
 count_modes = torch._C._len_torch_function_stack
+dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
 has_function_modes = torch._C._is_torch_function_mode_enabled
 mode_at = torch._C._get_function_stack_at
 push_dispatch_mode = torch._C._push_on_torch_dispatch_stack

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, UntypedStorage, nn
 from torch.autograd.graph import get_gradient_edge
 
-from keepbit.torch._nodes import base_of
 from keepbit.torch._private.modes import without_function_modes
+from keepbit.torch._private.nodes import base_of
 from keepbit.torch._private.trees import storages_in, tree_leaves
 
 

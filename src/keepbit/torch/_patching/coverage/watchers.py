@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from keepbit.torch import _nodes
-from keepbit.torch._modes import Listener, Server
+from keepbit.torch._arguments.tensors import uncovered
+from keepbit.torch._functions.observers import Listener, Server
 from keepbit.torch._patching.coverage.held import Allocations
 from keepbit.torch._patching.coverage.sites import Site, Sites
 from keepbit.torch._patching.roles import is_patched
 from keepbit.torch._patching.routing import calls, checkpoints, lora
 from keepbit.torch._patching.routing.calls import Args, Kwargs
 from keepbit.torch._patching.watches import choices_of, watches_of
+from keepbit.torch._private import nodes
 from keepbit.torch._private.modes import DispatchMode
 from keepbit.torch._private.stack import running_objects
-from keepbit.torch._tensors import uncovered
 
 _HANDED_OVER = "no kernel of keepbit covers these arguments"
 _HOLDS_SCORES = "attention holds its scores here; keepbit.torch.attention would not"
@@ -31,7 +31,7 @@ def _note_on_scores(dropped: Any) -> str:
     """Attention that is written out drops the result of a softmax over each query's keys."""
     if not isinstance(dropped, torch.Tensor) or dropped.ndim < 3:
         return ""
-    return _HOLDS_SCORES if "Softmax" in _nodes.kind_of(_nodes.source_of(dropped.grad_fn)[0]) else ""
+    return _HOLDS_SCORES if "Softmax" in nodes.kind_of(nodes.source_of(dropped.grad_fn)[0]) else ""
 
 
 class CallWatcher(Listener):

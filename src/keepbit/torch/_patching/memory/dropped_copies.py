@@ -17,15 +17,15 @@ from torch import Tensor, UntypedStorage
 from torch.compiler import is_dynamo_compiling
 
 from keepbit._contract.dropout import DropoutOptions
-from keepbit.torch import _nodes
-from keepbit.torch._nodes import Node, Rearrange, Slot
 from keepbit.torch._operators.attention import ATTENTION
 from keepbit.torch._operators.dropout import DROPOUT
 from keepbit.torch._operators.masks import apply_bits
+from keepbit.torch._private import nodes
 from keepbit.torch._private.autograd import has_saved_tensor_hooks, is_in_backward
 from keepbit.torch._private.compiler import runs_uncompiled
 from keepbit.torch._private.dispatch import are_bare, is_bare_call, is_transformed
 from keepbit.torch._private.modes import without_function_modes
+from keepbit.torch._private.nodes import Node, Rearrange, Slot
 from keepbit.torch._private.trees import tree_leaves
 
 FEWEST_ELEMENTS = 2**15  # for less, the search takes more time than the memory is worth
@@ -116,9 +116,9 @@ def _is_plain_call() -> bool:
 
 def _is_saved_by_producer(input: Tensor) -> bool:
     """Then PyTorch too forbids a write to it. keepbit's attention lets its result be written to."""
-    producer, storage = _nodes.node_of(input), input.untyped_storage()
+    producer, storage = nodes.node_of(input), input.untyped_storage()
     return not isinstance(producer, ATTENTION.node_type) and any(
-        are_bare((saved,)) and saved.untyped_storage() is storage for _, saved in _nodes.plain_slots(producer)
+        are_bare((saved,)) and saved.untyped_storage() is storage for _, saved in nodes.plain_slots(producer)
     )
 
 
@@ -135,7 +135,7 @@ def note(input: Any) -> None:
         if LEDGER.recent:
             release(input)
         if _is_saved_by_producer(input):
-            LEDGER.oldest = LEDGER.oldest if LEDGER.recent else _nodes.order_of(input.grad_fn)
+            LEDGER.oldest = LEDGER.oldest if LEDGER.recent else nodes.order_of(input.grad_fn)
             original = input.grad_fn.metadata[_ORIGINAL, input.output_nr] = _Original(input)
             LEDGER.recent = [*LEDGER.recent[-_RECENT:], original]
 
@@ -146,8 +146,8 @@ def release(results: Any) -> None:
     LEDGER.recent = [each for each in LEDGER.recent if not each.is_settled()]
     if LEDGER.recent and _is_plain_call():
         with without_function_modes():
-            for node in _new_nodes([_nodes.node_of(tensor) for tensor in _tensors_in(results)]):
-                for slot, saved in _nodes.plain_slots(node):
+            for node in _new_nodes([nodes.node_of(tensor) for tensor in _tensors_in(results)]):
+                for slot, saved in nodes.plain_slots(node):
                     if are_bare((saved,)) and saved.untyped_storage().nbytes() >= FEWEST_ELEMENTS:
                         _replace_if_copy(slot, saved)
 
@@ -164,21 +164,21 @@ def _tensors_in(results: Any) -> Iterator[Tensor]:
 def _new_nodes(roots: list[Node]) -> Iterator[Node]:
     while roots:
         node = roots.pop()
-        if node is not None and _nodes.order_of(node) > LEDGER.oldest and _SEARCHED not in node.metadata:
+        if node is not None and nodes.order_of(node) > LEDGER.oldest and _SEARCHED not in node.metadata:
             node.metadata[_SEARCHED] = True
             roots.extend(earlier for earlier, _ in node.next_functions)
             yield node
 
 
 def _replace_if_copy(slot: Slot, saved: Tensor) -> None:
-    base = _nodes.base_of(saved)
-    dropout, steps = _nodes.source_of(base.grad_fn)
+    base = nodes.base_of(saved)
+    dropout, steps = nodes.source_of(base.grad_fn)
     if not isinstance(dropout, DROPOUT.node_type):
         return
     producer, place = dropout.next_functions[0]
     original = producer and producer.metadata.get((_ORIGINAL, place))
-    storage, bits = original and original.storage(), [each for _, each in _nodes.plain_slots(dropout)]
-    if storage is None or not bits or original.layout[0] != _nodes.result_shape(dropout):
+    storage, bits = original and original.storage(), [each for _, each in nodes.plain_slots(dropout)]
+    if storage is None or not bits or original.layout[0] != nodes.result_shape(dropout):
         return
     if not (saved.is_cpu and base.dtype == saved.dtype and base.nbytes == saved.untyped_storage().nbytes()):
         return

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from keepbit.torch._operators.autograd import WriteWatch
 from keepbit.torch._private.autograd import has_saved_tensor_hooks
 from keepbit.torch._private.dispatch import are_bare
+from keepbit.torch._runtime.autograd import WriteWatch
 
 
 def forbid(result: Tensor, *kept: Tensor) -> Tensor:

@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from keepbit.torch._channels import dropout1d, dropout2d, dropout3d
-from keepbit.torch._dropout import dropout
+from keepbit.torch._arguments.seeds import Seed
+from keepbit.torch._arguments.tensors import uncovered
+from keepbit.torch._functions.channels import dropout1d, dropout2d, dropout3d
+from keepbit.torch._functions.dropout import dropout
+from keepbit.torch._functions.sdpa import scaled_dot_product_attention, uncovered_attention
 from keepbit.torch._patching.memory import dropped_copies, writes
 from keepbit.torch._patching.routing import devices
 from keepbit.torch._private.compiler import runs_uncompiled, with_globals
-from keepbit.torch._sdpa import scaled_dot_product_attention, uncovered_attention
-from keepbit.torch._seeds import Seed
-from keepbit.torch._tensors import uncovered
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]

@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from keepbit.torch._triton.availability import device_obstacle
+from keepbit.torch._runtime.triton.availability import device_obstacle
 
 # A call from Python, with its seed's draw, takes the host some tens of microseconds more than PyTorch's own.
 # Only work on the device hides that, and at 3 TB/s an H100 drops 2**22 float32 elements in 11 us. So below

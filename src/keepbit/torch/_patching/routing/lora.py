@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from keepbit.torch._dropout import dropout, dropout_linear, namesake_probability
+from keepbit.torch._arguments.tensors import uncovered
+from keepbit.torch._functions.dropout import dropout, dropout_linear, namesake_probability
 from keepbit.torch._patching.code import source_of
 from keepbit.torch._patching.memory import writes
 from keepbit.torch._patching.roles import has_own_forward, is_patched, stock_class
@@ -20,7 +21,6 @@ from keepbit.torch._patching.routing import devices
 from keepbit.torch._patching.watches import choices_of
 from keepbit.torch._private.compiler import passes_to_compiler
 from keepbit.torch._private.modules import any_is_hooked, children_of
-from keepbit.torch._tensors import uncovered
 
 _NEEDS_THE_REAL_LAYER = re.compile(r"super\(|self\.\w+ *[-+*/]?=[^=]")
 

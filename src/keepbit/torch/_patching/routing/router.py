@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from keepbit.torch import _modes
+from keepbit.torch._functions import observers
 from keepbit.torch._patching import watches
 from keepbit.torch._patching.memory import dropped_copies
 from keepbit.torch._patching.roles import is_patched, role_of
@@ -21,7 +21,7 @@ _WATCHED = frozenset(id(dropper.function) for dropper in calls.DROPPERS)
 _PYTHON_METHODS = {name: method for name, method in vars(torch.Tensor).items() if inspect.isfunction(method)}
 
 
-class Router(_modes.DropoutMode):
+class Router(observers.DropoutMode):
     """The function mode of one call to one module.
 
     Only the innermost module's router is on PyTorch's stack. So an operator pays for one mode however deep

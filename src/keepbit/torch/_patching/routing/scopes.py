@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from keepbit.torch._modes import from_innermost
+from keepbit.torch._functions.observers import from_innermost
 from keepbit.torch._patching.routing.calls import Args, Kwargs
 from keepbit.torch._private.compiler import passes_to_compiler
 from keepbit.torch._private.modes import count_modes, exchange, reset

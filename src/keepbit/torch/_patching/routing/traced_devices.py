@@ -3,7 +3,7 @@
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true as statically_known_true
 
-from keepbit.torch._triton import availability
+from keepbit.torch._runtime.triton import availability
 
 
 @torch.compiler.assume_constant_result

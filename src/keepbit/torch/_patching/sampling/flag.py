@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from keepbit.torch import _modes
+from keepbit.torch._functions import observers
 from keepbit.torch._patching import watches
 from keepbit.torch._patching.sampling.router import SamplingRouter
 from keepbit.torch._private.compiler import runs_uncompiled
@@ -20,7 +20,7 @@ from keepbit.torch._private.stack import is_asked_by
 def _read(module: Any) -> bool:
     if module._keepbit_attributes["training"]:
         return True
-    modes, choices = _modes.from_innermost(), watches.choices_of(module)
+    modes, choices = observers.from_innermost(), watches.choices_of(module)
     if modes and isinstance(modes[0], SamplingRouter) and modes[0].shows_flag(module):
         return True
     is_in_own_call = bool(modes) and modes[0].module is module
@@ -41,7 +41,7 @@ def _write(module: nn.Module, training: bool) -> None:
 @runs_uncompiled
 def _read_rate(layer: Any) -> Any:
     """A layer that was left out stays off where a chosen parent takes only its rate, as attention does."""
-    modes = _modes.from_innermost()
+    modes = observers.from_innermost()
     is_left_out = (
         len(watches.watches_of(layer)) > len(watches.choices_of(layer)) == 0
         and not layer._keepbit_attributes["training"]

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from keepbit.torch._dropout import namesake_probability
+from keepbit.torch._arguments.seeds import Seed, draw_seed
+from keepbit.torch._arguments.tensors import uncovered
+from keepbit.torch._functions.dropout import namesake_probability
 from keepbit.torch._patching.routing import calls
 from keepbit.torch._patching.routing.calls import Args, Kwargs
 from keepbit.torch._patching.routing.router import Router
@@ -17,8 +19,6 @@ from keepbit.torch._private.compiler import is_exporting, runs_uncompiled
 from keepbit.torch._private.dispatch import is_transformed
 from keepbit.torch._private.modes import count_modes, exchange, reset
 from keepbit.torch._private.modules import children_of
-from keepbit.torch._seeds import Seed, draw_seed
-from keepbit.torch._tensors import uncovered
 
 _RANDOM_FUNCTIONS = frozenset(
     {"bernoulli", "bernoulli_", "multinomial", "normal", "normal_", "random_", "randperm", "uniform_"}

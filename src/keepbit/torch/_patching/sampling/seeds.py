@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from keepbit.torch._arguments.seeds import signed_seed
 from keepbit.torch._patching.interrupts import Undoing
 from keepbit.torch._private.autograd import is_in_backward, may_run_again
 from keepbit.torch._private.generator import set_initial_seed
-from keepbit.torch._seeds import signed_seed
 
 _GENERATOR_LOCK = threading.RLock()
 _STEP = 0x9E3779B97F4A7C15  # between tickets; so large that they meet no seed that a person would choose

@@ -1,0 +1,1 @@
+"""Reading a call's arguments: tensors, masks, indices and seeds."""

@@ -1,0 +1,1 @@
+"""What users call: the operators, with their signatures and checks, and the modules and distributions."""

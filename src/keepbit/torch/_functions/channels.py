@@ -1,0 +1,151 @@
+"""Dropout of whole channels and whole samples: `dropout` with shared axes."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from keepbit._contract.arrays import check_float
+from keepbit._contract.dropout import DropoutOptions
+from keepbit._contract.scalars import check_flag
+from keepbit._contract.shard import Shard
+from keepbit.torch._arguments.seeds import Seed
+from keepbit.torch._arguments.tensors import (
+    OperandError,
+    check_tensor,
+    is_dtensor,
+    refuse_keywords,
+    type_name,
+    uncovered,
+)
+from keepbit.torch._functions.distributed import on_dtensors
+from keepbit.torch._functions.dropout import draw_for, drop, dropout, namesake_probability
+from keepbit.torch._functions.observers import announce, note_call
+from keepbit.torch._operators.masks import apply_bits, draw_bits
+
+
+def _warn_of_rank(name: str, rank: int, meaning: str) -> None:
+    if not torch.compiler.is_compiling():  # a warning would break the graph
+        warnings.warn(f"{name} got an input with {rank} axes; {meaning}", stacklevel=5)
+
+
+def _first_shared_1d(rank: int) -> int:
+    if rank not in (2, 3):
+        raise OperandError(f"input has {rank} axes; dropout1d takes (C, L) or (N, C, L)")
+    return rank - 1
+
+
+def _first_shared_2d(rank: int) -> int:
+    if rank == 3:
+        _warn_of_rank(
+            "dropout2d", rank, "like PyTorch, it reads them as (N, C, L); dropout1d says so clearly"
+        )
+    elif rank != 4:
+        _warn_of_rank("dropout2d", rank, "PyTorch has deprecated any but 3 or 4, so use dropout instead")
+    return 2
+
+
+def _first_shared_3d(rank: int) -> int:
+    if rank not in (4, 5):
+        _warn_of_rank("dropout3d", rank, "PyTorch has deprecated any but 4 or 5, so use dropout instead")
+    return 2 if rank == 5 else 1
+
+
+def _drop_channels(
+    namesake: Callable[..., Tensor],
+    first_shared: Callable[[int], int],
+    input: Tensor,
+    p: Any,
+    training: bool,
+    inplace: bool,
+    seed: Seed | None,
+    shard: Shard | None,
+) -> Tensor:
+    p = namesake_probability("p", p)
+    live = check_flag("training", training) and p > 0.0
+    announce(namesake.__name__)
+    kind = uncovered("input", input)
+    if kind is not None:
+        if live:
+            refuse_keywords(f"input is {kind}", TypeError, seed=seed is not None, shard=shard is not None)
+        return namesake(input, p, training, inplace)
+    first = first_shared(input.ndim)
+    if live and input.ndim < first and input.numel() > 0:
+        raise OperandError(f"input has shape {tuple(input.shape)}, with no channel axis; use dropout instead")
+    axes = tuple(range(first, input.ndim))
+    return dropout(input, p, training, inplace, seed=seed, shared_axes=axes, shard=shard)
+
+
+def dropout1d(
+    input: Tensor,
+    p: float | Tensor = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    seed: Seed | None = None,
+    shard: Shard | None = None,
+) -> Tensor:
+    """Drop whole channels of `(N, C, L)` or `(C, L)`. The arguments are `dropout`'s."""
+    return _drop_channels(F.dropout1d, _first_shared_1d, input, p, training, inplace, seed, shard)
+
+
+def dropout2d(
+    input: Tensor,
+    p: float | Tensor = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    seed: Seed | None = None,
+    shard: Shard | None = None,
+) -> Tensor:
+    """Drop whole channels of `(N, C, H, W)` or `(N, C, L)`. The arguments are `dropout`'s."""
+    return _drop_channels(F.dropout2d, _first_shared_2d, input, p, training, inplace, seed, shard)
+
+
+def dropout3d(
+    input: Tensor,
+    p: float | Tensor = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    seed: Seed | None = None,
+    shard: Shard | None = None,
+) -> Tensor:
+    """Drop whole channels of `(N, C, D, H, W)` or `(C, D, H, W)`. The arguments are `dropout`'s."""
+    return _drop_channels(F.dropout3d, _first_shared_3d, input, p, training, inplace, seed, shard)
+
+
+def drop_path(
+    input: Tensor,
+    p: float,
+    training: bool = True,
+    *,
+    scale_by_keep: bool = True,
+    seed: Seed | None = None,
+    shard: Shard | None = None,
+) -> Tensor:
+    """Drop whole samples, along the first axis: stochastic depth.
+
+    With `scale_by_keep=False` a kept sample is left as it is. The other arguments are `dropout`'s.
+    """
+    p = namesake_probability("p", p)
+    scale_by_keep = check_flag("scale_by_keep", scale_by_keep)
+    if not (check_flag("training", training) and p > 0.0):
+        return dropout(input, 0.0, False, seed=seed, shard=shard)  # only checks, in mc_dropout too
+    check_tensor("input", input)
+    check_float("input", type_name(input))
+    options, seed = draw_for(input, p, seed, tuple(range(1, input.ndim)), shard)
+    note_call("drop_path", input, p)
+    apply = drop if scale_by_keep else _drop_unscaled
+    return (
+        on_dtensors().dropout(apply, options, seed, input)
+        if is_dtensor(input)
+        else apply(options, seed, input)
+    )
+
+
+def _drop_unscaled(options: DropoutOptions, seed: Any, input: Tensor) -> Tensor:
+    return apply_bits(options._replace(p=0.0), input, draw_bits(options, input, seed))

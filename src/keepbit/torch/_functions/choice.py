@@ -1,0 +1,114 @@
+"""Log-probability, entropy and sampling under a mask."""
+
+from typing import Any, Literal, overload
+
+from torch import Tensor
+
+from keepbit._contract.arrays import ArrayInfo, Shape
+from keepbit._contract.bitmask import BitMask, check_bits
+from keepbit._contract.choice import ChoiceOptions, check_choice
+from keepbit._contract.masks import BIT, Infos, mask_infos, mask_operands
+from keepbit._contract.scalars import check_flag
+from keepbit.torch._arguments.indices import checked, passes_quickly
+from keepbit.torch._arguments.seeds import Seed
+from keepbit.torch._arguments.tensors import check_tensor, check_whole_tensors, info, optional_info
+from keepbit.torch._arguments.visibility import given_masks, split_mask
+from keepbit.torch._operators.choice import CHOICE, SAMPLE, SampleOptions
+
+Where = Tensor | BitMask | None
+
+
+def checked_choice(
+    x: Any, where: Any, index: Any, temperature: Any, name: str = "x"
+) -> tuple[ChoiceOptions, Tensor | None]:
+    """The options, and `where` as an operand."""
+    check_whole_tensors(name, x, index=index)
+    masks = given_masks(name, x, where=where)
+    options = check_choice(info(x), mask_infos(masks, info), optional_info(index), temperature, name)
+    return options, mask_operands(masks, x.ndim, x.ndim - 1).get("where")
+
+
+def _check(operands: Infos, temperature: Any, mask_shape: Shape | None) -> ChoiceOptions:
+    """As `checked_choice`, of a mask that `split_mask` gave."""
+    if mask_shape is not None:
+        check_bits(operands["where"], mask_shape)
+        operands = {**operands, "where": ArrayInfo(mask_shape, BIT)}
+    return check_choice(operands["x"], operands, operands.get("index"), temperature)
+
+
+def _check_sample(
+    operands: Infos, temperature: Any, mask_shape: Shape | None, seed_is_given: bool
+) -> SampleOptions:
+    return SampleOptions(_check(operands, temperature, mask_shape).temperature, mask_shape, seed_is_given)
+
+
+def _choose(x: Any, where: Any, index: Any, temperature: Any) -> tuple[Any, ...]:
+    mask, mask_shape = split_mask(where)
+    if (index is None or passes_quickly(index, x)) and (
+        results := CHOICE.run_unchecked(_check, (x, mask, index), (temperature, mask_shape))
+    ):
+        return results
+    options, mask = checked_choice(x, where, index, temperature)
+    index = None if index is None else checked("index", index, x.shape[-1], "below")
+    return CHOICE(options, x=x, where=mask, index=index)
+
+
+@overload
+def masked_log_prob(
+    x: Tensor,
+    index: Tensor,
+    where: Where = ...,
+    *,
+    temperature: float = ...,
+    return_entropy: Literal[False] = ...,
+) -> Tensor: ...
+@overload
+def masked_log_prob(
+    x: Tensor, index: Tensor, where: Where = ..., *, temperature: float = ..., return_entropy: Literal[True]
+) -> tuple[Tensor, Tensor]: ...
+def masked_log_prob(
+    x: Tensor, index: Tensor, where: Where = None, *, temperature: float = 1.0, return_entropy: bool = False
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`masked_log_softmax` along the last axis, at one index for each row.
+
+    Nothing of `x`'s size is made, but for its gradient. The result has `x`'s shape without its last axis. It
+    is float64 for float64, and otherwise float32.
+
+    Args:
+        x: The logits, of a float type. A -inf is hidden.
+        index: Integers of the result's shape. A hidden one gives -inf and a negative one 0, and neither has
+            a gradient. Too large a one is a `ValueError` on the CPU, and gives NaN on CUDA.
+        where: As in `masked_softmax`.
+        temperature: Divides the logits. It is finite and above 0.
+        return_entropy: Give `(log_prob, entropy)`, from the same pass.
+    """
+    return_entropy = check_flag("return_entropy", return_entropy)
+    check_tensor("index", index)
+    results = _choose(x, where, index, temperature)
+    return results[:2] if return_entropy else results[0]
+
+
+def masked_entropy(x: Tensor, where: Where = None, *, temperature: float = 1.0) -> Tensor:
+    """The entropy of each row's `masked_softmax`, in nats. An empty row gives 0.
+
+    The arguments, and the result's shape and type, are `masked_log_prob`'s.
+    """
+    return _choose(x, where, None, temperature)[1]
+
+
+def masked_sample(
+    x: Tensor, where: Where = None, *, temperature: float = 1.0, seed: Seed | None = None
+) -> Tensor:
+    """Draw one position from each row's `masked_softmax`, as int64. It is never a hidden one.
+
+    A row that is empty, or has a visible NaN or +inf, gives -1. `seed` is `dropout`'s, and gives the same
+    samples in every front end. The other arguments are `masked_log_prob`'s.
+    """
+    mask, mask_shape = split_mask(where)
+    if results := SAMPLE.run_unchecked(
+        _check_sample, (x, mask), (temperature, mask_shape, seed is not None), seed
+    ):
+        return results[0]
+    (temperature, mask_shape, _), mask = checked_choice(x, where, None, temperature)
+    options = SampleOptions(temperature, mask_shape, seed is not None)
+    return SAMPLE(options, x=x, where=mask, seed=SAMPLE.seed(seed, x, 1.0, None))[0]

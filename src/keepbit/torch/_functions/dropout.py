@@ -1,0 +1,273 @@
+"""Dropout and its fused forms."""
+
+from typing import Any, Literal, overload
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from keepbit._contract.arrays import ArrayInfo, Axes, check_float, check_writable
+from keepbit._contract.bitmask import BitMask
+from keepbit._contract.dropout import DropoutOptions, check_addends, check_mask_box
+from keepbit._contract.linear import LinearOptions, check_linear
+from keepbit._contract.masks import Infos
+from keepbit._contract.scalars import as_tuple, check_flag, check_probability
+from keepbit._contract.shard import Shard
+from keepbit._strides.overlap import overlaps_itself
+from keepbit.torch._arguments.seeds import Seed, resolve_seed
+from keepbit.torch._arguments.tensors import (
+    autocast_target,
+    check_beside,
+    check_tensor,
+    info,
+    is_dtensor,
+    product_type,
+    refuse_keywords,
+    type_name,
+    uncovered,
+)
+from keepbit.torch._functions.distributed import on_dtensors
+from keepbit.torch._functions.observers import adjusted, count_modes
+from keepbit.torch._operators.dropout import DROPOUT, dropout_in_place
+from keepbit.torch._operators.linear import DROPOUT_LINEAR
+from keepbit.torch._operators.masks import draw_bits
+from keepbit.torch._private.dispatch import is_bare_call
+
+
+def namesake_probability(name: str, p: Any) -> float:
+    """PyTorch's functions also take a bool or a 0-d tensor."""
+    if type(p) is not float and (isinstance(p, bool) or (isinstance(p, Tensor) and p.ndim == 0)):
+        p = float(p.item() if isinstance(p, Tensor) else p)
+    return check_probability(name, p)
+
+
+def _live_probability(p: Any, training: Any) -> float:
+    p = check_probability("p", p)
+    return p if check_flag("training", training) else 0.0
+
+
+def _mask_options(
+    x: ArrayInfo, p: float, shared_axes: Any, shard: Any, seed_is_given: bool
+) -> DropoutOptions:
+    return DropoutOptions(check_mask_box(x.shape, shared_axes, shard), p, seed_is_given=seed_is_given)
+
+
+def draw_for(
+    x: Tensor, p: float, seed: Any, shared_axes: Any, shard: Any
+) -> tuple[DropoutOptions, Seed | None]:
+    """Check the options of a mask for `x`, and only then draw its seed."""
+    return _mask_options(info(x), p, shared_axes, shard, seed is not None), resolve_seed(seed, x, p, shard)
+
+
+def _check_live(operands: Infos, p: Any, *settings: Any) -> DropoutOptions | None:
+    check_float("input", operands["x"].dtype)
+    options = _mask_options(operands["x"], check_probability("p", p), *settings)
+    return options if options.p > 0.0 else None
+
+
+def _check_add(operands: Infos, p: Any, training: Any, *settings: Any) -> DropoutOptions:
+    check_addends("input", operands["x"], operands["residual"], operands.get("bias"))
+    return _mask_options(operands["x"], _live_probability(p, training), *settings)
+
+
+def _check_linear(
+    operands: Infos, autocast: str | None, p: Any, training: Any, *settings: Any
+) -> LinearOptions:
+    x, weight, bias = operands["x"], operands["weight"], operands.get("bias")
+    check_linear(x, weight, bias)
+    product = product_type(weight.dtype, autocast)
+    if bias is not None and product_type(bias.dtype, autocast) != product:
+        raise TypeError(f"bias has type {bias.dtype}; it must be {weight.dtype}, like weight")
+    return LinearOptions(_mask_options(x, _live_probability(p, training), *settings), weight.dtype, product)
+
+
+def _infos(**tensors: Tensor | None) -> Infos:
+    return {name: info(tensor) for name, tensor in tensors.items() if tensor is not None}
+
+
+def _check_in_place(x: Tensor) -> None:
+    if is_dtensor(x):
+        on_dtensors().check_in_place(x)
+    elif is_bare_call():
+        if x.is_inference() and not torch.is_inference_mode_enabled():
+            raise RuntimeError(
+                "input is an inference tensor, which cannot be written in place outside inference mode; "
+                "pass inplace=False"
+            )
+        overlaps = not x.is_contiguous() and overlaps_itself(x.shape, x.stride(), 1)
+        check_writable("input", read_only=False, overlaps_itself=overlaps)
+
+
+@overload
+def dropout(
+    input: Tensor,
+    p: float | Tensor = ...,
+    training: bool = ...,
+    inplace: bool = ...,
+    *,
+    seed: Seed | None = ...,
+    shared_axes: Axes = ...,
+    shard: Shard | None = ...,
+    return_mask: Literal[False] = ...,
+) -> Tensor: ...
+@overload
+def dropout(
+    input: Tensor,
+    p: float | Tensor = ...,
+    training: bool = ...,
+    inplace: bool = ...,
+    *,
+    seed: Seed | None = ...,
+    shared_axes: Axes = ...,
+    shard: Shard | None = ...,
+    return_mask: Literal[True],
+) -> tuple[Tensor, BitMask | None]: ...
+def dropout(
+    input: Tensor,
+    p: float | Tensor = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    seed: Seed | None = None,
+    shared_axes: Axes = (),
+    shard: Shard | None = None,
+    return_mask: bool = False,
+) -> Tensor | tuple[Tensor, BitMask | None]:
+    """`torch.nn.functional.dropout`, keeping one bit an element for backward.
+
+    A dropped element becomes exactly 0, even if it was NaN or infinite. In eval and at `p=0` the result
+    is `input` itself, and no seed is drawn.
+
+    Args:
+        input: A float tensor. The result has its type and memory format.
+        p: The chance to drop, from 0 to 1.
+        training: False drops nothing.
+        inplace: Write the result into `input`.
+        seed: An int or a 0-d int64 tensor. None draws from the default generator of `input`'s device.
+        shared_axes: The axes along which the mask is shared.
+        shard: Where `input` lies in a larger whole, whose mask it then gets. It needs a `seed`.
+        return_mask: Return `(output, keep)`, where `keep` is a `BitMask`, or None in eval.
+    """
+    if count_modes():
+        p, training, seed = adjusted("dropout", input, p, training, seed)
+    if training is True and inplace is False and return_mask is False:
+        settings = p, shared_axes, shard, seed is not None
+        if results := DROPOUT.run_unchecked(_check_live, (input, None, None), settings, seed):
+            return results[0]
+    p = namesake_probability("p", p)
+    training, return_mask = check_flag("training", training), check_flag("return_mask", return_mask)
+    kind = uncovered("input", input)
+    if not training or (p == 0.0 and not return_mask):
+        if kind is None:
+            draw_for(input, 0.0, seed, shared_axes, shard)
+        return (input, None) if return_mask else input
+    if kind is not None:
+        refuse_keywords(
+            f"input is {kind}",
+            TypeError,
+            seed=seed is not None,
+            shared_axes=len(as_tuple(shared_axes)) > 0,
+            shard=shard is not None,
+            return_mask=return_mask,
+        )
+        return F.dropout(input, p, training, inplace)
+    check_float("input", type_name(input))
+    if inplace:
+        _check_in_place(input)
+    options, seed = draw_for(input, p, seed, shared_axes, shard)
+    if return_mask:
+        options = options._replace(with_bits=True)
+    if not is_dtensor(input):
+        return drop(options, seed, input, inplace=inplace)
+    result = on_dtensors().dropout(drop, options, seed, input)
+    if not inplace:
+        return result
+    return (input.copy_(result[0]), result[1]) if return_mask else input.copy_(result)
+
+
+def drop(
+    options: DropoutOptions,
+    seed: Any,
+    input: Tensor,
+    *,
+    inplace: bool = False,
+    **addends: Any,
+) -> Any:
+    """A checked call's result, with its `BitMask` if the options ask for that."""
+    bits: Tensor | None
+    if options.p == 0.0 and not addends:
+        y, bits = input, draw_bits(options, input, None)
+    elif inplace:
+        y, bits = input, dropout_in_place(options, input, seed)
+    else:
+        y, bits = DROPOUT(options, x=input, seed=seed, **addends)
+    return (y, BitMask(bits, options.box.shape)) if options.with_bits else y
+
+
+def dropout_add(
+    input: Tensor,
+    residual: Tensor,
+    p: float,
+    training: bool = True,
+    *,
+    bias: Tensor | None = None,
+    seed: Seed | None = None,
+    shared_axes: Axes = (),
+    shard: Shard | None = None,
+) -> Tensor:
+    """`residual + dropout(input + bias)` in one pass.
+
+    `residual` and `bias` broadcast to `input`. The result has the promoted type of the three, so a float32
+    residual stays float32 under autocast. The other arguments are `dropout`'s.
+    """
+    if count_modes():
+        p, training, seed = adjusted("dropout_add", input, p, training, seed)
+    settings = p, training, shared_axes, shard, seed is not None
+    if results := DROPOUT.run_unchecked(_check_add, (input, bias, residual), settings, seed):
+        return results[0]
+    check_tensor("input", input)
+    check_tensor("residual", residual)
+    check_beside("input", input, residual=residual, bias=bias)
+    options = _check_add(_infos(x=input, residual=residual, bias=bias), *settings)
+    seed = resolve_seed(seed, input, options.p, shard)
+    if is_dtensor(input):
+        return on_dtensors().dropout(drop, options, seed, input, bias=bias, residual=residual)
+    return drop(options, seed, input, bias=bias, residual=residual)
+
+
+def dropout_linear(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    p: float,
+    training: bool = True,
+    seed: Seed | None = None,
+    shared_axes: Axes = (),
+    shard: Shard | None = None,
+) -> Tensor:
+    """`F.linear(dropout(input.to(weight.dtype)), weight, bias)`, without keeping the dropped copy.
+
+    Backward keeps `input` as it came, the weight and one bit an element. `weight` is
+    `(out_features, in_features)`. The keywords are `dropout`'s, and speak of `input`.
+    """
+    if count_modes():
+        p, training, seed = adjusted("dropout_linear", input, p, training, seed)
+    settings = autocast_target(weight), p, training, shared_axes, shard, seed is not None
+    if (
+        training is True
+        and type(p) is float
+        and p > 0.0
+        and (results := DROPOUT_LINEAR.run_unchecked(_check_linear, (input, weight, bias), settings, seed))
+    ):
+        return results[0]
+    check_tensor("input", input)
+    check_tensor("weight", weight)
+    check_beside("input", input, weight=weight, bias=bias)
+    options = _check_linear(_infos(x=input, weight=weight, bias=bias), *settings)
+    seed = resolve_seed(seed, input, options.p, shard)
+    if is_dtensor(input):
+        return on_dtensors().dropout_linear(options, input, weight, bias, seed)
+    if options.p == 0.0 and input.dtype == weight.dtype:
+        return F.linear(input, weight, bias)
+    return DROPOUT_LINEAR(options, x=input, weight=weight, bias=bias, seed=seed)[0]
