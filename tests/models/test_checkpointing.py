@@ -280,6 +280,14 @@ def test_a_later_write_to_attentions_input_raises_under_a_checkpoint_too():
         y.sum().backward()
 
 
+@both_kinds
+def test_a_block_that_begins_before_backward_cannot_change_a_checkpoints_mask(reentrant):
+    model = kb.patch(nn.Dropout())
+    y = checkpoint(model, BATCH["x"].clone().requires_grad_(), use_reentrant=reentrant)
+    with pytest.raises(RuntimeError, match="call backward first"), kb.mc_dropout(model, p=0.9):
+        y.sum().backward()
+
+
 def test_a_plain_dropout_in_a_reentrant_checkpoint_refuses_to_run_again_after_unpatch():
     model = kb.patch(nn.Dropout())
     y = checkpoint(model, BATCH["x"].clone().requires_grad_(), use_reentrant=True)

@@ -172,6 +172,18 @@ def test_a_draw_that_a_memory_budget_would_repeat_is_refused_and_the_advice_work
         torch.compile(exported, backend="aot_eager_decomp_partition")(x.detach())
 
 
+@pytest.mark.filterwarnings("error:under activation_memory_budget")
+def test_a_seed_that_is_drawn_outside_a_transform_is_right_under_a_budget():
+    def function(x):
+        seed = kb.draw_seed()
+        return torch.func.grad(lambda x: (kb.dropout(x, 0.5, seed=seed) * x).sum())(x)
+
+    x = torch.ones(256, requires_grad=True)
+    with torch._functorch.config.patch(activation_memory_budget=0.0):
+        y = torch.compile(function, backend="aot_eager_decomp_partition", fullgraph=True)(x)
+    assert torch.equal(*torch.autograd.grad(y.sum(), x), y) and not y.all()
+
+
 def new_class(breaks=False):
     """A class with code of its own, as each one in a file has."""
     source = f"""

@@ -85,6 +85,27 @@ def test_a_bad_option_raises_before_the_model_is_touched(options, error, message
     assert type(model) is nn.Sequential and torch.equal(model(ONES), ONES)
 
 
+def test_the_name_that_the_error_suggests_matches():
+    with pytest.raises(ValueError, match="such as '0'"):
+        kb.mc_dropout(model := nn.Sequential(nn.Dropout()), include=["head"])
+    assert not samples(model, include=["0"]).all()
+
+
+def test_a_seeded_block_cannot_be_exported_and_one_without_a_seed_can():
+    model = tree()
+    with pytest.raises(NotImplementedError, match="leave seed= out"), kb.mc_dropout(model, seed=1):
+        torch.export.export(model, (ONES,))
+    with kb.mc_dropout(model):
+        exported = torch.export.export(model, (ONES,)).module()
+    assert kept(exported(ONES)) == 0.9 * 0.8 * 0.7 * 0.6
+
+
+def test_an_exported_programs_dropout_is_sampled():
+    exported = torch.export.export(nn.Dropout(0.25).eval(), (ONES,)).module()
+    with kb.mc_dropout(exported):
+        assert kept(exported(ONES)) == 0.75
+
+
 class ByHandDropout(nn.Module):
     def forward(self, x):
         return x * torch.empty_like(x).bernoulli_(0.5) if self.training else x
@@ -345,6 +366,13 @@ class AlsoBranches(nn.Module):
         return F.dropout(F.dropout(x) if self.training else x, 0.5, self.training)
 
 
+class HidesItsCall(nn.Module):
+    step = staticmethod(F.dropout)
+
+    def forward(self, x):
+        return self.step(x, 0.5 if self.training else 0.0)
+
+
 class InForeignCheckpoint(nn.Module):
     def forward(self, x):
         return CHECKPOINTS["foreign"](partial(F.dropout, training=False), x)
@@ -357,6 +385,7 @@ class InForeignCheckpoint(nn.Module):
         (Branches(), {}, r"1 \(Branches\).*only in training"),
         (ThroughHelper(), {}, r"1 \(ThroughHelper\).*only in training"),
         (AlsoBranches(), {}, r"1 \(AlsoBranches\).*pass it training=self.training"),
+        (HidesItsCall(), {}, r"1 \(HidesItsCall\).*only in training"),
         (PicksRate(), {}, r"1 \(PicksRate\).*only in training"),
         (SkipsChild(), {}, r"1.drop \(Dropout\).*not called"),
         (InForeignCheckpoint(), {}, r"1 \(InForeignCheckpoint\).*another library's checkpoint"),
@@ -386,14 +415,27 @@ def through_a_function(self, x):
     return attend(x, 0.5 if self.training else 0)
 
 
+def through_an_attribute(self, x):
+    return self.kernel(x, x, x, dropout_p=0.5 if self.training else 0)
+
+
+def gated_layer(self, x):
+    weights = (x @ x.mT).softmax(-1)
+    return (self.drop(weights) if self.training else weights) @ x
+
+
 def attend(x, p):
     return F.scaled_dot_product_attention(x, x, x, dropout_p=p)
 
 
 @pytest.mark.parametrize("name", ["Mixer", "AttnMixer"])
-@pytest.mark.parametrize("forward", [gated_weights, early_rate, through_a_function])
+@pytest.mark.parametrize(
+    "forward", [gated_weights, gated_layer, early_rate, through_a_function, through_an_attribute]
+)
 def test_attention_is_known_by_what_it_does_and_not_by_its_name(name, forward):
-    first, second = samples(type(name, (nn.Module,), {"forward": forward})())
+    model = type(name, (nn.Module,), {"forward": forward})()
+    model.drop, model.kernel = nn.Dropout(), F.scaled_dot_product_attention
+    first, second = samples(model)
     assert not torch.equal(first, second)
     with pytest.warns(UserWarning, match="only in training"):
         first, second = samples(type(name, (nn.Module,), {"forward": Branches.forward, "activation": abs})())

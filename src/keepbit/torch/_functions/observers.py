@@ -51,12 +51,7 @@ def report(module: nn.Module, op: str, p: float, served_by: Server, reason: str)
 class DropoutMode(TorchFunctionMode):
     """A mode that sees keepbit's operators too, though they are no functions of PyTorch's."""
 
-    def adjust(self, data: Any, p: Any, training: Any, seed: Any) -> tuple[Any, Any, Any]:
-        """The `p`, `training` and `seed` with which an operator is to run."""
-        return p, training, seed
-
-    def note_original(self, data: Any) -> None:
-        """A dropped copy of `data` is about to be made."""
+    adjust: Any  # takes what `adjusted` does, and gives its answer
 
 
 @runs_uncompiled
@@ -74,8 +69,6 @@ def from_innermost() -> list[Any]:
 def adjusted(op: str, data: Any, p: Any, training: Any, seed: Any) -> tuple[Any, Any, Any]:
     """The `p`, `training` and `seed` with which the operator is to run."""
     if modes := from_innermost():
-        if op == "dropout":
-            modes[0].note_original(data)
-        p, training, seed = modes[0].adjust(data, p, training, seed)
+        p, training, seed = modes[0].adjust(op, data, p, training, seed)
     note_call(op, data, p if training else 0.0)
     return p, training, seed

@@ -45,6 +45,12 @@ def runs_uncompiled(function: Function) -> Function:
     return function
 
 
+def constant_when_traced(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, which would import the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 def with_globals(function: Any, **replaced: Any) -> Any:
     """A twin of the function, for which some global names mean something else."""
     # Without `__name__`, or the compiler would look the globals up in the real module.

@@ -16,7 +16,7 @@ from keepbit.torch._patching.routing.router import Router
 from keepbit.torch._patching.routing.scopes import run_under
 from keepbit.torch._patching.sampling import nested
 from keepbit.torch._patching.sampling.router import SamplingRouter
-from keepbit.torch._private.autograd import is_in_autograd_function
+from keepbit.torch._private.autograd import may_run_again
 from keepbit.torch._private.compiler import is_exporting, passes_to_compiler, runs_uncompiled
 
 Method = Callable[..., Any]
@@ -70,6 +70,7 @@ def _route(
         return None, method
     if (shortcut := shortcuts.find(module, role, method, args, kwargs, traced)) is None:
         return Router(module, from_graph), method
-    if not traced and is_in_autograd_function():
+    stand_in, callees = shortcut
+    if stand_in is not method and not traced and may_run_again():
         checkpoints.guard(Router(module, from_graph))
-    return Router(module, from_graph) if shortcuts.any_needs_mode(shortcut[1]) else None, shortcut[0]
+    return Router(module, from_graph) if callees and shortcuts.any_needs_mode(callees) else None, stand_in

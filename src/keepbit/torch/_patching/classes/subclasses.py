@@ -63,8 +63,8 @@ class _StandsForStock(abc.ABCMeta):
     def __hash__(cls) -> int:
         return hash(_stock(cls))
 
-    @property
-    def __mro__(cls) -> tuple[type, ...]:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def __mro__(cls) -> tuple[type, ...]:
         return _Lineage(super().__mro__)
 
     @property

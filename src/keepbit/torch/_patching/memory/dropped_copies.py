@@ -135,8 +135,9 @@ def note(input: Any) -> None:
         if LEDGER.recent:
             release(input)
         if _is_saved_by_producer(input):
-            LEDGER.oldest = LEDGER.oldest if LEDGER.recent else nodes.order_of(input.grad_fn)
-            original = input.grad_fn.metadata[_ORIGINAL, input.output_nr] = _Original(input)
+            node: Node = input.grad_fn
+            LEDGER.oldest = LEDGER.oldest if LEDGER.recent else nodes.order_of(node)
+            original = node.metadata[_ORIGINAL, input.output_nr] = _Original(input)
             LEDGER.recent = [*LEDGER.recent[-_RECENT:], original]
 
 

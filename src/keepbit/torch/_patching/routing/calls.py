@@ -57,7 +57,7 @@ class Dropper(NamedTuple):
             return "keepbit has no such operator"
         if not isinstance(data, Tensor):
             return f"the input is a {type(data).__name__}"
-        if self.function is F.scaled_dot_product_attention and not data.is_cpu:
+        if self is _ATTENTION and not data.is_cpu:
             return f"attention on {data.device.type} stays with PyTorch's fused kernels"
         # To seed PyTorch's own dropout takes longer than a launch, and breaks a compiled graph.
         return devices.obstacle(data, any_size=is_seeded) if self.data.name == "input" else ""
@@ -75,7 +75,7 @@ class Dropper(NamedTuple):
         """Whether the stand-in would serve the call itself, and not hand it back to PyTorch."""
         if self.obstacle(args, kwargs, is_seeded):
             return False
-        if self.function is F.scaled_dot_product_attention:
+        if self is _ATTENTION:
             return uncovered_attention(*[option.read(args, kwargs) for option in _ATTENTION_OPERANDS]) is None
         return uncovered("input", self.data.read(args, kwargs)) is None
 
@@ -89,7 +89,7 @@ def _native_dropout_(input: Tensor, p: float, train: bool, seed: Seed | None = N
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """With dropout on the CPU, PyTorch's backward keeps copies of the three, and keepbit's the three."""
+    """With dropout on the CPU, PyTorch's backward would have kept copies of these three."""
     return writes.forbid(scaled_dot_product_attention(query, key, value, *args, **kwargs), query, key, value)
 
 
@@ -99,6 +99,14 @@ _QUERY = Option(0, "query")
 _ATTENTION_OPERANDS = (
     *(_QUERY, Option(1, "key"), Option(2, "value"), Option(3, "attn_mask")),
     *(Option(6, "scale"), Option(7, "enable_gqa", False)),
+)
+
+_BELOW_FUNCTIONAL: Args = (
+    *(torch.alpha_dropout, torch.feature_alpha_dropout, torch.native_dropout),
+    *(torch.feature_dropout, torch.feature_dropout_),
+)
+_EXPORTED = tuple(
+    getattr(torch.ops.aten, name).default for name in ("dropout", "dropout_", "feature_dropout")
 )
 
 DROPOUT = Dropper(F.dropout, dropout)
@@ -126,7 +134,7 @@ DROPPERS = (
     Dropper(torch.dropout_, _native_dropout_, _TRAIN),
     Dropper(F.alpha_dropout, None, _OFF_BY_DEFAULT),
     Dropper(F.feature_alpha_dropout, None, _OFF_BY_DEFAULT),
-    Dropper(torch.feature_dropout, None, _TRAIN),
+    *(Dropper(function, None, _TRAIN) for function in _BELOW_FUNCTIONAL + _EXPORTED),
 )
 # By name, since the compiler misses some functions in a dictionary that has functions as keys.
 _BY_NAME = {
@@ -142,26 +150,9 @@ def find(function: Callable[..., Any]) -> Dropper | None:
     return None
 
 
-# The forms that only `mc_dropout` touches: those below `F`'s functions, and those in an exported program.
-_UNSERVED = (
-    *(torch.alpha_dropout, torch.feature_alpha_dropout, torch.feature_dropout_, torch.native_dropout),
-    *(
-        torch.ops.aten.dropout.default,
-        torch.ops.aten.dropout_.default,
-        torch.ops.aten.feature_dropout.default,
-    ),
-)
-_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
-_UNSERVED_NAMES = frozenset(function.__name__ for function in _UNSERVED + _RECURRENT)
-
-
-def find_unserved(function: Callable[..., Any], args: Args) -> Dropper | None:
-    if getattr(function, "__name__", "") not in _UNSERVED_NAMES:
+def find_recurrent(function: Callable[..., Any], args: Args) -> Dropper | None:
+    if len(args) != 9 or getattr(function, "__name__", "") not in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
         return None
-    if any(function is known for known in _UNSERVED):
-        return Dropper(function, None, _TRAIN)
-    if any(function is known for known in _RECURRENT) and len(args) == 9:
-        rate = 5 if isinstance(args[3], bool) else 6  # a packed sequence brings its batch sizes
-        if args[rate - 1] > 1:  # the dropout lies between layers
-            return Dropper(function, None, Option(rate + 1, "train"), Option(rate, "dropout"))
-    return None
+    rate = 5 if isinstance(args[3], bool) else 6  # a packed sequence brings its batch sizes
+    has_layers = args[rate - 1] > 1  # the dropout lies between them
+    return Dropper(function, None, Option(rate + 1, "train"), Option(rate, "dropout")) if has_layers else None

@@ -12,6 +12,7 @@ from typing import Any
 from keepbit.torch._patching.routing.scopes import run_under
 from keepbit.torch._private import stack
 from keepbit.torch._private.autograd import may_run_again
+from keepbit.torch._private.compiler import constant_when_traced
 
 
 class _Replay:
@@ -42,6 +43,11 @@ def _replay_at(place: stack.Place) -> _Replay:
 def in_scope() -> tuple[list[stack.Place], str]:
     """Those that run in the innermost module's scope, or else why its call could not be routed again."""
     return stack.checkpoints_inside(run_under)
+
+
+@constant_when_traced
+def is_any_in_scope() -> bool:
+    return any(in_scope())
 
 
 def guard(router: Any) -> None:

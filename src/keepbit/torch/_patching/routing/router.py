@@ -70,8 +70,10 @@ class Router(observers.DropoutMode):
             args = (routed, *args[1:])
         return function(*args, **kwargs)
 
-    def note_original(self, data: Any) -> None:
-        dropped_copies.note(data)
+    def adjust(self, op: str, data: Any, p: Any, training: Any, seed: Any) -> tuple[Any, Any, Any]:
+        if op == "dropout":
+            dropped_copies.note(data)
+        return p, training, seed
 
     def follows_into_backward(self) -> bool:
         """See to it that a checkpoint would route the call in hand again, or return False."""
@@ -83,9 +85,7 @@ class Router(observers.DropoutMode):
             return False  # A function compiled on its own may be called from anywhere, and may not be broken.
         # The module's graph is broken, so a checkpoint may lie between its start and this piece. With grad
         # on, that is the non-reentrant kind, which raises should the piece come to be reused inside one.
-        from keepbit.torch._patching.routing import traced
-
-        if torch.is_grad_enabled() and not traced.is_in_checkpoint():
+        if torch.is_grad_enabled() and not checkpoints.is_any_in_scope():
             return True
         return torch.compiler.disable(self._follow_checkpoints)()
 

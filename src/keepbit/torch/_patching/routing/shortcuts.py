@@ -7,8 +7,10 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from keepbit.torch._functions.dropout import dropout
+from keepbit.torch._patching.memory import dropped_copies
 from keepbit.torch._patching.roles import Role, may_drop
-from keepbit.torch._patching.routing import calls, lora
+from keepbit.torch._patching.routing import calls, devices, lora
 from keepbit.torch._patching.routing.calls import Args, Kwargs
 from keepbit.torch._private.compiler import runs_uncompiled, with_globals
 from keepbit.torch._private.modules import any_is_hooked, children_of
@@ -32,7 +34,10 @@ _attend = with_globals(
 
 @runs_uncompiled
 def _drop(self: nn.Dropout, input: Tensor) -> Tensor:
-    return calls.DROPOUT.serve(input, self.p, True, bool(self.inplace))
+    if not isinstance(input, Tensor) or devices.obstacle(input):
+        return F.dropout(input, self.p, True, self.inplace)
+    dropped_copies.note(input)
+    return dropout(input, self.p, True, bool(self.inplace))
 
 
 def find(
@@ -63,4 +68,4 @@ def any_needs_mode(children: Collection[nn.Module]) -> bool:
             hasattr(kind, "_keepbit_role") and kind._keepbit_role.patched
         ):
             return True
-    return len(children) > 0 and any_is_hooked(children)
+    return any_is_hooked(children)

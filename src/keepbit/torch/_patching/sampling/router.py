@@ -34,7 +34,7 @@ _GATED = (
 class SamplingRouter(Router):
     """Turns every dropout call on, with the block's rate and seeds, and notes what drew."""
 
-    took_softmax = has_dropped = False
+    took_softmax = has_dropped = was_given_zero = False
     open_reads = 0  # of the module's flag as False, less those that it passed on to a dropout
 
     @runs_uncompiled
@@ -42,7 +42,7 @@ class SamplingRouter(Router):
         self, function: Callable[..., Any], types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        dropper = calls.find(function) or calls.find_unserved(function, args)
+        dropper = calls.find(function) or calls.find_recurrent(function, args)
         if dropper is not None:
             return self._sample(dropper, args, kwargs)
         name = getattr(function, "__name__", "")
@@ -67,12 +67,14 @@ class SamplingRouter(Router):
     def note_return(self, method: str) -> None:
         """A read that went to no dropout may have hidden one, unless it is layer dropping's or the like."""
         traits = self.choices[-1].traits
-        if self.open_reads > 0 and (names := traits.dropouts.get(method)):
+        names = traits.dropouts.get(method, ())
+        if self.open_reads > 0 and (names or self.was_given_zero):
             has_called_all = self.has_dropped or all(name in children_of(self.module) for name in names)
             if not (traits.has_other_use and has_called_all):
                 self.note_trouble(_GATED)
 
-    def adjust(self, data: Any, p: Any, training: Any, seed: Any) -> tuple[Any, Any, Any]:
+    def adjust(self, op: str, data: Any, p: Any, training: Any, seed: Any) -> tuple[Any, Any, Any]:
+        Router.adjust(self, op, data, p, training, seed)
         rate = self._rate(p, training)
         if rate is None:
             return p, training, seed
@@ -99,6 +101,7 @@ class SamplingRouter(Router):
             self.note_trouble(_NOT_FOLLOWED)
             return None
         rate = own if given is None or own == 0.0 else given
+        self.was_given_zero = self.was_given_zero or own == 0.0
         if rate == 0.0:
             for watch in self.choices:
                 watch.saw_zero_rate = True

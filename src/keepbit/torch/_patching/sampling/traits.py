@@ -9,7 +9,7 @@ import inspect
 import re
 from collections.abc import Iterable, Sequence
 from types import FunctionType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -51,13 +51,9 @@ def _reach(name: str, methods: Sequence[tuple[str, FunctionType]]) -> set[str]:
     )
 
 
-def _calls_keepbit(method: FunctionType) -> bool:
-    homes = (
-        inspect.getmodule(each)
-        for each in values_in(method)
-        if inspect.ismodule(each) or inspect.isfunction(each)
-    )
-    return any(home is not None and home.__name__.partition(".")[0] == "keepbit" for home in homes)
+def _is_keepbits(value: Any) -> bool:
+    home = inspect.getmodule(value) if inspect.ismodule(value) or inspect.isfunction(value) else None
+    return home is not None and home.__name__.partition(".")[0] == "keepbit"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -70,13 +66,17 @@ def of_class(kind: type) -> Traits:
     readers = [method for _, method in methods if "training" in names_in(method)]
     has_other_use = bool(_matching(_OTHER_USE, names_in(*readers)))
     used = _reach("forward", methods) | names_in(*readers)
-    after_softmax = bool(_matching(_DROPOUT, used)) and not has_other_use
+    after_softmax = any("drop" in name.lower() for name in used) and not has_other_use
+    values = [each for method in readers for each in values_in(method)]
+    keywords = {word for each in values if type(each) is tuple for word in each if type(word) is str}
     # As in `p = self.p if self.training else 0.0`, which may come before the softmax.
-    picks_rate = any(type(each) is float and each == 0 for method in readers for each in values_in(method))
+    picks_rate = any(type(each) is float and each == 0 for each in values)
     needs_flag = not has_other_use and bool(
-        _matching(_FUSED_ATTENTION, used)
+        issubclass(kind, nn.MultiheadAttention)
+        or _matching(_FUSED_ATTENTION, used)
+        or "dropout_p" in keywords
         or (after_softmax and picks_rate and "softmax" in used)
-        or any(map(_calls_keepbit, readers))
+        or any(map(_is_keepbits, values))
     )
     droppers = [
         (name, method) for name, method in methods if _matching(_DROPOUT, _reach(name, [(name, method)]))
