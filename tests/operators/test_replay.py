@@ -13,7 +13,7 @@ import keepbit
 from keepbit._numpy.arrays import address
 from keepbit._strides import replay
 from keepbit._strides.axes import ceil_div, walk
-from keepbit._strides.tracing import Tape, gcd, maximum, minimum
+from keepbit._strides.tracing import MISS, Tape, gcd, maximum, minimum
 
 
 class Pair(NamedTuple):
@@ -50,7 +50,7 @@ def test_a_trace_gives_the_functions_result_or_none(function, calls):
     trace = tape.finish(function(*tape.arguments))
     assert trace((calls[0],)) == function(calls[0])
     for sizes in calls:
-        assert trace((sizes,)) in (Tape.MISS, function(sizes))
+        assert trace((sizes,)) in (MISS, function(sizes))
 
 
 def test_one_trace_serves_every_size_that_takes_its_branches():
@@ -69,7 +69,7 @@ def test_one_trace_serves_every_size_that_takes_its_branches():
 @pytest.mark.parametrize("other", [(1, 2.0), (1, None), (1, "a"), (1,), (1, 2, 3), (1, (2,)), (True, 5)])
 def test_a_trace_passes_over_another_kind(other):
     tape = Tape(((1, 2),))
-    assert tape.finish(tape.arguments)((other,)) is Tape.MISS
+    assert tape.finish(tape.arguments)((other,)) is MISS
 
 
 def test_a_size_that_is_left_in_a_closure_cannot_be_used():

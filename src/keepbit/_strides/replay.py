@@ -10,12 +10,12 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from keepbit._strides.tracing import Tape
+from keepbit._strides.tracing import MISS, Tape
 
 _Result = TypeVar("_Result")
 
 _MOST_ENTRIES = 1024
-_MOST_TRACES = 32  # of one function, for the same plain arguments
+_MOST_TRACES = 64  # of one function for one subject
 
 
 def _kind(value: Any) -> Any:
@@ -24,29 +24,28 @@ def _kind(value: Any) -> Any:
     return int if type(value) is int else value
 
 
-@functools.lru_cache(_MOST_ENTRIES, typed=True)
-def _history(*_: Any) -> tuple[list[Callable[..., Any]], set[int]]:
+@functools.cache
+def _history(function: Any, subject: Any) -> tuple[list[Callable[..., Any]], set[int]]:
     """The traces, newest first, and the hashes of the kinds that have been seen."""
     return [], set()
 
 
 @functools.lru_cache(_MOST_ENTRIES, typed=True)
 def prepared(function: Callable[..., _Result], *arguments: Any) -> _Result:
-    """`function(*arguments)`, which depends on nothing else. Each int inside a tuple is a size.
+    """`function(*arguments)`, which depends on nothing else. The first is a kernel or an operator.
 
-    A size may be returned in a tuple or as a `partial`'s argument, but not in a closure or another object.
+    Each int inside a tuple is a size. A size may be returned in a tuple or as a `partial`'s argument, but not
+    in a closure or another object.
     """
-    tuples = tuple([each for each in arguments if isinstance(each, tuple)])
-    traces, seen = _history(function, *[() if isinstance(each, tuple) else each for each in arguments])
+    traces, seen = _history(function, arguments[0])
     for trace in traces:
-        if (result := trace(tuples)) is not Tape.MISS:
+        if (result := trace(arguments)) is not MISS:
             return result
-    result, kind = function(*arguments), hash(_kind(tuples))
+    result = function(*arguments)
+    kind = hash(tuple(_kind(each) if isinstance(each, tuple) else each for each in arguments))
     if kind in seen:  # A trace costs ten plain calls, so a kind that comes only once gets none.
-        tape = Tape(tuples)
-        traced = iter(tape.arguments)
-        outcome = function(*(next(traced) if isinstance(each, tuple) else each for each in arguments))
-        traces[:] = [tape.finish(outcome), *traces[: _MOST_TRACES - 1]]
+        tape = Tape(arguments)
+        traces[:] = [tape.finish(function(*tape.arguments)), *traces[: _MOST_TRACES - 1]]
     elif len(seen) >= _MOST_ENTRIES:
         seen.clear()
     seen.add(kind)

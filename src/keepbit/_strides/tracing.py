@@ -9,6 +9,8 @@ from typing import Any, ParamSpec, TypeVar
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
+MISS = object()
+
 
 class Size:
     """Arithmetic gives another `Size`. A comparison gives a bool, and requires that outcome of every replay.
@@ -77,26 +79,25 @@ def _plain(value: Any) -> Any:
 class Tape:
     """The source of a function from `arguments` to a result, which gives `MISS` where it does not apply."""
 
-    MISS = object()
-
     def __init__(self, arguments: tuple[Any, ...]) -> None:
         self._lines: dict[str, None] | None = {}  # in order, and each once
-        self._globals: dict[str, Any] = {"MISS": self.MISS, "partial": partial, "new": tuple.__new__}
+        self._globals: dict[str, Any] = {"MISS": MISS, "partial": partial, "new": tuple.__new__}
         self._sizes: dict[str, Size] = {}  # by the expression that gives each
         self._pattern, self.arguments = self._take(arguments, "given")
 
-    def _take(self, value: Any, name: str) -> tuple[str, Any]:
-        """The pattern that unpacks a value like this, and the value with `Size`s for its integers."""
+    def _take(self, value: Any, name: str, depth: int = 0) -> tuple[str, Any]:
+        """The pattern that unpacks such a value, and the value with `Size`s for the ints in its tuples."""
         if isinstance(value, tuple):
-            parts = [self._take(part, f"{name}_{place}") for place, part in enumerate(value)]
+            parts = [self._take(part, f"{name}_{place}", depth + 1) for place, part in enumerate(value)]
             kind = type(value) if hasattr(value, "_fields") else tuple
             pattern = "".join(f"{pattern}, " for pattern, _ in parts)
             return f"({pattern})", tuple.__new__(kind, [part for _, part in parts])
-        if type(value) is int:
+        if type(value) is int and depth > 1:
             self._require(f"type({name}) is int")
             return name, Size(self, name, value)
-        is_unique = value is None or type(value) is bool
-        self._require(f"{name} {'is' if is_unique else '=='} {self._source(value)}")
+        source, kind = self._source(value), self._source(type(value))
+        is_same = "" if type(value) is int else f"{name} is {source} or "
+        self._require(f"({is_same}type({name}) is {kind} and {name} == {source})")
         return name, value
 
     def _write(self, line: str) -> None:
