@@ -117,13 +117,18 @@ class Fusing:
         announce(_OP)
         return dropout(weights, self.dropout, self.training)
 
+    def without_router(self: Any, fused: Callable[..., Any], edge_index: Any, *others: Any) -> Any:
+        """Call `fused`, out of `patch`'s function mode if that is in the way."""
+        if _is_router_in_the_way(edge_index, self.heads):
+            return run_under(None, fused, (edge_index, *others), {})
+        return fused(edge_index, *others)
+
     def take_step(
         self: Any, name: str, fused: FusedStep, edge_index: Any, size: Any, operands: Operands
     ) -> Tensor:
         """`propagate` or `edge_updater`: by `fused` if that can serve the call, and otherwise by PyG."""
         call = edge_index, size, operands
-        is_in_the_way = _is_router_in_the_way(edge_index, self.heads)
-        result = run_under(None, fused, call, {}) if is_in_the_way else fused(*call)
+        result = self.without_router(fused, *call)
         if not isinstance(result, str):
             return result
         out = self.unfused(name, *call)

@@ -12,6 +12,8 @@ from torch_geometric.utils import add_self_loops, remove_self_loops
 from keepbit._contract.arrays import FLOATS, INTEGERS
 from keepbit.pyg._edges import UNCOVERED, Edges, is_plain
 from keepbit.pyg._fusing import Fusing, Operands, steps_of
+from keepbit.torch._arguments.indices import checked
+from keepbit.torch._patching.roles import stock_class
 from keepbit.torch._runtime.plain import without_autocast
 
 _HAS_FEATURES = "the edges have features"
@@ -52,33 +54,44 @@ class GATConv(_TwoSteps, pyg.GATConv):
     ) -> Any:
         """As in PyG.
 
-        The commonest call gets each node's two terms from one product, in a fraction of the time.
+        The commonest call takes both steps at once, and gets each node's two terms from one product.
         """
-        is_common = (
-            edge_attr is None and size is None and not return_attention_weights and self.lin is not None
-        )
-        if (
-            not (is_common and is_plain(x, FLOATS) and x.ndim == 2 and is_plain(edge_index, INTEGERS))
-            or self.fusion_obstacle()
-        ):
+        is_common = edge_attr is None and size is None and not return_attention_weights
+        if not (is_common and self._may_take_both_steps(x, edge_index)):
             return super().forward(x, edge_index, edge_attr, size, return_attention_weights)
         residual = None if self.res is None else self.res(x)
-        values = self.lin(x).view(-1, self.heads, self.out_channels)
-        with without_autocast(values):  # which leaves PyG's products in the parameters' type
-            att = torch.stack([self.att_src, self.att_dst])
-            dtype = torch.promote_types(values.dtype, att.dtype)
-            one_head = torch.eye(self.heads, dtype=dtype, device=x.device)[..., None]
-            terms = F.linear(values.flatten(1).to(dtype), (one_head * att).view(2 * self.heads, -1)).chunk(
-                2, -1
-            )
-        if self.add_self_loops:
-            edge_index, _ = add_self_loops(remove_self_loops(edge_index)[0], num_nodes=values.shape[0])
-        weights = self.edge_updater(edge_index, alpha=terms, edge_attr=None, size=None)
-        sums = self.propagate(edge_index, x=(values, values), alpha=weights, size=None)
-        out = sums.flatten(1) if self.concat else sums.mean(1)
+        out = self.without_router(self._both_steps, edge_index, self.lin(x))
         if residual is not None:
             out = out + residual
         return out if self.bias is None else out + self.bias
+
+    def _may_take_both_steps(self, x: Any, edge_index: Any) -> bool:
+        return (
+            self.lin is not None
+            and is_plain(x, FLOATS)
+            and is_plain(edge_index, INTEGERS)
+            and (x.ndim, edge_index.shape[:-1], edge_index.device) == (2, (2,), x.device)
+            and not self.fusion_obstacle()
+            and all(
+                getattr(stock_class(self), step) is getattr(GATConv, step) and step not in self.__dict__
+                for step in ("edge_updater", "propagate")
+            )
+        )
+
+    def _both_steps(self, edge_index: Tensor, rows: Tensor) -> Tensor:
+        values, nodes = rows.view(-1, self.heads, self.out_channels), rows.shape[0]
+        with without_autocast(values):  # which leaves PyG's products in the parameters' type
+            att = torch.stack([self.att_src, self.att_dst])
+            dtype = torch.promote_types(values.dtype, att.dtype)
+            one_head = torch.eye(self.heads, dtype=dtype, device=values.device)[..., None]
+            terms = F.linear(rows.to(dtype), (one_head * att).view(2 * self.heads, -1))
+        if self.add_self_loops:
+            edge_index, _ = add_self_loops(remove_self_loops(edge_index)[0], num_nodes=nodes)
+        ends = checked("edge_index", edge_index, nodes).unbind()
+        edges = Edges(*(ends if self.flow == "source_to_target" else ends[::-1]), nodes)
+        weights = self._weights(edges, *terms[..., None].chunk(2, 1), None)
+        sums = edges.sum(weights, values).to(torch.promote_types(weights.dtype, values.dtype))
+        return sums.flatten(1) if self.concat else sums.mean(1)
 
     def edge_updater(self, edge_index: Any, size: Any = None, **operands: Any) -> Tensor:
         """Each edge's weights, after dropout."""
@@ -87,10 +100,14 @@ class GATConv(_TwoSteps, pyg.GATConv):
     def _fused_weights(self, edge_index: Any, size: Any, operands: Operands) -> Tensor | str:
         if not isinstance(edges := self.edges_for(edge_index, size, operands.get("alpha"), rank=2), Edges):
             return edges
-        (by_source, by_target), edge_attr = operands["alpha"], operands.get("edge_attr")
+        by_source, by_target = operands["alpha"]
         if by_target is None:
             by_target = by_source.new_zeros(edges.num_targets, self.heads)
-        terms = by_source[..., None], by_target[..., None], by_source.new_ones(self.heads, 1)
+        return self._weights(edges, by_source[..., None], by_target[..., None], operands.get("edge_attr"))
+
+    def _weights(self, edges: Edges, by_source: Tensor, by_target: Tensor, edge_attr: OptTensor) -> Tensor:
+        """From each node's two terms, as rows of one channel."""
+        terms = by_source, by_target, by_source.new_ones(self.heads, 1)
         if edge_attr is None or self.lin_edge is None or edges.sources.numel() == 0:
             scores = edges.dot(*terms, self.negative_slope)
         else:
