@@ -18,7 +18,16 @@ SUITES = [
 # Page faults in fresh memory can cost several times a kernel, at random. These keep glibc from handing
 # memory back. Whole programs are timed as their users run them, without.
 STEADY_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
-WHOLE_PROGRAMS = {"startup", "models", "architectures", "graphs", "language_models", "lora", "jax_models"}
+WHOLE_PROGRAMS = {
+    "startup",
+    "models",
+    "architectures",
+    "graphs",
+    "language_models",
+    "lora",
+    "jax_models",
+    "new_shapes",
+}
 CHARTED = {"dropout", "softmax", "attention", "sizes"}
 
 BUSY_CORES = 0.2  # More work than this beside a suite is owned up to under its tables.

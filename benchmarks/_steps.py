@@ -2,11 +2,14 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import keepbit
 import keepbit.torch as kb
 
 from .harness import Race, check_agreement, race
@@ -67,10 +70,24 @@ def dropout_linear(shape: tuple[int, int], rounds: int) -> Race:
     )
 
 
-def patched_mlp(width: int, batch: int, rounds: int) -> Race:
-    """Three hidden layers, each a linear layer, ReLU and dropout."""
+def patched_mlp(width: int, batch: int, rounds: int, summed: bool = False) -> Race:
+    """Three hidden layers, each a linear layer, ReLU and dropout. A `summed` one ends at its last dropout."""
     hidden = [layer for _ in range(3) for layer in (nn.Linear(width, width), nn.ReLU(), nn.Dropout(P))]
-    stock, x = nn.Sequential(*hidden, nn.Linear(width, width)), torch.randn(batch, width)
+    stock, x = nn.Sequential(*hidden, *[nn.Linear(width, width)][summed:]), torch.randn(batch, width)
     parameters = list(stock.parameters())
     patched = kb.patch(copy.deepcopy(stock, {id(parameter): parameter for parameter in parameters}))
+    if summed:  # so that the dropout's gradient is one number, broadcast
+        return _race(lambda: patched(x).sum(), lambda: stock(x).sum(), parameters, rounds)
     return _race(lambda: patched(x), lambda: stock(x), parameters, rounds)
+
+
+def numpy_dropout(elements: int, rounds: int) -> Race:
+    """Forward alone, with a `Generator` and the mask."""
+    x, generator = np.ones(elements, np.float32), np.random.default_rng(0)
+
+    def plain() -> tuple[np.ndarray, np.ndarray]:
+        keep = generator.random(x.shape, np.float32) >= P
+        return x * keep / (1 - P), keep
+
+    ours = partial(keepbit.dropout, x, P, seed=generator, return_mask=True)
+    return race({"keepbit": ours, "NumPy": plain}, rounds=rounds)
