@@ -6,11 +6,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import keepbit.torch as kb
 from keepbit import Shard
-from keepbit._contract.attention import AttentionOptions
+from keepbit._contract.attention import ATTENTION, ATTENTION_BACKWARD, AttentionOptions
 from keepbit._contract.dropout import check_mask_box
 from keepbit._contract.masks import Band
-from keepbit._gpu.attention import blocks as plan
-from keepbit.torch._runtime.triton import blocks as launch
+from keepbit._formulas import blocks as plan
+from keepbit.torch._runtime.formulas import kernels
 from tests.cases import Array
 from tests.cases.attention import DROP, attention_case
 from tests.cases.case import mask
@@ -85,10 +85,11 @@ def recorded(queries=5, keys=7):
     q, k = (torch.ones(1, size, 2, device=DEVICE) for size in (queries, keys))
     scores = (1, queries, keys)
     options = AttentionOptions(scores, 1.0, Band(), 0, 0.0, check_mask_box(scores, (), None))
-    arrays = {"q": q, "k": k, "v": k, "seed": 0, "out": torch.empty_like(q), "stats": torch.empty_like(q)}
+    arrays = {"q": q, "k": k, "v": k, "out": torch.empty_like(q), "stats": torch.empty_like(q)}
     with Recorder() as recorder:
-        launch.attention(options, **arrays)
-        launch.attention_backward(options, **arrays, dy=q, dq=q.clone(), dk=k.clone(), dv=k.clone())
+        kernels.run(ATTENTION, options, tuple(arrays), 0, list(arrays.values()))
+        arrays |= {"dy": q, "dq": q.clone(), "dk": k.clone(), "dv": k.clone()}
+        kernels.run(ATTENTION_BACKWARD, options, tuple(arrays), 0, list(arrays.values()))
     return recorder.results
 
 

@@ -12,7 +12,7 @@ from tests.operators.test_graph import check_attention, check_softmax
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("keepbit.torch._operators.graph._BLOCK_ELEMENTS", 400)
+    monkeypatch.setattr("keepbit.torch._runtime.formulas.kernels._BLOCK_ELEMENTS", 400)
 
 
 @pytest.mark.parametrize("case", cases.quick(graph.SEGMENT_SOFTMAX), ids=str)

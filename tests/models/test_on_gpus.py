@@ -128,8 +128,9 @@ def test_a_direct_call_gets_advice_for_its_system(monkeypatch, platform, triton,
     monkeypatch.setattr(availability, "sys", SimpleNamespace(platform=platform))
     monkeypatch.setitem(sys.modules, "triton", triton)
     monkeypatch.setenv("CC", compiler)
-    with pytest.raises(ImportError, match=advice):
-        backend.backend_for.__wrapped__(True)
+    backend.formulas.warn_once.cache_clear()
+    with pytest.warns(UserWarning, match=f"slower: .*{advice}"):
+        assert backend.backend_for.__wrapped__(torch.device("cuda", 0)) is backend._bind_formulas
 
 
 @pytest.mark.parametrize(("capability", "is_served"), [((7, 5), False), ((8, 0), True)])

@@ -72,8 +72,10 @@ def test_a_missing_triton_is_named_with_what_to_install(monkeypatch):
     for name in [name for name in sys.modules if name.startswith(("keepbit._gpu", "triton."))]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.setenv("KEEPBIT_BACKEND", "triton")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
     with pytest.raises(ImportError, match=r"pip install .\.\[gpu\]"):
-        backend.backend_for.__wrapped__(True)
+        backend.backend_for.__wrapped__(torch.device("cpu"))
 
 
 @pytest.mark.parametrize(
@@ -83,7 +85,7 @@ def test_a_choice_of_back_end_that_cannot_work_is_refused(monkeypatch, choice, s
     monkeypatch.setenv("KEEPBIT_BACKEND", choice)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(ValueError, match=shown):
-        backend.backend_for.__wrapped__(False)
+        backend.backend_for.__wrapped__(torch.device("cpu"))
 
 
 def test_compiled_autograd_takes_the_direct_route_s_nodes():

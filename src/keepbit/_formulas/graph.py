@@ -36,7 +36,7 @@ def renumbered(xp: Namespace, index: Array) -> Array:
 
 def _long_sums(xp: Namespace, rows: Array, index: Array, count: int) -> Array:
     """Each segment's sum, as accurate as a pairwise one. Added one by one, a million floats can be 1% off."""
-    if xp.has_float64 and rows.dtype != xp.float64:
+    if xp.has_float64(rows) and rows.dtype != xp.float64:
         return xp.cast(xp.segment_sum(xp.cast(rows, xp.float64), index, count), rows.dtype)
     if 0 in rows.shape[1:]:
         return xp.segment_sum(rows, index, count)

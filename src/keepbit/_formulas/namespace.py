@@ -12,8 +12,6 @@ Array = Any
 class Namespace(ABC):
     """`torch` or `jax.numpy`, and the few operators that the two spell differently."""
 
-    has_float64 = False  # whatever the program's settings
-
     def __init__(self, module: ModuleType) -> None:
         self._module = module
 
@@ -39,6 +37,10 @@ class Namespace(ABC):
     @abstractmethod
     def segment_max(self, rows: Array, index: Array, count: int) -> Array:
         """As `segment_sum`. An empty segment gives -inf."""
+
+    def has_float64(self, array: Array) -> bool:
+        """Whether its device is sure to have that type, whatever the program's settings."""
+        return False
 
     def fence(self, array: Array) -> Array:
         """The same values, rounded to their type: a compiler may not merge the steps before and after."""

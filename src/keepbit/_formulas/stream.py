@@ -21,11 +21,11 @@ class Repeat(Protocol):
         """`state = step(number, state)`, `count` times. `straight` says that unrolling it would pay."""
 
 
-_ROUNDS = 10
+ROUNDS = 10
 _MULTIPLIERS = tuple(map(np.uint32, PHILOX_MULTIPLIERS))
 _KEY_STEPS = tuple(map(np.uint32, PHILOX_KEY_STEPS))
 _STREAM_TAG = np.uint32(STREAM_TAG)
-_PLANES_PER_CALL = 4
+PLANES_PER_CALL = 4
 
 
 def _philox(xp: Namespace, repeat: Repeat, counter: tuple[Array, ...], key: Wide) -> tuple[Array, ...]:
@@ -39,21 +39,21 @@ def _philox(xp: Namespace, repeat: Repeat, counter: tuple[Array, ...], key: Wide
 
     # A loop's state keeps one type, so each word starts with the type that mixing them all gives.
     zeros = xp.zeros_like(counter[0] ^ counter[2] ^ key.low)
-    return repeat(_ROUNDS, one_round, tuple(word ^ zeros for word in counter), straight=True)
+    return repeat(ROUNDS, one_round, tuple(word ^ zeros for word in counter), straight=True)
 
 
 def _keep_words(xp: Namespace, repeat: Repeat, word: Wide, p: float, seed: Wide) -> Array:
     """The mask's 32 bits for each number in `word`."""
     # Planes below the threshold's lowest set bit cannot change `u >= threshold`.
     digits = f"{threshold(p):064b}".rstrip("0")
-    calls = math.ceil(len(digits) / _PLANES_PER_CALL)
-    is_set = xp.asarray([digit == "1" for digit in digits.ljust(64, "0")]).reshape(-1, _PLANES_PER_CALL)
+    calls = math.ceil(len(digits) / PLANES_PER_CALL)
+    is_set = xp.asarray([digit == "1" for digit in digits.ljust(64, "0")]).reshape(-1, PLANES_PER_CALL)
 
     def compare(step: Array, keep: Array) -> Array:
         # From the lowest plane up, so that a higher plane overrules and no lane needs an "undecided" bit.
         call = xp.asarray(calls - 1 - step, np.uint32)
         planes = _philox(xp, repeat, (word.low, word.high, call, _STREAM_TAG), seed)
-        for place in reversed(range(_PLANES_PER_CALL)):
+        for place in reversed(range(PLANES_PER_CALL)):
             keep = xp.where(is_set[call, place], planes[place] & keep, planes[place] | keep)
         return keep
 
@@ -63,14 +63,14 @@ def _keep_words(xp: Namespace, repeat: Repeat, word: Wide, p: float, seed: Wide)
 def uniform(xp: Namespace, repeat: Repeat, count: int, seed: Wide) -> Array:
     """The stream's first `count` numbers, as `(count, 2)` in the form that `SAMPLE` takes."""
     words = xp.arange((count + 31) // 32, dtype=np.uint32)[:, None]
-    calls = xp.arange(2 * PART_BITS // _PLANES_PER_CALL, dtype=np.uint32)
+    calls = xp.arange(2 * PART_BITS // PLANES_PER_CALL, dtype=np.uint32)
     planes = xp.stack(_philox(xp, repeat, (words, np.uint32(0), calls, _STREAM_TAG), seed), axis=-1)
     bits = planes.reshape(-1, 1, 2, PART_BITS) >> xp.arange(32, dtype=np.uint32)[:, None, None] & 1
     place_values = 0.5 ** np.arange(1, 2 * PART_BITS + 1, dtype=np.float32).reshape(2, PART_BITS)
     return xp.sum(bits.astype(np.float32) * place_values, axis=-1).reshape(-1, 2)[:count]
 
 
-def _split_into_runs(shape: Shape, whole: Shape) -> int:
+def split_into_runs(shape: Shape, whole: Shape) -> int:
     """The first axis of the tail along which the box is one run of the stream."""
     axis = max(len(shape) - 1, 0)
     while axis > 0 and shape[axis] == whole[axis]:
@@ -93,7 +93,7 @@ def keep_mask(
     """The bool box of `shape`, in a mask of shape `whole`, whose first element has `first_index`."""
     if p == 1.0 or 0 in shape:
         return xp.zeros(shape, bool)
-    axis = _split_into_runs(shape, whole)
+    axis = split_into_runs(shape, whole)
     runs, length = shape[:axis], math.prod(shape[axis:])
     high, low = (half[..., None] for half in _run_starts(xp, runs, whole, first_index))
     words_a_run = (length + 31) // 32

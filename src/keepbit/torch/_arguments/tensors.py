@@ -52,22 +52,24 @@ def _stands_for_plain(value: Tensor) -> bool:
     )
 
 
-def _uncovered_storage(tensor: Tensor) -> str | None:
+def _uncovered_storage(tensor: Tensor, any_device: bool = True) -> str | None:
     if tensor.is_nested:
         return "a nested tensor"
     if tensor.layout is not torch.strided:
         return f"a tensor of layout {tensor.layout}"
-    if not (tensor.is_cpu or tensor.is_cuda):
+    if not (tensor.is_cpu or tensor.is_cuda or (any_device and not tensor.is_meta)):
         return f"a tensor on the {tensor.device.type} device"
     return None
 
 
-def uncovered(name: str, value: Any) -> str | None:
-    """What `value` is, if a namesake must leave it to PyTorch's own function; otherwise None."""
+def uncovered(name: str, value: Any, any_device: bool = False) -> str | None:
+    """What `value` is, if no kernel covers it, or with `any_device` no formula either; otherwise None."""
     if type(value) is Tensor or type(value) is Parameter:
-        return _uncovered_storage(value)
+        return _uncovered_storage(value, any_device)
     if isinstance(value, Tensor):
-        return _uncovered_storage(value) if _stands_for_plain(value) else f"a {type(value).__name__}"
+        return (
+            _uncovered_storage(value, any_device) if _stands_for_plain(value) else f"a {type(value).__name__}"
+        )
     if hasattr(value, "__torch_function__"):
         return f"a {type(value).__name__}"
     raise TypeError(f"{name} is a {type(value).__name__}; it must be a torch.Tensor")
@@ -85,7 +87,7 @@ def refuse_keywords(reason: str, error: type[Exception], **given: bool) -> None:
 
 def check_tensor(name: str, value: Any) -> None:
     """For the operators that have no namesake to hand over to. Shape inference serves meta tensors."""
-    kind = uncovered(name, value)
+    kind = uncovered(name, value, any_device=True)
     if kind is None:
         return
     if (
@@ -94,7 +96,7 @@ def check_tensor(name: str, value: Any) -> None:
         and (value.is_meta or _uncovered_storage(value) is None)
     ):
         return
-    raise TypeError(f"{name} is {kind}; it must be a plain, dense tensor on the CPU or a CUDA device")
+    raise TypeError(f"{name} is {kind}; it must be a plain, dense tensor")
 
 
 def check_beside(model_name: str, model: Tensor, **others: Any) -> None:
@@ -125,11 +127,15 @@ def check_whole_tensors(name: str, data: Any, **others: Any) -> None:
     check_beside(name, data, **others)
 
 
+def autocast_device(tensor: Tensor) -> str:
+    return "cpu" if tensor.is_cpu or tensor.is_meta else tensor.device.type
+
+
 def autocast_target(tensor: Any) -> str | None:
     """Autocast's type, if that is on for the tensor's device."""
-    if not (is_autocasting() and isinstance(tensor, Tensor)):
+    if not (isinstance(tensor, Tensor) and (is_autocasting() or tensor.is_mps)):  # which leaves Apple's out
         return None
-    device = "cuda" if tensor.is_cuda else "cpu"
+    device = autocast_device(tensor)
     return dtype_name(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None
 
 

@@ -19,10 +19,10 @@ from keepbit.torch._arguments.tensors import (
     is_dtensor,
     refuse_keywords,
     type_name,
-    uncovered,
 )
 from keepbit.torch._functions.distributed import on_dtensors
 from keepbit.torch._functions.dropout import draw_for, drop, dropout, namesake_probability
+from keepbit.torch._functions.namesakes import left_to_pytorch
 from keepbit.torch._functions.observers import announce, note_call
 from keepbit.torch._operators.masks import apply_bits, draw_bits
 
@@ -67,7 +67,7 @@ def _drop_channels(
     p = namesake_probability("p", p)
     live = check_flag("training", training) and p > 0.0
     announce(namesake.__name__)
-    kind = uncovered("input", input)
+    kind = left_to_pytorch("input", input, seed is not None or shard is not None)
     if kind is not None:
         if live:
             refuse_keywords(f"input is {kind}", TypeError, seed=seed is not None, shard=shard is not None)

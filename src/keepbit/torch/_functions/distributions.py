@@ -42,7 +42,9 @@ def _snapshot(logits: Tensor) -> Tensor:
 
 
 def _validated_snapshot(logits: Tensor, where: Where, waits_for_device: bool) -> Tensor:
-    is_readable = is_on_host(logits) or (waits_for_device and is_bare_call() and logits.is_cuda)
+    is_readable = is_on_host(logits) or (
+        waits_for_device and is_bare_call() and not (logits.is_cpu or logits.is_meta)
+    )
     if is_readable:
         logits = _snapshot(logits)
         if logits.numel() == 0 or logits.detach().max().item() < math.inf:

@@ -24,10 +24,10 @@ from keepbit.torch._arguments.tensors import (
     product_type,
     refuse_keywords,
     type_name,
-    uncovered,
 )
 from keepbit.torch._functions.distributed import on_dtensors
-from keepbit.torch._functions.observers import adjusted, count_modes
+from keepbit.torch._functions.namesakes import left_to_pytorch
+from keepbit.torch._functions.observers import adjusted, count_modes, note_call
 from keepbit.torch._operators.dropout import DROPOUT, dropout_in_place
 from keepbit.torch._operators.linear import DROPOUT_LINEAR
 from keepbit.torch._operators.masks import draw_bits
@@ -156,7 +156,8 @@ def dropout(
             return results[0]
     p = namesake_probability("p", p)
     training, return_mask = check_flag("training", training), check_flag("return_mask", return_mask)
-    kind = uncovered("input", input)
+    has_keywords = seed is not None or shard is not None or return_mask or len(as_tuple(shared_axes)) > 0
+    kind = left_to_pytorch("input", input, has_keywords)
     if not training or (p == 0.0 and not return_mask):
         if kind is None:
             draw_for(input, 0.0, seed, shared_axes, shard)
@@ -171,6 +172,8 @@ def dropout(
             return_mask=return_mask,
         )
         return F.dropout(input, p, training, inplace)
+    if count_modes() and left_to_pytorch("input", input):  # `coverage` still waits for PyTorch's function
+        note_call("dropout by formula", input, p)
     check_float("input", type_name(input))
     if inplace:
         _check_in_place(input)

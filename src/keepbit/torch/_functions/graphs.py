@@ -18,9 +18,9 @@ from keepbit.torch._arguments.tensors import (
     info,
     optional_info,
     type_name,
-    uncovered,
 )
 from keepbit.torch._functions.dropout import dropout, dropout_add
+from keepbit.torch._functions.namesakes import left_to_pytorch
 from keepbit.torch._functions.observers import announce
 from keepbit.torch._operators.graph import EDGE_SUM, SEGMENT_SOFTMAX
 from keepbit.torch._runtime.namespace import XP
@@ -104,8 +104,8 @@ def graph_attention(
         values = values.contiguous()
     weights = edge_weights(scores, values, sources, targets, count)
     announce("graph_attention")
-    if seed is None or uncovered("scores", weights) is None:
+    if left_to_pytorch("scores", weights) is None:
         weights = dropout(weights, dropout_p, training, seed=seed)
-    else:  # `dropout` leaves meta tensors and subclasses to PyTorch, and so would refuse the seed
+    else:  # `dropout` would leave these to PyTorch, or refuse the seed
         weights = dropout_add(weights, weights.new_zeros(()), dropout_p, training, seed=seed)
     return EDGE_SUM(EdgeOptions(count), values=values, weights=weights, sources=sources, targets=targets)[0]

@@ -17,12 +17,12 @@ from keepbit.torch._arguments.tensors import (
     is_dtensor,
     refuse_keywords,
     type_name,
-    uncovered,
     with_rank,
     without_broadcast,
 )
 from keepbit.torch._functions.attention import attention
 from keepbit.torch._functions.dropout import namesake_probability
+from keepbit.torch._functions.namesakes import left_to_pytorch
 from keepbit.torch._functions.observers import announce
 from keepbit.torch._functions.sdpa_layout import pytorch_keeps_query_order
 
@@ -42,14 +42,14 @@ def _read_scale(scale: Any) -> float | None:
 
 
 def uncovered_attention(
-    query: Any, key: Any, value: Any, attn_mask: Any, scale: Any, enable_gqa: bool
+    query: Any, key: Any, value: Any, attn_mask: Any, scale: Any, enable_gqa: bool, has_keywords: bool = False
 ) -> tuple[str, type[Exception]] | None:
     """Why a call is left to PyTorch's own function, and the error that this makes with `seed` or `shard`."""
     given = {"query": query, "key": key, "value": value}
     if attn_mask is not None:
         given["attn_mask"] = attn_mask
     for name, tensor in given.items():
-        kind = uncovered(name, tensor)
+        kind = left_to_pytorch(name, tensor, has_keywords)
         if kind is not None:
             return f"{name} is {kind}", TypeError
     scale = _read_scale(scale)
@@ -138,12 +138,14 @@ def scaled_dot_product_attention(
     with a mask. `dropout_p` applies in eval too: pass 0 there. `seed` and `shard` are `attention`'s.
     On the CPU the result has the strides that PyTorch's has at `dropout_p=0`.
 
-    A call that no kernel covers goes to PyTorch's function, or is refused if it has `seed` or `shard`.
+    A call that no kernel covers goes to PyTorch's function, unless it has `seed` or `shard`: then the
+    formulas serve it if only its device is in the way, and otherwise it is refused.
     """
     p = namesake_probability("dropout_p", dropout_p)
     is_causal, enable_gqa = check_flag("is_causal", is_causal), check_flag("enable_gqa", enable_gqa)
     announce("scaled_dot_product_attention")
-    gap = uncovered_attention(query, key, value, attn_mask, scale, enable_gqa)
+    has_keywords = seed is not None or shard is not None
+    gap = uncovered_attention(query, key, value, attn_mask, scale, enable_gqa, has_keywords)
     if gap is not None:
         refuse_keywords(*gap, seed=seed is not None, shard=shard is not None)
         return F.scaled_dot_product_attention(

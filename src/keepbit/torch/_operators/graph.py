@@ -1,25 +1,21 @@
-"""Softmax within segments, and sums and dot products along edges. On CUDA the formulas serve."""
+"""Softmax within segments, and sums and dot products along edges."""
 
-import contextlib
-from collections.abc import Collection, Iterator
-from functools import partial
+from collections.abc import Collection
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from keepbit._contract import graph as contract
 from keepbit._contract.graph import EdgeOptions, SegmentOptions
 from keepbit._formulas import graph as formulas
 from keepbit.torch._runtime.autograd import Gradient
-from keepbit.torch._runtime.launch import Launcher, Layouts, Named, Results, must_pack, prepare
+from keepbit.torch._runtime.launch import Launcher, Layouts, Named, must_pack, prepare
 from keepbit.torch._runtime.namespace import XP
 from keepbit.torch._runtime.operator import Operator
 from keepbit.torch._runtime.schema import Schema
 
 _EDGES = "Tensor sources, Tensor targets"
 _OPTIONS = "SymInt num_targets, float negative_slope"
-_BLOCK_ELEMENTS = 2**24  # of the edges' rows that a formula holds at one time
 
 
 class _OnGraph(Operator):
@@ -31,21 +27,9 @@ class _OnGraph(Operator):
         raise NotImplementedError("vmap runs these one example at a time")
 
     def prepare(self, options: Any, device: torch.device, layouts: Layouts) -> Launcher:
-        if device.type == "cpu":
-            # A softmax writes over the copy of an operand that is not contiguous, so that costs no memory.
-            in_place = "index" in layouts and must_pack(layouts[self.tensors[0]])
-            with contextlib.suppress(NotImplementedError):  # from the GPU back end, in Triton's interpreter
-                return prepare(self.kernel, options, device, layouts, in_place)
-        return partial(self._by_formula, options)
-
-    @torch.no_grad()
-    def _by_formula(self, options: Any, *given: Tensor | None) -> Results:
-        named = {name: each for name, each in zip(self.operands, given, strict=True) if each is not None}
-        # A formula may give a view, and autograd forbids later writes to one made in here.
-        return (self.without_kernel(options, named).contiguous().detach(),)
-
-    def without_kernel(self, options: Any, operands: Named) -> Tensor:
-        return self.formula(options, **operands)["out"]
+        # A softmax writes over the copy of an operand that is not contiguous, so that costs no memory.
+        in_place = "index" in layouts and must_pack(layouts[self.tensors[0]])
+        return prepare(self.kernel, options, device, layouts, in_place)
 
 
 class SegmentSoftmax(_OnGraph):
@@ -83,15 +67,6 @@ class SegmentSoftmaxBackward(_OnGraph):
         return {"out": formulas.segment_softmax_backward(XP, options, **operands)}
 
 
-def _blocks(operands: Named) -> Iterator[Named]:
-    """The operands for a run of edges at a time. There is always one run."""
-    _, heads, channels = operands["values"].shape
-    size = max(_BLOCK_ELEMENTS // max(heads * channels, 1), 1)
-    for first in range(0, max(len(operands["sources"]), 1), size):
-        by_edge = operands.keys() & {"weights", "sources", "targets"}
-        yield operands | {name: operands[name][first : first + size] for name in by_edge}
-
-
 def _forwards(options: EdgeOptions, saved: Named) -> tuple[EdgeOptions, Named]:
     return options, {"sources": saved["sources"], "targets": saved["targets"]}
 
@@ -113,10 +88,6 @@ class EdgeSum(_OnGraph):
 
     def formula(self, options: EdgeOptions, **operands: Any) -> Named:
         return {"out": formulas.edge_sum(XP, options, **operands).to(operands["values"].dtype)}
-
-    def without_kernel(self, options: EdgeOptions, operands: Named) -> Tensor:
-        sums = (formulas.edge_sum(XP, options, **block) for block in _blocks(operands))
-        return sum(sums, next(sums)).to(operands["values"].dtype)
 
     def backward(self, options: EdgeOptions, needs: Collection[str], saved: Named, grads: Named) -> Named:
         if "queries" in saved:
@@ -143,9 +114,6 @@ class EdgeDot(_OnGraph):
 
     def formula(self, options: EdgeOptions, **operands: Any) -> Named:
         return {"out": formulas.edge_dot(XP, options, **operands)}
-
-    def without_kernel(self, options: EdgeOptions, operands: Named) -> Tensor:
-        return torch.cat([formulas.edge_dot(XP, options, **block) for block in _blocks(operands)])
 
     def backward(self, options: EdgeOptions, needs: Collection[str], saved: Named, grads: Named) -> Named:
         weights, att, found = grads["out"].contiguous(), saved.get("att"), {}

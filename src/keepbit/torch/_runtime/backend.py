@@ -1,4 +1,4 @@
-"""The two back ends, behind one function: bind a kernel to the layouts of its tensors."""
+"""The three back ends, behind one function: bind a kernel to the layouts of its tensors."""
 
 import functools
 import os
@@ -13,8 +13,10 @@ from keepbit._cpu.operators import prepare
 from keepbit._cpu.program import Run, bind
 from keepbit._cpu.threads import teams
 from keepbit._strides.axes import Strided
+from keepbit.torch._private.compiler import constant_when_traced
+from keepbit.torch._runtime.formulas import kernels as formulas
 from keepbit.torch._runtime.openmp import OPENMP
-from keepbit.torch._runtime.triton.availability import triton_obstacle
+from keepbit.torch._runtime.triton.availability import device_obstacle, triton_obstacle
 
 Backend = Callable[[Kernel, Any, Mapping[str, Strided]], Run]
 
@@ -32,25 +34,49 @@ def _bind_on_cpu(kernel: Kernel, options: Any, layouts: Mapping[str, Strided]) -
     return bind(launch, team, list(layouts), Tensor.data_ptr)
 
 
+def _bind_formulas(kernel: Kernel, options: Any, layouts: Mapping[str, Strided]) -> Run:
+    if not formulas.serves(kernel):
+        raise NotImplementedError(f"{kernel.name} has no formula")
+    return functools.partial(formulas.run, kernel, options, tuple(layouts))
+
+
 def _bind_on_gpu(kernel: Kernel, options: Any, layouts: Mapping[str, Strided]) -> Run:
     from keepbit.torch._runtime.triton.kernels import bind_kernel
 
-    return bind_kernel(kernel, options, tuple(layouts))
+    try:
+        return bind_kernel(kernel, options, tuple(layouts))
+    except NotImplementedError:  # no GPU has a kernel for it, so a warning would help nobody
+        return _bind_formulas(kernel, options, layouts)
+
+
+@constant_when_traced
+def why_no_kernel(device: torch.device) -> str:
+    """Empty where kernels can run."""
+    if device.type != "cuda":
+        return "" if device.type == "cpu" else f"it has no kernels for the {device.type} device"
+    return device_obstacle(device)
 
 
 @functools.cache
-def backend_for(on_cuda: bool) -> Backend:
-    """The back end for CUDA or for CPU tensors. It is imported, and the environment read, on first use."""
+def backend_for(device: torch.device) -> Backend:
+    """It is imported, and the environment read, on first use."""
     choice = os.environ.get("KEEPBIT_BACKEND", "")
-    if choice not in ("", "triton"):
-        raise ValueError(f"KEEPBIT_BACKEND is {choice!r}; set it to 'triton', or leave it unset")
-    if not (on_cuda or choice):
+    if choice not in ("", "triton", "formulas"):
+        raise ValueError(
+            f"KEEPBIT_BACKEND is {choice!r}; set it to 'triton' or 'formulas', or leave it unset"
+        )
+    if choice == "formulas":
+        return _bind_formulas
+    if reason := why_no_kernel(device):
+        formulas.warn_once(device, reason)
+        return _bind_formulas
+    if device.type == "cpu" and not choice:
         return _bind_on_cpu
-    if not on_cuda and os.environ.get("TRITON_INTERPRET") != "1":
+    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
         raise ValueError(
             "KEEPBIT_BACKEND is 'triton', but only Triton's interpreter can run CPU tensors; "
             "set TRITON_INTERPRET=1 too"
         )
     if obstacle := triton_obstacle():
-        raise ImportError(f"keepbit's GPU kernels cannot run: {obstacle}")
+        raise ImportError(f"KEEPBIT_BACKEND is 'triton', but {obstacle}")
     return _bind_on_gpu

@@ -13,7 +13,7 @@ from keepbit._strides.results import infos_of
 from keepbit.torch._arguments.seeds import draw_on_host
 from keepbit.torch._private.dispatch import are_bare
 from keepbit.torch._runtime.autograd import make_step
-from keepbit.torch._runtime.backend import thread_counts
+from keepbit.torch._runtime.backend import thread_counts, why_no_kernel
 from keepbit.torch._runtime.launch import Launcher, Layouts, Operands, Results
 from keepbit.torch._runtime.signatures import bare_signatures, device_of, layouts_of
 
@@ -66,7 +66,7 @@ def _check_and_prepare(operator: Any, check: Check, signatures: Any, *others: An
     settings = others[3:]
     if not all(type(each) in _PLAIN_SETTINGS for each in settings):
         raise TypeError("a setting may change in place, or hold memory, so the cache must not keep it")
-    if len({each[0].device for each in signatures if each}) != 1:
+    if len({each[0].device for each in signatures if each}) != 1 or why_no_kernel(device_of(signatures)):
         return None
     layouts = layouts_of(operator.tensors, signatures)
     infos: dict[str, ArrayInfo] = infos_of(layouts)

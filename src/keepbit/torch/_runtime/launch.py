@@ -107,7 +107,7 @@ def prepare(kernel: Kernel, options: Any, device: Any, layouts: Layouts, in_plac
     )
     arrays = {name: given[name] for _, name, *_ in reads} | made
     empty = empty_on_cpu if device.type == "cpu" else partial(_empty_on, device)
-    run = backend_for(device.type == "cuda")(kernel, options, arrays)
+    run = backend_for(device)(kernel, options, arrays)
     return partial(_launch, tuple(reads), "seed" in kernel.operands, in_place, empty, wanted, run)
 
 

@@ -7,7 +7,8 @@ from keepbit._formulas import Namespace
 
 
 class _Torch(Namespace):
-    has_float64 = True
+    def has_float64(self, array: Tensor) -> bool:
+        return array.is_cpu or array.is_cuda
 
     def cast(self, array: Tensor, dtype: torch.dtype) -> Tensor:
         return array.to(dtype)

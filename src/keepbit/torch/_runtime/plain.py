@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from keepbit.torch._arguments.tensors import autocast_device
 from keepbit.torch._private.dispatch import are_bare, is_bare_call
-from keepbit.torch._runtime.launch import Named
+
+Named = dict[str, Any]
 
 
 def without_autocast(like: Tensor) -> AbstractContextManager[Any]:
-    device = "cuda" if like.is_cuda else "cpu"
+    device = autocast_device(like)
     return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
 
 

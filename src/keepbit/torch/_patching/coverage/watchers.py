@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from keepbit.torch._arguments.tensors import uncovered
+from keepbit.torch._functions.namesakes import left_to_pytorch
 from keepbit.torch._functions.observers import Listener, Server
 from keepbit.torch._patching.coverage.held import Allocations
 from keepbit.torch._patching.coverage.sites import Site, Sites
@@ -48,7 +48,7 @@ class CallWatcher(Listener):
         self.announced = self.announced or op
 
     def note_call(self, op: str, data: Any, p: Any) -> None:
-        if op == "dropout" and p > 0 and uncovered("input", data):  # PyTorch's function comes next
+        if op == "dropout" and p > 0 and left_to_pytorch("input", data):  # PyTorch's function comes next
             return self.announce(op)
         op, self.announced = self.announced or op, ""
         if p > 0:

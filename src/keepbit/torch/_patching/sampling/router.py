@@ -78,7 +78,7 @@ class SamplingRouter(Router):
         rate = self._rate(p, training)
         if rate is None:
             return p, training, seed
-        if rate > 0.0 and uncovered("input", data) is None:  # or else PyTorch's function comes to this mode
+        if rate > 0.0 and not uncovered("input", data, any_device=True):  # or PyTorch's comes to this mode
             self._note_draw()
             seed = self._seed(data) if seed is None else seed
         return rate, True, seed

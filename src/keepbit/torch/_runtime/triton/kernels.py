@@ -11,7 +11,7 @@ from torch import Tensor
 from keepbit._contract.kernel import Kernel
 from keepbit._gpu import OPERATORS
 from keepbit._gpu.attention.plan import is_fused
-from keepbit.torch._runtime.triton import blocks
+from keepbit.torch._runtime.formulas import kernels as formulas
 from keepbit.torch._runtime.triton.binding import Run, bind
 
 _MADE_WITH_TF32: WeakKeyDictionary[torch.UntypedStorage, bool] = WeakKeyDictionary()  # of forward's `stats`
@@ -48,8 +48,8 @@ def _bind_to(kernel: Kernel, options: Any, arrays: Mapping[str, Tensor]) -> Run:
     if kernel.operator != "attention":
         return bind(plan, arrays)
     if not is_fused(options, arrays):
-        by_blocks, names = partial(getattr(blocks, kernel.name), options), tuple(arrays)
-        return lambda seed, *tensors: by_blocks(seed=seed, **dict(zip(names, tensors, strict=True)))
+        by_blocks = partial(formulas.run, kernel, options, tuple(arrays))
+        return lambda seed, *tensors: by_blocks(seed, list(tensors))
     return _bind_float32(plan, tuple(arrays)) if arrays["q"].dtype == torch.float32 else bind(plan, arrays)
 
 

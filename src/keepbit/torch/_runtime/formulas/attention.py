@@ -1,9 +1,8 @@
-"""The attention that the fused kernels do not serve: by the formulas, a block at a time.
+"""Attention by the formulas, a block at a time.
 
 A block holds whole rows of the scores, so backward works it out again from the inputs alone.
 """
 
-import contextlib
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -12,24 +11,15 @@ from torch import Tensor
 from keepbit import _formulas
 from keepbit._contract.arrays import Shape
 from keepbit._contract.attention import ATTENTION_BACKWARD, AttentionOptions
-from keepbit._contract.bitmask import BitMask, packed_size
-from keepbit._contract.dropout import DropoutOptions
 from keepbit._contract.masks import BOUNDS
 from keepbit._contract.scalars import MAX_ELEMENTS
-from keepbit._gpu.attention.blocks import Block, Box, plan_blocks
-from keepbit._gpu.dropout.launch import keep_mask
-from keepbit._gpu.floats import compute_type
+from keepbit._formulas.blocks import Block, Box, plan_blocks
+from keepbit.torch._runtime.formulas.stream import keep_mask
 from keepbit.torch._runtime.namespace import XP
 
 _OF_QUERIES = ("q", "out", "dy", "dq", "dsinks")
 _OF_KEYS = ("k", "v", "dk", "dv")
 _OF_ROWS = ("lse", "dlse")
-
-
-@contextlib.contextmanager
-def _plain_arithmetic(device: torch.device) -> Iterator[None]:
-    with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        yield
 
 
 def _cuts(shape: Shape, box: Box) -> Box:
@@ -49,7 +39,7 @@ def _unpacked_part(bits: Tensor, shape: Shape, block: Block) -> Tensor:
     index = bits.new_zeros((), dtype=torch.int64)
     for size, cut in zip(shape, _cuts(shape, block.of_scores), strict=True):
         index = index[..., None] * size + torch.arange(cut.start, cut.stop, device=bits.device)
-    return (torch.take(bits, index >> 3) >> (index & 7)) & 1 != 0
+    return (bits[index >> 3] >> (index & 7)) & 1 != 0
 
 
 def _counted_from(first_key: int, bounds: Tensor) -> Tensor:
@@ -66,18 +56,9 @@ def _operands(options: AttentionOptions, block: Block, arrays: Mapping[str, Tens
         elif name in BOUNDS:
             parts[name] = _counted_from(block.keys.start, _part(name, tensor, block))
         else:
-            dtype = torch.bool if name == "where" else compute_type(arrays["q"].dtype)
+            dtype = torch.bool if name == "where" else XP.compute_type(arrays["q"])
             parts[name] = _part(name, tensor, block).to(dtype)
     return parts
-
-
-def _keep(block: Block, p: float, seed: int | Tensor, like: Tensor) -> Tensor | None:
-    if p == 0.0:
-        return None
-    bits = like.new_empty(packed_size(block.mask.shape), dtype=torch.uint8)
-    for launch in keep_mask(DropoutOptions(block.mask, p), bits=bits):
-        launch.start(bits.device, seed)
-    return BitMask(bits, block.mask.shape).to_bool()
 
 
 def _results_by_block(
@@ -87,7 +68,8 @@ def _results_by_block(
     k, v = arrays["k"], arrays["v"]
     for block in plan_blocks(options, k.shape[-3] if k.ndim > 2 else 1, k.shape[-1] + v.shape[-1]):
         own = options._replace(scores=block.shape, band=block.band, query_start=0, where_shape=None)
-        yield block, formula(XP, own, _keep(block, options.p, seed, k), **_operands(options, block, arrays))
+        keep = keep_mask(block.mask, options.p, seed, k.device) if options.p > 0.0 else None
+        yield block, formula(XP, own, keep, **_operands(options, block, arrays))
 
 
 def attention(
@@ -100,11 +82,10 @@ def attention(
     **operands: Tensor,
 ) -> None:
     wanted = {"out": out} if lse is None else {"out": out, "lse": lse}
-    with _plain_arithmetic(out.device):
-        stats.zero_()  # backward needs none, but the same call must give the same bits
-        for block, results in _results_by_block(options, seed, operands):
-            for name, result in wanted.items():
-                _part(name, result, block).copy_(results[name])
+    stats.zero_()  # backward needs none, but the same call must give the same bits
+    for block, results in _results_by_block(options, seed, operands):
+        for name, result in wanted.items():
+            _part(name, result, block).copy_(results[name])
 
 
 def attention_backward(
@@ -113,11 +94,10 @@ def attention_backward(
     wanted = {name: arrays.pop(name) for name in ATTENTION_BACKWARD.results if name in arrays}
     if "dlse" in arrays:  # `vmap` pads it to the rank of `q`
         arrays["dlse"] = arrays["dlse"].reshape(options.scores[:-1])
-    with _plain_arithmetic(out.device):
-        # Blocks add up in the compute type, in a fixed order. A gradient of that type is its own total.
-        totals = {name: gradient.zero_().to(compute_type(out.dtype)) for name, gradient in wanted.items()}
-        for block, shares in _results_by_block(options, seed, arrays):
-            for name, total in totals.items():
-                _part(name, total, block).add_(shares[name])
-        for name, gradient in wanted.items():
-            gradient.copy_(totals[name])
+    # Blocks add up in the compute type, in a fixed order. A gradient of that type is its own total.
+    totals = {name: gradient.zero_().to(XP.compute_type(out)) for name, gradient in wanted.items()}
+    for block, shares in _results_by_block(options, seed, arrays):
+        for name, total in totals.items():
+            _part(name, total, block).add_(shares[name])
+    for name, gradient in wanted.items():
+        gradient.copy_(totals[name])
