@@ -75,6 +75,6 @@ def bind(launch: Launch, team: Any, names: Sequence[str], address: Callable[[Any
     """Each array's address goes into the call's field of its name. `team` is packed, or is a pointer."""
     program, call = launch
     sources = ["seed", *names, *call._fields]
-    packing = address, itemgetter(*map(sources.index, call._fields)), records.head(type(call)).pack
+    packing = address, itemgetter(*map(sources.index, call._fields)), records.head(call.__class__).pack
     routine = ctypes.c_void_p(program.kernel)
     return functools.partial(_run, native_runner(), routine, program.plan, team, tuple(call), packing)

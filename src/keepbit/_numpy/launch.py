@@ -32,7 +32,7 @@ def _prepare(kernel: Kernel, threads: int, options: Any, arrays: Any) -> tuple[R
 
 
 def launch(
-    kernel: Kernel, options: Any, into: Array | None = None, /, seed: int = 0, **operands: Any
+    kernel: Kernel, options: Any, into: Array | None = None, /, seed: Any = 0, **operands: Any
 ) -> dict[str, Array]:
     """The results by name. `into` is the caller's `out=`, which is checked, and gets the first."""
     if into is not None:

@@ -4,12 +4,11 @@ import math
 import operator
 from collections.abc import Callable
 from functools import partial, wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
-_Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
-MISS = object()
+MISS = object()  # what a replay gives where it does not apply
 
 
 class Size:
@@ -77,7 +76,7 @@ def _plain(value: Any) -> Any:
 
 
 class Tape:
-    """The source of a function from `arguments` to a result, which gives `MISS` where it does not apply."""
+    """The source of a function from `arguments` to a result."""
 
     def __init__(self, arguments: tuple[Any, ...]) -> None:
         self._lines: dict[str, None] | None = {}  # in order, and each once
@@ -95,9 +94,9 @@ class Tape:
         if type(value) is int and depth > 1:
             self._require(f"type({name}) is int")
             return name, Size(self, name, value)
-        source, kind = self._source(value), self._source(type(value))
+        source, own_class = self._source(value), self._source(type(value))
         is_same = "" if type(value) is int else f"{name} is {source} or "
-        self._require(f"({is_same}type({name}) is {kind} and {name} == {source})")
+        self._require(f"({is_same}type({name}) is {own_class} and {name} == {source})")
         return name, value
 
     def _write(self, line: str) -> None:
@@ -124,7 +123,8 @@ class Tape:
         if type(value) is Size:
             return value.name
         if type(value) is partial:
-            return f"partial({self._listed((value.func, *value.args))})"
+            keywords = f"**{self._source(value.keywords)}" if value.keywords else ""
+            return f"partial({self._listed((value.func, *value.args))}{keywords})"
         if type(value) is list:
             return f"[{self._listed(value)}]"
         items = f"({self._listed(value)})"
@@ -149,10 +149,8 @@ class Tape:
     def compare(self, symbol: str, left: Size, right: Any) -> Any:
         if not isinstance(right, (Size, int, float)):
             return NotImplemented
-        holds, sides = (
-            _OPERATIONS[symbol](left.value, _value(right)),
-            (self._source(left), self._source(right)),
-        )
+        holds = _OPERATIONS[symbol](left.value, _value(right))
+        sides = self._source(left), self._source(right)
         if sides[0] != sides[1] and not _is_constant((left, right)):
             self._require(f"{'' if holds else 'not '}{sides[0]} {symbol} {sides[1]}")
         if holds and symbol == "==":  # from here on one name serves for both, which spares repeated work
@@ -176,7 +174,7 @@ class Tape:
         return self._globals.pop("replay")
 
 
-def as_one_step(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+def as_one_step(function: Callable[..., _Result]) -> Callable[..., _Result]:
     """A function of numbers that a replay calls again, where tracing into it would fix its outcome."""
 
     @wraps(function)
@@ -186,7 +184,7 @@ def as_one_step(function: Callable[_Parameters, _Result]) -> Callable[_Parameter
                 return argument.tape.call(function, arguments)
         return function(*arguments)
 
-    return call  # type: ignore[return-value]
+    return call
 
 
 # Python's own would be right too, but each order of their arguments would need a trace of its own.

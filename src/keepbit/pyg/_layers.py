@@ -87,9 +87,12 @@ class GATConv(_TwoSteps, pyg.GATConv):
             terms = F.linear(rows.to(dtype), (one_head * att).view(2 * self.heads, -1))
         if self.add_self_loops:
             edge_index, _ = add_self_loops(remove_self_loops(edge_index)[0], num_nodes=nodes)
-        ends = checked("edge_index", edge_index, nodes).unbind()
-        edges = Edges(*(ends if self.flow == "source_to_target" else ends[::-1]), nodes)
-        weights = self._weights(edges, *terms[..., None].chunk(2, 1), None)
+        first, second = checked("edge_index", edge_index, nodes).unbind()
+        edges = (
+            Edges(first, second, nodes) if self.flow == "source_to_target" else Edges(second, first, nodes)
+        )
+        by_source, by_target = terms[..., None].chunk(2, 1)
+        weights = self._weights(edges, by_source, by_target, None)
         sums = edges.sum(weights, values).to(torch.promote_types(weights.dtype, values.dtype))
         return sums.flatten(1) if self.concat else sums.mean(1)
 

@@ -69,7 +69,8 @@ def _launch(
     if has_function_modes():  # each question to a tensor would be put to them
         with without_function_modes():
             return _launch(reads, has_seed, in_place, empty, wanted, run, *operands)
-    arrays, results = [], []
+    arrays: list[Tensor] = []
+    results: list[Tensor | None] = []
     for place, name, item_size, span, packs in reads:
         tensor = operands[place]
         # FSDP frees a parameter's storage under its views, and no signature shows that.

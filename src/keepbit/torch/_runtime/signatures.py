@@ -73,5 +73,5 @@ def layouts_of(names: Iterable[str], signatures: Iterable[Signature | None]) -> 
     return {name: each and _layout(*each) for name, each in zip(names, signatures, strict=True)}
 
 
-def device_of(signatures: Signatures) -> torch.device:
+def device_of(signatures: Iterable[Signature | None]) -> torch.device:
     return next(filter(None, signatures))[0].device
