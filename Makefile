@@ -7,7 +7,7 @@ WORKERS ?= 2
 SEED ?= $(shell date +%s)
 BIN := $(VENV)/bin
 
-.PHONY: test stress compat compat-oldest compat-newest windows-check lock install-check demo docs bench lint format gpu-check
+.PHONY: test stress compat compat-oldest compat-newest windows-check lock install-check demo docs bench lint format gpu-check gpu-check-tests gpu-check-benchmark
 
 test: $(VENV)/dev-installed
 	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
@@ -57,7 +57,10 @@ format: $(VENV)/dev-installed
 
 # Installs nothing: it uses the PyTorch and Triton that the GPU machine already has.
 gpu-check:
-	PYTHONPATH=src TRITON_INTERPRET=0 $(GPU_PYTHON) -m tests.gpu.check $(ARGS)
+	$(MAKE) --jobs=1 --keep-going gpu-check-tests gpu-check-benchmark
+
+gpu-check-tests gpu-check-benchmark: gpu-check-%:
+	TRITON_INTERPRET=0 $(GPU_PYTHON) -m tests.gpu.check $* $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import keepbit.torch as kb
+from keepbit.torch._runtime.backend import why_no_kernel
 
 from .harness import Figure, Race, Report, Skip, at_least, check_agreement, duration, race, times
 
@@ -76,6 +77,7 @@ def dropout(report: Report) -> None:
     for name, dtype in TYPES.items():
         x, dy = randn(dtype, WIDTH).requires_grad_(), randn(dtype, WIDTH)
         agree("dropout", kb.dropout(x, P, seed=SEED), kept(x))
+        agree("dropout's gradient", *torch.autograd.grad(kb.dropout(x, P, seed=SEED), x, dy), kept(dy))
         forward = {"keepbit": partial(kb.dropout, x, P), "torch": partial(F.dropout, x, P)}
         backward = {
             who: partial(torch.autograd.grad, call(), x, dy, retain_graph=True)
@@ -210,6 +212,8 @@ def attention(report: Report) -> None:
 def run(report: Report) -> None:
     if not torch.cuda.is_available():
         raise Skip("no CUDA device")
+    if reason := why_no_kernel(torch.device(DEVICE)):  # the namesakes would race PyTorch against itself
+        raise Skip(reason)
     report.devices.append(torch.cuda.get_device_name())
     torch.manual_seed(0)
     dropout(report)

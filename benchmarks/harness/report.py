@@ -31,7 +31,10 @@ class Table:
         if 1 + len(cells) != len(self.columns):
             raise ValueError(f"row {label!r} has {1 + len(cells)} cells for the columns {self.columns}")
         self.rows.append((label, *cells))
-        print(f"measured {self.title}: {label}", file=sys.stderr)
+        figures = "; ".join(
+            f"{name} {cell}" for name, cell in zip(self.columns[1:], cells, strict=True) if cell
+        )
+        print(f"measured {self.title}: {label}: {figures}", file=sys.stderr)
 
     def __str__(self) -> str:
         rows = [self.columns, *(["-" if cell is None else str(cell) for cell in row] for row in self.rows)]

@@ -1,5 +1,7 @@
 """The GPU benchmark's own code, on tiny tensors. Its times mean nothing here."""
 
+import os
+
 import pytest
 from torch.nn.attention import SDPBackend
 
@@ -37,14 +39,25 @@ def test_the_attention_table_passes_over_a_back_end_that_refuses(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("passed", "unrun", "speeds", "expected"),
-    [
-        (True, 0, [2, 3], "Passed. Speed targets missed: 0 of 2."),
-        (True, 5, [2, 0.5, 0.7], "Passed, but time ran out for 5 tests. Speed targets missed: 2 of 3."),
-        (False, 0, [2], "FAILED. Speed targets missed: 0 of 1."),
-        (True, 0, [], "Passed. No speed was measured."),
-    ],
+    ("speeds", "expected"),
+    [([2, 3], "missed: 0 of 2."), ([2, 0.5, 0.7], "missed: 2 of 3."), ([], "No table was finished.")],
 )
-def test_the_verdict_counts_missed_targets(passed, unrun, speeds, expected):
+def test_the_verdict_counts_missed_targets(speeds, expected):
     table = " | ".join(str(figure) for x in speeds for figure in (Figure(x), Figure(x, "x", at_least(1))))
-    assert check.verdict(passed, unrun, table) == expected
+    assert check.missed_targets(table).endswith(expected)
+
+
+def test_dropout_is_tested_first():
+    names = ["cases.py::test_attention[dropout]", "softmax.py::test_a", "cases.py::test_dropout[a]"]
+    assert sorted(names, key=lambda name: check.urgency(f"tests/gpu/test_{name}")) == names[::-1]
+
+
+def test_a_line_is_printed_as_it_comes_and_a_part_that_overruns_is_stopped(monkeypatch):
+    # Printing its line is what ends the process.
+    script = "import os, time; print('other'); print('pid', os.getpid()); time.sleep(600)"
+    monkeypatch.setattr(check, "print", lambda line, **_: os.kill(int(line.split()[-1]), 9), raising=False)
+    assert check.follow(["-c", script], lambda line: "pid" in line) == (-9, "other\n")
+    monkeypatch.setattr(check, "INTERRUPT", 0.1)
+    monkeypatch.setattr(check, "KILL", 0.5)
+    code, text = check.follow(["-c", script], lambda line: False)
+    assert code != 0 and "stopped after" in text
