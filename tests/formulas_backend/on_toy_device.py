@@ -117,3 +117,14 @@ def test_a_graph_layer_with_dropout_trains():
     layer, x = pyg.TransformerConv(8, 4, heads=2, dropout=0.5).to(TOY), data(TOY, (5, 8))
     layer(x, counting(x, 2, 21)).square().sum().backward()
     assert layer.lin_key.weight.grad.cpu().abs().sum() > 0
+
+
+def test_a_compiled_graph_has_keepbits_operators_only_for_its_keywords():
+    graphs = []
+
+    def both(x):
+        return kb.dropout(x, 0.5, seed=1), kb.dropout(x, 0.5)
+
+    compiled = torch.compile(both, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    assert torch.equal(compiled(data(TOY))[0].cpu(), both(data("cpu"))[0])
+    assert sum("keepbit" in str(node.target) for node in graphs[0].graph.nodes) == 1

@@ -129,3 +129,18 @@ def test_segment_softmax(case):
 @for_each(graph.GRAPH_ATTENTION)
 def test_graph_attention(case):
     test_graph.check_attention(front, case.arguments())
+
+
+@pytest.mark.parametrize("name", ["GATConv", "GATv2Conv", "TransformerConv"])
+def test_a_fused_graph_layer_with_dropout_has_the_kernels_gradients(name):
+    torch.manual_seed(0)
+    layer = getattr(pytest.importorskip("keepbit.pyg"), name)(8, 4, heads=2, dropout=0.5)
+    x, edges = torch.randn(5, 8, requires_grad=True), torch.arange(42).view(2, 21) * 3 % 5
+
+    def gradient():
+        torch.manual_seed(0)
+        return torch.autograd.grad(layer(x, edges).square().sum(), x)
+
+    by_formulas = gradient()
+    with cpu_tensors_go_to(""):
+        torch.testing.assert_close(by_formulas, gradient(), atol=1e-4, rtol=1e-4)

@@ -13,11 +13,17 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="keepbit", description="Check and prepare this install of keepbit.")
     parser.add_argument("--version", action="version", version=f"keepbit {version('keepbit')}")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser(
+    describing = commands.add_parser(
         "info",
         help="describe this install, and test it",
         description="Show versions, vector width, threads, back ends and the cache folder, then check the "
         "CPU kernels against known answers. The exit status is 1 if a check fails.",
+    )
+    describing.add_argument(
+        "--gpu",
+        action="store_true",
+        help="also check the GPU against known answers and the CPU, and time it beside PyTorch; the exit "
+        "status is 2 if there is none",
     )
     warming = commands.add_parser(
         "warmup",
@@ -36,5 +42,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
     options = _parser().parse_args(arguments)
     if options.command == "info":
-        return info.run()
+        return info.run(options.gpu)
     return warmup.run(options.operator or list(OPERATORS), options.dtype or sorted(FLOATS))

@@ -1,7 +1,10 @@
 """`keepbit info`."""
 
 import platform
+import sys
+from collections.abc import Callable
 from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
 
 from keepbit._cli.self_test import CHECKS
 from keepbit._contract.extras import install_advice
@@ -37,19 +40,39 @@ def _show(title: str, *lines: object) -> None:
         print(f"{'' if number else title:<14}{line}", flush=True)
 
 
-def _self_test() -> bool:
+def _passes(title: str, checks: dict[str, Callable[[], bool]]) -> bool:
     passed = True
-    for number, (name, check) in enumerate(CHECKS.items()):
+    for number, (name, check) in enumerate(checks.items()):
         try:
             outcome = "ok" if check() else "FAILED (wrong result)"
         except Exception as error:  # the other checks still tell something
             outcome = f"FAILED ({type(error).__name__}: {error})"
-        _show("" if number else "self-test", f"{name}: {outcome}")
+        _show("" if number else title, f"{name}: {outcome}")
         passed &= outcome == "ok"
     return passed
 
 
-def run() -> int:
+def _check_gpu() -> int:
+    if find_spec("torch") is None:
+        print(
+            f"keepbit reaches a GPU through PyTorch, which is missing; {install_advice('gpu')}",
+            file=sys.stderr,
+        )
+        return 2
+    from keepbit._cli import gpu
+
+    if (device := gpu.find_device()) is None:
+        print(f"PyTorch {version('torch')} finds no GPU; check its build, and the driver", file=sys.stderr)
+        return 2
+    _show("device", *gpu.describe(device))
+    if not _passes("device test", gpu.checks(device)):
+        return 1
+    for number, line in enumerate(gpu.timings(device)):
+        _show("" if number else "times", line)
+    return 0
+
+
+def run(with_gpu: bool) -> int:
     from keepbit._cpu.simd import target
 
     _show("keepbit", version("keepbit"))
@@ -61,4 +84,6 @@ def run() -> int:
     _show("threads", f"{threads} (from {origin})")
     _show("back ends", "CPU kernels: built in", *map(_extra, _EXTRAS))
     _show("cache folder", f"{cache_folder()} ({stored_count()} kernels for this version and processor)")
-    return 0 if _self_test() else 1
+    if not _passes("self-test", CHECKS):
+        return 1
+    return _check_gpu() if with_gpu else 0

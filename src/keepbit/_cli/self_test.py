@@ -17,9 +17,9 @@ KNOWN_MASKS = [
     (2**64 - 1, 0.3, 0, "46 6d bf fa e7 f2 84 fd"),
     (42, 0.1, 2**37 - 32, "ff f3 9f ff 7f ff f5 7f"),
 ]
-_LOGITS = np.log(np.array([[1, 3, 5], [1, 3, 5]], np.float32))
-_WHERE = np.array([[True, True, False], [False, False, False]])
-_WEIGHTS = np.array([[0.25, 0.75, 0], [0, 0, 0]])
+LOGITS = np.log(np.array([[1, 3, 5], [1, 3, 5]], np.float32))
+WHERE = np.array([[True, True, False], [False, False, False]])
+WEIGHTS = np.array([[0.25, 0.75, 0], [0, 0, 0]])
 
 
 def _mask_stream() -> bool:
@@ -37,12 +37,12 @@ def _dropout() -> bool:
 
 
 def _softmax() -> bool:
-    return np.allclose(masked_softmax(_LOGITS, _WHERE), _WEIGHTS, rtol=1e-6, atol=0)
+    return np.allclose(masked_softmax(LOGITS, WHERE), WEIGHTS, rtol=1e-6, atol=0)
 
 
 def _attention() -> bool:
     identity = np.eye(3, dtype=np.float32)  # as keys it makes the scores `q`, and as values shows the weights
-    return np.allclose(attention(_LOGITS, identity, identity, _WHERE, scale=1.0), _WEIGHTS, rtol=1e-6, atol=0)
+    return np.allclose(attention(LOGITS, identity, identity, WHERE, scale=1.0), WEIGHTS, rtol=1e-6, atol=0)
 
 
 CHECKS: dict[str, Callable[[], bool]] = {

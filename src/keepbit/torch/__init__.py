@@ -1,4 +1,4 @@
-"""One-bit dropout, safe masked softmax and fused attention on CPU and CUDA tensors, with autograd."""
+"""One-bit dropout, safe masked softmax and fused attention on PyTorch's tensors, with autograd."""
 
 import sys as _sys
 

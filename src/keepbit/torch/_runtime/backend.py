@@ -57,14 +57,19 @@ def why_no_kernel(device: torch.device) -> str:
     return device_obstacle(device)
 
 
-@functools.cache
-def backend_for(device: torch.device) -> Backend:
-    """It is imported, and the environment read, on first use."""
+def chosen_backend() -> str:
     choice = os.environ.get("KEEPBIT_BACKEND", "")
     if choice not in ("", "triton", "formulas"):
         raise ValueError(
             f"KEEPBIT_BACKEND is {choice!r}; set it to 'triton' or 'formulas', or leave it unset"
         )
+    return choice
+
+
+@functools.cache
+def backend_for(device: torch.device) -> Backend:
+    """It is imported, and the environment read, on first use."""
+    choice = chosen_backend()
     if choice == "formulas":
         return _bind_formulas
     if reason := why_no_kernel(device):
