@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import keepbit
+import keepbit.torch
 from keepbit._numpy.arrays import address
 from keepbit._strides import replay
 from keepbit._strides.axes import ceil_div, walk
@@ -90,3 +92,18 @@ def test_an_arrays_address_is_where_numpy_says():
     whole = np.ones((4, 6))
     for array in (whole, whole[::-1, 2:], whole[:0], np.broadcast_to(whole[1], (3, 6)), np.array(1.0)):
         assert address(array) == array.ctypes.data
+
+
+@pytest.mark.parametrize("window", [frozenset((1, 2)), range(1, 3)])
+def test_earlier_calls_do_not_make_a_wrong_type_pass(window):
+    for size in (5, 6, 7):
+        keepbit.torch.masked_softmax(torch.ones(size, size), window=(1, 2))
+    with pytest.raises(TypeError, match="window is"):
+        keepbit.torch.masked_softmax(torch.ones(9, 9), window=window)
+
+
+@pytest.mark.parametrize("operator", [partial(keepbit.dropout, seed=0), keepbit.masked_softmax])
+def test_a_result_has_no_negative_stride(operator):
+    for size in (4, 5, 6):
+        x = np.ones((1, size), np.float32)
+        assert np.array_equal(torch.from_numpy(operator(x[::-1])), operator(x))

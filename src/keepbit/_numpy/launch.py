@@ -26,8 +26,9 @@ def _prepare(kernel: Kernel, threads: int, options: Any, arrays: Any) -> tuple[R
         operands[kernel.results[0]] = given[_INTO]
     layouts = operands | results
     run = bind(prepare(kernel, options, threads, layouts), default_team(), list(layouts), address)
-    return run, tuple(
-        (name, shape, np.dtype(dtype), steps) for name, (dtype, shape, steps) in results.items()
+    return run, tuple(  # A reversed axis of size 1 hands on its stride, which `torch.from_numpy` refuses.
+        (name, shape, np.dtype(dtype), tuple(map(abs, steps)))
+        for name, (dtype, shape, steps) in results.items()
     )
 
 

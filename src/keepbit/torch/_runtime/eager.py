@@ -106,8 +106,10 @@ def run_unchecked(
     if call is None:
         return None
     launcher, p, draws_on_host, tuples = call
-    for place in tuples:  # To a cache, (1, 2), (1.0, 2) and (True, 2) are alike.
-        if not _PLAIN_ITEMS.issuperset(map(type, settings[place])):
+    for (
+        place
+    ) in tuples:  # To a cache, (1, 2), (1.0, 2) and (True, 2) are alike, and a replay unpacks a set too.
+        if type(settings[place]) is not tuple or not _PLAIN_ITEMS.issuperset(map(type, settings[place])):
             return None
     if p is None:
         return launcher(*tensors)
