@@ -170,7 +170,8 @@ def test_autocast_lowers_only_the_matrix_products(call):
     expected, *expected_gradients = with_gradients(call.bound(), inputs)
     if call.name in ("dropout_linear", "no_bias", "attention", "headless", "sdpa", "varlen", "capped"):
         assert y.dtype == (torch.float32 if call.name == "capped" else torch.bfloat16)  # it adds lse
-        assert_close((y.float(), gradients), (expected, expected_gradients), rtol=0.03, atol=0.03)
+        for found, wanted in zip((y, *gradients), (expected, *expected_gradients), strict=True):
+            assert (found - wanted).norm() <= 0.01 * wanted.norm()
     else:
         assert_same((y, gradients), (expected, expected_gradients))
     with torch.autocast("cpu"):
