@@ -27,6 +27,7 @@ WHOLE_PROGRAMS = {
     "lora",
     "jax_models",
     "new_shapes",
+    "padding",
 }
 CHARTED = {"dropout", "softmax", "attention", "sizes"}
 

@@ -64,14 +64,31 @@ OTHERS = {
         "image_token_index": VOCABULARY - 1,
     },
 }
-_SETTINGS = ALL | OWN_ATTENTION | MIX_TOKENS | OTHERS
+_GPT = {"n_embd": 32, "n_layer": 2, "n_head": 4}
+MORE = {
+    **dict.fromkeys(("roberta", "electra", "roformer", "phi", "falcon", "convbert", "yoso"), _SIZES),
+    "albert": _SIZES | {"embedding_size": 16},
+    "distilbert": {"dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 24},
+    "qwen3": _GROUPED,
+    "mixtral": _GROUPED | {"num_local_experts": 4},
+    "gptj": _GPT | {"rotary_dim": 4},
+    "gpt_neo": {"hidden_size": 32, "num_layers": 2, "num_heads": 4, "window_size": 4}
+    | {"attention_types": [[["global", "local"], 1]]},
+    "clip_text_model": _SIZES,
+    "xlnet": {"d_model": 32, "n_layer": 2, "n_head": 4, "d_head": 8, "d_inner": 24},
+    "rwkv": {"hidden_size": 32, "num_hidden_layers": 2, "rescale_every": 1},
+    "switch_transformers": ENCODER_DECODERS["t5"] | {"expert_capacity": 2, "num_sparse_encoder_layers": 1},
+}
+_SETTINGS = ALL | OWN_ATTENTION | MIX_TOKENS | OTHERS | MORE
 
 
-def build(name, implementation="keepbit", **settings):
+def build(name, implementation="keepbit", head=None, **settings):
     """In eval, with the same weights at every call, and large enough ones that attention is uneven."""
     config = AutoConfig.for_model(name, **copy.deepcopy(_TOKENS | _SETTINGS[name] | settings))
     auto = "ForCausalLM" if name in DECODERS else "ForSeq2SeqLM" if name in ENCODER_DECODERS else ""
-    model = getattr(transformers, f"AutoModel{auto}").from_config(config, attn_implementation=implementation)
+    model = getattr(transformers, f"AutoModel{auto if head is None else head}").from_config(
+        config, attn_implementation=implementation
+    )
     generator = torch.Generator().manual_seed(0)
     for parameter in model.parameters():
         parameter.data.normal_(0.0, 0.25, generator=generator)

@@ -18,6 +18,10 @@ from keepbit.transformers._kinds import globals_beside
 
 # These select keys in ways that "eager" is told of by its mask, and other back ends are not.
 _SELECT_KEYS = ("block_indices", "block_table", "read_index", "write_index")
+_HONOURED = (
+    *("dropout", "scaling", "is_causal", "position_bias", "softcap", "s_aux", "sliding_window"),
+    *("cu_seq_lens_q", "cu_seq_lens_k", "output_attentions"),
+)
 # These say nothing new, or nothing of attention.
 _HARMLESS = (
     *("position_ids", "cache_position", "seq_idx", "max_length_q", "max_length_k", "deterministic"),
@@ -61,14 +65,19 @@ def refusal(module: nn.Module, what: str) -> NotImplementedError:
     )
 
 
-def wants_weights(module: nn.Module, keywords: dict[str, Any]) -> bool:
+def wants_weights(keywords: dict[str, Any]) -> bool:
     """Some models keep `output_attentions` from their layers, and collect the weights by hooks."""
     collected = None if torch.compiler.is_dynamo_compiling() else output_capturing._active_collector.get()
     return bool(keywords.get("output_attentions")) or "attentions" in (collected or ())
 
 
+def needs_eager(module: nn.Module, keywords: dict[str, Any]) -> bool:
+    given = [name for name, value in keywords.items() if value is not None and name not in _HONOURED]
+    return wants_weights(keywords) or any(_may_matter(type(module), name) for name in given)
+
+
 def check_keywords(module: nn.Module, keywords: dict[str, Any], mask: Any) -> None:
-    if wants_weights(module, keywords):
+    if wants_weights(keywords):
         raise refusal(module, "output_attentions=True")
     for keyword, value in keywords.items():
         if value is None or keyword == "output_attentions":

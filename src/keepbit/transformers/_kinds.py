@@ -3,12 +3,20 @@
 import functools
 import inspect
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 
+from keepbit.torch._patching.roles import stock_class
+
 NAME = "keepbit"
+AROUND = "_keepbit_around"  # `keepbit.torch.patch` hands a module's calls to this attribute
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 
 def globals_beside(kind: type) -> list[dict[str, Any]]:
@@ -35,7 +43,7 @@ def parameters_of(kind: type) -> tuple[str, ...]:
     return _parameters(kind)
 
 
-def by_name(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def by_name(module: Any, args: Args, kwargs: Kwargs) -> Kwargs:
     """A call's arguments that are not None."""
     given = dict(zip(parameters_of(type(module)), args, strict=False)) | kwargs
     return {name: value for name, value in given.items() if value is not None}
@@ -46,3 +54,25 @@ def is_tower(model: Any) -> bool:
     if any(name in parameters_of(type(model)) for name in ("input_ids", "decoder_input_ids")):
         return False
     return model.main_input_name != "input_ids" or "text" not in model.input_modalities
+
+
+def classes_in(model: nn.Module) -> tuple[str, ...]:
+    return tuple(type(module).__name__.removeprefix("FSDP") for module in model.modules())
+
+
+def layers_of(model: Any) -> list[tuple[str, nn.Module]]:
+    """The members of its outermost lists, unless it records hidden states from further in."""
+    recorded = (model._can_record_outputs or {}).get("hidden_states")
+
+    def search(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+        for name, child in module.named_children():
+            if isinstance(child, PreTrainedModel) or next(child.parameters(), None) is None:
+                continue
+            is_plain = type(child).__module__.startswith("torch.nn")
+            holds_layers = any(stock_class(each) is recorded for each in list(child.modules())[1:])
+            if isinstance(module, nn.ModuleList) and not (is_plain or holds_layers):
+                yield prefix + name, child
+            else:
+                yield from search(child, f"{prefix}{name}.")
+
+    return list(search(model, ""))

@@ -33,6 +33,7 @@ class CompactMask:
         self.seen = seen
         self.holes = where  # false where a key inside the range is hidden
         self.hides_nothing = hides_nothing
+        self.stock: tuple[str, Tensor | None] | None = None  # another attention to call, and its mask
         self._dense: Tensor | None = None
 
     @property
@@ -61,7 +62,11 @@ class CompactMask:
         elif holes is not None:
             holes = holes.to(like.device)
         seen = Range(self.seen.start.to(like.device), self.seen.end.to(like.device))
-        return CompactMask(self._shape, self.dtype, seen, holes, self.hides_nothing)
+        moved = CompactMask(self._shape, self.dtype, seen, holes, self.hides_nothing)
+        if self.stock is not None:
+            name, mask = self.stock
+            moved.stock = name, None if mask is None else mask.to(like.device)
+        return moved
 
     def dense(self) -> Tensor:
         if self._dense is None:

@@ -9,10 +9,10 @@ from transformers import PreTrainedModel
 
 from keepbit.torch._arguments.indices import is_on_host
 from keepbit.torch._functions.varlen import check_offsets
-from keepbit.transformers._kinds import parameters_of
+from keepbit.transformers._kinds import Kwargs, is_tower, parameters_of
 from keepbit.transformers._ranges import Range
 
-OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k")
+_OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k")
 _PLAIN_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
 # With these, an embedding holds its neighbours, or all the keys compete to be seen.
 _SETTINGS_THAT_MIX = ("trigram_input", "keep_window_size")
@@ -55,8 +55,14 @@ def _counts_only_real_tokens(offsets: Any, mask: Any) -> bool:
     return mask.ndim == 2 and bool(not mask.flatten()[:end].all() and mask.flatten()[end:].any())
 
 
-def expect_offsets(model: Any, given: dict[str, Any]) -> None:
-    """Before a call that has them."""
+def has_offsets(kwargs: Kwargs) -> bool:
+    return any(kwargs.get(name) is not None for name in _OFFSETS)
+
+
+def admit_offsets(model: Any, given: Kwargs, kwargs: Kwargs) -> Kwargs:
+    """Before a call that has them: the keywords with which it may go on."""
+    if is_tower(model):  # They describe the text.
+        return {name: value for name, value in kwargs.items() if name not in _OFFSETS}
     if "decoder_input_ids" in parameters_of(type(model)) or "encoder_hidden_states" in given:
         raise _refusal(model, "they could be the encoder's or the decoder's")
     if _mixes_tokens(model):
@@ -64,6 +70,7 @@ def expect_offsets(model: Any, given: dict[str, Any]) -> None:
     if _counts_only_real_tokens(given.get("cu_seq_lens_k"), given.get("attention_mask")):
         raise _refusal(model, "they count padding too, and end before a token that attention_mask shows")
     _RECEIPT.arrived = False
+    return kwargs
 
 
 def check_arrival(model: Any) -> None:

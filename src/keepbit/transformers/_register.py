@@ -6,10 +6,9 @@ from typing import Any
 import transformers
 from transformers import PreTrainedModel
 
-from keepbit.transformers._attention import attention_forward
 from keepbit.transformers._kinds import NAME, has_own_attention, is_tower
-from keepbit.transformers._mask_builder import build_mask
 from keepbit.transformers._requests import add_hooks
+from keepbit.transformers._stock import attend, make_mask
 
 
 def _admit(model: Any) -> None:
@@ -44,6 +43,6 @@ def register() -> None:
     It changes no model that does not ask for it, and may be called again.
     """
     # An attention function that has no mask function of its name is silently given no mask.
-    transformers.AttentionMaskInterface.register(NAME, build_mask)
-    transformers.AttentionInterface.register(NAME, attention_forward)
+    transformers.AttentionMaskInterface.register(NAME, make_mask)
+    transformers.AttentionInterface.register(NAME, attend)
     _check_every_choice()

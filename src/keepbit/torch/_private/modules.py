@@ -35,6 +35,17 @@ def any_is_hooked(modules: Iterable[nn.Module]) -> bool:
     )
 
 
+def hooks_of(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    """The tables themselves: before and after forward, and before and after backward."""
+    own = module.__dict__
+    return own[PRE_HOOKS], own["_forward_hooks"], own["_backward_pre_hooks"], own["_backward_hooks"]
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The table itself, with the parameters that are None."""
+    return module._parameters
+
+
 def buffers_of(module: nn.Module) -> dict[str, Any]:
     """A copy of the module's own table, with the buffers that are None."""
     return dict(module._buffers.items())
