@@ -21,7 +21,7 @@ def batches(name):
 
 @pytest.mark.parametrize("name", zoo.ALL)
 def test_outputs_and_gradients(name):
-    model, eager = pair(name)
+    model, eager = zoo.exact_pair(name)
     for batch in batches(name):
         assert_same_step(step(model, batch), step(eager, batch))
     assert masks_drawn(model, batch)  # it counts keepbit's operators

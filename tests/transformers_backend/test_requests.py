@@ -81,7 +81,7 @@ def test_a_vision_tower_passes_over_the_offsets():
     ],
 )
 def test_offsets_that_would_not_keep_documents_apart(name, why):
-    model, eager = pair(name)
+    model, eager = zoo.exact_pair(name)
     targets = {"decoder_input_ids": tokens(2, 5)} if name in zoo.ENCODER_DECODERS else {}
     batch = padded("xxxxx", "xxx..") | targets
     with pytest.raises(NotImplementedError, match=f"{why}.*a padded row of its own"):

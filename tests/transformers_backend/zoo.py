@@ -99,6 +99,11 @@ def pair(name, **settings):
     return build(name, **settings), build(name, "eager", **settings)
 
 
+def exact_pair(name):
+    """In float64 where some gradients nearly cancel, so that float32 would show "eager"'s own rounding."""
+    return [each.double() if name in ("bert", "bart", "mobilebert") else each for each in pair(name)]
+
+
 def tokens(rows, length):
     return torch.randint(3, VOCABULARY, (rows, length), generator=torch.Generator().manual_seed(length))
 
