@@ -17,9 +17,10 @@ from keepbit._cpu.attention.scratch import (
 from keepbit._cpu.logits import HIDDEN
 from keepbit._cpu.matrices import Matrix, row_of
 from keepbit._cpu.products import panel_width
+from keepbit._cpu.schedule import WIDEST_VECTOR
 from keepbit._cpu.simd.bridge import hot_routine, routine, traced
 from keepbit._cpu.simd.lanes import any_lane, clamp, item_size, lanes, maximum, minimum, select, splat
-from keepbit._cpu.simd.memory import address, load_like, pointer
+from keepbit._cpu.simd.memory import address, fill_bytes, load_like, pointer
 from keepbit._cpu.simd.values import Pointer
 from keepbit._cpu.stages import gather_flags, gather_floats, is_flag_type, is_float_type
 
@@ -70,6 +71,7 @@ def _find_mask_rows(
     """List where each row's piece of a mask lies: in its array if vectors can read it there, or in `copy`."""
     stride = layout.column_stride
     in_place = readable and stride == item_size(copy.start)
+    last_vector = (copy.columns - 1) & -WIDEST_VECTOR
     for row in range(copy.rows):
         source = addresses[row] + first_key * stride
         if in_place:
@@ -77,6 +79,8 @@ def _find_mask_rows(
         elif row > 0 and addresses[row] == addresses[row - 1]:
             found[row] = found[row - 1]
         else:
+            # `_shows_any` reads past the last key. Leftovers there would move the block's end, and its rounding.
+            fill_bytes(row_of(copy, row) + last_vector, 0, WIDEST_VECTOR * item_size(copy.start))
             gather(row_of(copy, row), source, layout.type_code, stride, copy.columns)
             found[row] = address(row_of(copy, row))
 
