@@ -84,4 +84,4 @@ def test_no_thread_has_a_copy_of_a_large_dbias(heads, groups):
     scores = (heads, 2048, 2048)
     plan = plan_attention(tuple(arrays.items()), scores, scores, False, 64)
     assert plan.schedule.shared_bytes < 2 * 4 * 2048**2  # the copies of dk and dv may take as much as one
-    assert plan.units * plan.splits.rows * plan.splits.keys >= 16
+    assert plan.group_sets * plan.splits.rows * plan.splits.keys >= 16

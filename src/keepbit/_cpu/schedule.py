@@ -11,6 +11,7 @@ FLOAT_MODE_BYTES = 64  # room for any system's fenv_t
 # Plans are the same on every processor, so they pad for the most lanes, and for the widest step of a loop.
 WIDEST_VECTOR = 16
 WIDEST_STEP = 4 * WIDEST_VECTOR
+BYTES_AHEAD = 2048  # how far a sweep through an array prefetches
 STREAMING_BYTES = 12 * 2**20  # an output this large would leave the caches before anyone read it
 
 _SCRATCH_LIMIT = 2**50  # past any machine's memory, and too small for the runner's sums to overflow

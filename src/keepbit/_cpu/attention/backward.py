@@ -249,7 +249,7 @@ def _share_of(plan: AttentionPlan, chunk: int) -> _Share:
     """Chunks count through the key splits, then the row splits, the sets of groups, and the group splits."""
     rest, key_split = divide(chunk, plan.splits.keys)
     rest, row_split = divide(rest, plan.splits.rows)
-    group_split, group_set = divide(rest, plan.units)
+    group_split, group_set = divide(rest, plan.group_sets)
     turn = 0
     if plan.turns > 1:
         # The slowest count is then the turn. Each row split starts at another group split and moves on by one

@@ -68,7 +68,7 @@ def _cut_forward(axes: Axes, threads: int) -> _Cut:
     return _Cut(Splits(1, row_splits, key_splits), chunk_rows, _even_rows(chunk_rows, _BLOCK_ROWS))
 
 
-def _cut_backward(axes: Axes, arrays: dict[str, Strided], units: int, threads: int) -> _Cut:
+def _cut_backward(axes: Axes, arrays: dict[str, Strided], group_sets: int, threads: int) -> _Cut:
     """Row splits need copies of dk and dv, and key splits copies of dq, so split the longer side.
 
     Group splits need copies of dbias. If that is large they take turns instead: each has other rows than the
@@ -76,13 +76,13 @@ def _cut_backward(axes: Axes, arrays: dict[str, Strided], units: int, threads: i
     """
     sizes = {name: math.prod(array.shape) for name, array in arrays.items()}
     most_row_splits = maximum(axes.rows // maximum(_FEWEST_ROWS, axes.rows_per_dbias), 1)
-    group_splits, turns = maximum(minimum(axes.groups_per_dbias, _splits(units, threads)), 1), 1
+    group_splits, turns = maximum(minimum(axes.groups_per_dbias, _splits(group_sets, threads)), 1), 1
     if axes.has_dbias_by_query:
         key_elements, budget = maximum(sizes["k"] + sizes["v"], 1), maximum(sizes["dbias"], _SPARE_ELEMENTS)
         if (group_splits - 1) * sizes["dbias"] > maximum(key_elements, _SPARE_ELEMENTS):
             group_splits = turns = minimum(group_splits, most_row_splits)
         most_row_splits = minimum(most_row_splits // turns, maximum(budget // key_elements, 2))
-    wanted = _splits(units * group_splits, threads)
+    wanted = _splits(group_sets * group_splits, threads)
     row_splits = turns * (minimum(wanted, most_row_splits) if axes.rows >= axes.keys else 1)
     key_splits = maximum(minimum(wanted, axes.keys // WIDEST_STEP), 1) if axes.rows < axes.keys else 1
     rows = ceil_div(axes.rows, row_splits)
@@ -189,8 +189,8 @@ def plan_attention(
     q, k, v = arrays["q"], arrays["k"], arrays["v"]
     compute, backward, axes = compute_type(q.dtype), "dy" in arrays, Axes(scores, k, v, arrays.get("dbias"))
     item_size, head_dim, value_dim = ITEM_SIZES[compute], q.shape[-1], v.shape[-1]
-    units = axes.groups // maximum(axes.groups_per_dbias, 1)  # sets of groups that share nothing
-    cut = _cut_backward(axes, arrays, units, threads) if backward else _cut_forward(axes, threads)
+    group_sets = axes.groups // maximum(axes.groups_per_dbias, 1)  # no two sets add to the same gradient
+    cut = _cut_backward(axes, arrays, group_sets, threads) if backward else _cut_forward(axes, threads)
     splits, chunk_rows, block_rows, turns = cut
     tile_keys = minimum(round_up(maximum(ceil_div(axes.keys, splits.keys), 1), _WIDEST_PANEL), _TILE_KEYS)
     pitches = _Pitches(*(_pitch(size, item_size) for size in (head_dim, value_dim, tile_keys)))
@@ -200,7 +200,7 @@ def plan_attention(
     def by_row(array: Strided | None) -> Layout:
         return axes.by_row(strides_of(array, axes.rank), type_code(array))
 
-    chunks = units * math.prod(splits)
+    chunks = group_sets * math.prod(splits)
     has_delta_pass = backward and q.dtype != compute and axes.keys > tile_keys
     if backward:
         (dq, dk, dv, dbias), copy_bytes, summing = _plan_gradients(axes, arrays, scores, cut)
@@ -229,7 +229,7 @@ def plan_attention(
         chunk_rows=chunk_rows,
         splits=splits,
         groups_per_dbias=axes.groups_per_dbias,
-        units=units,
+        group_sets=group_sets,
         dbias_stride=(turns == 1) * (dbias.copies // splits.groups) * dbias.elements * item_size,
         turns=turns,
         reads_in_place=axes.rows <= _MOST_ROWS_IN_PLACE and all(map(_has_whole_vectors, (k, v))),

@@ -130,7 +130,7 @@ class AttentionPlan(NamedTuple):
     chunk_rows: int
     splits: Splits
     groups_per_dbias: int  # neighbouring groups that add to the same rows of dbias
-    units: int  # such sets of groups
+    group_sets: int  # how many such sets there are
     dbias_stride: int  # from one group split's copy of dbias to the next
     turns: int  # 1, or `splits.groups` if those take turns instead of having a copy each
     reads_in_place: bool  # the rows are too few to repay packing. Backward does so for the logits alone.

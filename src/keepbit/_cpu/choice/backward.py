@@ -9,6 +9,7 @@ from keepbit._contract.choice import STATS
 from keepbit._cpu.choice.launch import ChoiceCall
 from keepbit._cpu.choice.rows import RowNumbers, choices_in, read_positions, row_numbers
 from keepbit._cpu.logits import HIDDEN, Scores, logits_at
+from keepbit._cpu.schedule import BYTES_AHEAD
 from keepbit._cpu.simd.bridge import routine
 from keepbit._cpu.simd.exp import exp_below, factor_in, times
 from keepbit._cpu.simd.lanes import clamp, convert, maximum, multiply_add, positions, select
@@ -20,8 +21,6 @@ from keepbit._cpu.softmax.rows import log_weights_of
 from keepbit._cpu.softmax.tiles import Lines, Tile, can_stream, destination, fetch, flush, tile_at, tiles_of
 from keepbit._cpu.stages import flags_origin, gather_alike, gather_flags
 from keepbit._cpu.threads.records import Scratch
-
-_BYTES_AHEAD = 2048
 
 
 class _ChoiceSegment(NamedTuple):
@@ -60,11 +59,11 @@ def _write_gradients(work: _ChoiceSegment) -> None:
         x, where, dx = work.x.line(row), work.where.line(row), work.dx.line(row)
         scores = Scores(x, absent, where, absent, 1.0)
         for step in vector_steps(dx, 0, width, limit=width):
-            step.prefetch(x.shifted(_BYTES_AHEAD))
+            step.prefetch(x.shifted(BYTES_AHEAD))
             with when(address(where) != 0):
-                step.prefetch(where.shifted(_BYTES_AHEAD))
+                step.prefetch(where.shifted(BYTES_AHEAD))
             with when(~work.streams):
-                step.prefetch(dx.shifted(_BYTES_AHEAD))
+                step.prefetch(dx.shifted(BYTES_AHEAD))
             logits = logits_at(scores, step)
             log_p = log_weights_of(logits, row_max, inverse_temperature) - log_sum
             of_row = exp_below(log_p, 0.0) * multiply_add(dentropy, log_p + entropy, dlog_prob)

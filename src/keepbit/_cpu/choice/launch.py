@@ -1,6 +1,7 @@
 """The routines that choose."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 from keepbit._contract.choice import ChoiceOptions, UniformOptions
@@ -57,7 +58,7 @@ UNIFORM = Routine("choice.uniform", "uniform", plan_uniform, UniformCall, ("floa
 ROUTINES = (FORWARD, BACKWARD, SAMPLE, UNIFORM)
 
 
-def _launch(routine: Routine, options: ChoiceOptions, x: Strided, **arrays: Strided) -> Launch:
+def _launch(routine: Routine, options: ChoiceOptions, threads: int, x: Strided, **arrays: Strided) -> Launch:
     where, out = where_layout(arrays.get("where"), options.where_shape), arrays.get("out", x)
     settings = len(x.shape) - 1, False, routine is BACKWARD, True
     program = make_program(routine, x.dtype, x, out, None, where, None, None, *settings)
@@ -65,16 +66,7 @@ def _launch(routine: Routine, options: ChoiceOptions, x: Strided, **arrays: Stri
     return Launch(program, ChoiceCall(*temperature, type_code(arrays.get("index")), routine is FORWARD))
 
 
-def choice(options: ChoiceOptions, threads: int, **arrays: Strided) -> Launch:
-    return _launch(FORWARD, options, **arrays)
-
-
-def choice_backward(options: ChoiceOptions, threads: int, **arrays: Strided) -> Launch:
-    return _launch(BACKWARD, options, **arrays)
-
-
-def sample(options: ChoiceOptions, threads: int, **arrays: Strided) -> Launch:
-    return _launch(SAMPLE, options, **arrays)
+choice, choice_backward, sample = (partial(_launch, routine) for routine in (FORWARD, BACKWARD, SAMPLE))
 
 
 def uniform(options: UniformOptions, threads: int, **arrays: Strided) -> Launch:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from keepbit._cpu.bits import load_word, prefetch_word
 from keepbit._cpu.dropout.launch import DropoutCall
 from keepbit._cpu.dropout.plan import DropoutOperand, DropoutPlan
+from keepbit._cpu.schedule import BYTES_AHEAD
 from keepbit._cpu.simd import target
 from keepbit._cpu.simd.bridge import hot_routine, routine, traced
 from keepbit._cpu.simd.half import PAIRED_ORDER, join_pairs, split_pairs
@@ -15,7 +16,6 @@ from keepbit._cpu.simd.values import BF16, U32, Index, Pointer, Value, Vector, a
 from keepbit._cpu.stages import copy_run, gather_floats
 from keepbit._cpu.walks import first_run, next_run
 
-_PREFETCH_BYTES = 2048
 _REGISTER_BYTES = target.VECTOR_BITS // 8
 
 
@@ -41,7 +41,7 @@ def empty_block(model: Pointer) -> Block:
 
 def _load(source: Pointer) -> Vector:
     """A word's elements, in `PAIRED_ORDER` if they are bfloat16: pairs widen and round faster."""
-    prefetch_word(source.shifted(_PREFETCH_BYTES))
+    prefetch_word(source.shifted(BYTES_AHEAD))
     if source.element == BF16:
         return split_pairs(load(pointer(U32, source), 16 // U32.lanes))
     return load_word(source)
@@ -59,7 +59,7 @@ def _apply_word(block: Block, word: Value) -> None:
             values.value = rounded_as(values.value, block.out)
         values.value += _load(block.residual + at)
     with when(~block.streaming):
-        prefetch_word(shifted(block.out + at, _PREFETCH_BYTES))
+        prefetch_word(shifted(block.out + at, BYTES_AHEAD))
     if paired:
         put(pointer(U32, block.out + at), join_pairs(values.value), block.streaming)
     else:

@@ -1,4 +1,4 @@
-"""Atomic operations, and calls to C."""
+"""Atomic operations, and C's functions and data."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from llvmlite import ir
 from keepbit._cpu.simd import target
 from keepbit._cpu.simd.bridge import traced
 from keepbit._cpu.simd.memory import address
-from keepbit._cpu.simd.values import I32, I64, Pointer, Record, Value, as_value, builder, call_llvm
+from keepbit._cpu.simd.values import I32, I64, U8, Pointer, Record, Value, as_value, builder, call_llvm
 
 
 def _word(argument: Any) -> Any:
@@ -23,6 +23,13 @@ def call_c(function: Any, *arguments: Any) -> Value:
         return Value(I64, 1, [call_llvm(function, I64.llvm(), *words)])
     signature = ir.FunctionType(I64.llvm(), [I64.llvm()] * len(words))
     return Value(I64, 1, [builder().call(builder().inttoptr(_word(function), signature.as_pointer()), words)])
+
+
+@traced
+def provided(name: str) -> Pointer:
+    """The address that `cache.provide_symbol` gave for `name`. Machine code on disk can hold no address."""
+    module = builder().module
+    return Pointer(U8, module.globals.get(name) or ir.GlobalVariable(module, U8.llvm(), name))
 
 
 @traced

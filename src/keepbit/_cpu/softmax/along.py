@@ -63,15 +63,17 @@ def pipeline_sweeps(
 
 def _find_maximum(work: SegmentPass, row: Index) -> None:
     scores = Scores(work.x.line(row), work.bias.line(row), work.where.line(row), work.ceilings, work.scale)
-    lane_max = form_logits(logits_of(work, row), scores, *_span(work, row), _width(work), nan_as_inf=True)
+    lane_max = form_logits(
+        logits_of(work, row), scores, *_visible_columns(work, row), _width(work), nan_as_inf=True
+    )
     work.state.row_max[row] = maximum(work.state.row_max[row], max_lanes(lane_max))
 
 
 def _exponentiate(work: SegmentPass, row: Index, is_quick: bool, moments: StoredSums | None) -> None:
-    span, logits = _span(work, row), logits_of(work, row)
+    visible, logits = _visible_columns(work, row), logits_of(work, row)
     origin, row_sum = work.state.origin(Step.single(row)), RunningSum(work.compute)
     moment, row_max = RunningSum(work.compute) if moments else None, work.state.row_max[row]
-    for step in vector_steps(logits, span.aligned_start, span.end):
+    for step in vector_steps(logits, visible.aligned_start, visible.end):
         work.prefetch(row, step)
         weights = weights_of(step.load(logits), origin, work.rate, is_quick)
         if moment:
@@ -86,16 +88,16 @@ def _exponentiate(work: SegmentPass, row: Index, is_quick: bool, moments: Stored
 
 
 def _normalize(work: SegmentPass, row: Index, is_log: bool) -> None:
-    span, values, out = _span(work, row), logits_of(work, row), work.out.line(row)
+    visible, values, out = _visible_columns(work, row), logits_of(work, row), work.out.line(row)
     lanes, width, normalizer = work.compute.lanes, _width(work), work.state.normalizer_of(Step.single(row))
     end = Variable(width)
     with when(work.is_limited):
         # Fill the skipped columns first: the results' last vector may step back into them.
-        end.value = minimum(align_up(span.end, lanes), width)
-        for skipped_start, skipped_end in (0, span.aligned_start), (end.value, width):
+        end.value = minimum(align_up(visible.end, lanes), width)
+        for skipped_start, skipped_end in (0, visible.aligned_start), (end.value, width):
             for step in vector_steps(out, skipped_start, skipped_end, registers=1, limit=skipped_end):
                 step.store(out, step.splat(HIDDEN if is_log else 0.0), work.streams_out)
-    for step in vector_steps(out, span.aligned_start, end.value, limit=width):
+    for step in vector_steps(out, visible.aligned_start, end.value, limit=width):
         step.store(out, results_of(work, step.load(values), normalizer, is_log), work.streams_out)
 
 
@@ -107,7 +109,7 @@ class VisibleColumns(NamedTuple):
     end: Value
 
 
-def _span(work: SegmentPass, row: Index) -> VisibleColumns:
+def _visible_columns(work: SegmentPass, row: Index) -> VisibleColumns:
     tile, lanes, zero = work.tile, work.compute.lanes, as_value(0)
     aligned_start, start, end = Variable(zero), Variable(zero), Variable(as_value(tile.columns))
     with when(work.is_limited):

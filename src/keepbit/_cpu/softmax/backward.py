@@ -9,6 +9,7 @@
 from typing import NamedTuple
 
 from keepbit._cpu.logits import HIDDEN
+from keepbit._cpu.schedule import BYTES_AHEAD
 from keepbit._cpu.simd.bridge import routine, traced
 from keepbit._cpu.simd.exp import Factor, exp_below, factor_in
 from keepbit._cpu.simd.lanes import convert, maximum, minimum, select, splat
@@ -32,8 +33,6 @@ from keepbit._cpu.softmax.tiles import (
 )
 from keepbit._cpu.stages import gather_alike
 from keepbit._cpu.threads.records import Scratch
-
-_BYTES_AHEAD = 2048
 
 
 class GradientSegment(NamedTuple):
@@ -88,7 +87,7 @@ def _sum_along(work: GradientSegment) -> None:
         y, dy = work.y.line(row), work.dy.line(row)
         row_sum = RunningSum(y.element)
         for step in vector_steps(y, 0, whole_end):
-            step.prefetch(y.shifted(_BYTES_AHEAD), dy.shifted(_BYTES_AHEAD))
+            step.prefetch(y.shifted(BYTES_AHEAD), dy.shifted(BYTES_AHEAD))
             row_sum.add(_terms(work, row, step))
         with when(whole_end < work.tile.columns):
             row_sum.add(select(last.within(whole_end, work.tile.columns), _terms(work, row, last), 0.0))
@@ -105,7 +104,7 @@ def _write_along(work: GradientSegment) -> None:
         for step in vector_steps(dx, 0, whole_end):
             step.prefetch(work.y.line(row + rows), work.dy.line(row + rows))
             with when(~work.streams):
-                step.prefetch(dx.shifted(_BYTES_AHEAD))
+                step.prefetch(dx.shifted(BYTES_AHEAD))
             step.store(dx, _gradients(work, row, step, row_sum), work.streams)
         with when(whole_end < work.tile.columns):
             last.store(dx, ending)

@@ -3,8 +3,7 @@
 from keepbit._cpu.records import field_offset, size_of
 from keepbit._cpu.simd.bridge import Static, routine
 from keepbit._cpu.simd.memory import address, copy_bytes, on_stack, pointer, record_at, record_on_stack
-from keepbit._cpu.simd.symbols import provided
-from keepbit._cpu.simd.system import call_c
+from keepbit._cpu.simd.system import call_c, provided
 from keepbit._cpu.simd.values import I64, Pointer
 from keepbit._cpu.xla import records as xla
 
