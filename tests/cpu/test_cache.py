@@ -91,11 +91,14 @@ def bytecode_only(folder):
     return folder
 
 
-@pytest.mark.parametrize("install", [str, zipped, bytecode_only])
-def test_other_source_has_other_files_however_it_is_installed(tmp_path, install):
-    old = install(release(tmp_path / "old"))
-    new = install(release(tmp_path / "new", "_cpu/simd/exp.py"))
-    assert fingerprint(PYTHONPATH=old) == fingerprint(PYTHONPATH=old) != fingerprint(PYTHONPATH=new)
+def test_other_source_has_other_files(tmp_path):
+    assert fingerprint(PYTHONPATH=release(tmp_path, "_cpu/simd/exp.py")) != cache.fingerprint()
+
+
+@pytest.mark.parametrize("install", [zipped, bytecode_only])
+def test_an_install_without_source_files_matches_no_other(tmp_path, install):
+    path = install(release(tmp_path / "release"))
+    assert fingerprint(PYTHONPATH=path) != fingerprint(PYTHONPATH=path)
 
 
 def test_another_processor_has_other_files_and_another_front_end_has_not(tmp_path):
@@ -106,14 +109,6 @@ def test_another_processor_has_other_files_and_another_front_end_has_not(tmp_pat
 def test_a_processor_that_llvm_cannot_name_keeps_its_features():
     unnamed = "import llvmlite.binding as llvm; llvm.get_host_cpu_name = lambda: 'generic'"
     assert fingerprint(unnamed) != fingerprint(NUMBA_CPU_NAME="generic")
-
-
-def test_source_that_cannot_be_read_matches_no_other(tmp_path):
-    frozen = f"""
-import importlib.resources, pathlib, llvmlite.binding
-importlib.resources.files = lambda _: pathlib.Path({str(tmp_path)!r})
-"""
-    assert fingerprint(frozen) != fingerprint(frozen)
 
 
 def test_nothing_is_stored_once_the_source_has_changed_under_the_process(tmp_path):

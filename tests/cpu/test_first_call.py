@@ -94,18 +94,15 @@ assert caught.is_set()
     assert python(script) == BITS
 
 
-@pytest.mark.parametrize("limit", [60, 1000])
-def test_a_call_at_the_recursion_limit(python, limit):
-    script = f"""
+def test_a_call_at_the_recursion_limit(python):
+    script = """
 def descend():
     try:
         descend()
     except RecursionError:  # tried with one more frame to spare each time
         call()
 
-sys.setrecursionlimit({limit})
 descend()
-assert sys.getrecursionlimit() == {limit}
 """
     assert python(script) == BITS
 

@@ -1,33 +1,44 @@
 """The default thread count."""
 
+import builtins
 import os
 
 import pytest
 
 import keepbit
-from keepbit._cpu.threads import limits, teams
+from keepbit._cpu.threads import teams
 from keepbit._cpu.threads.records import MAX_THREADS
+from tests.cpu.native import output_of, start_python
 
-CORES, QUOTA = "the cores open to this process", "the cgroup's CPU quota"
+CORES = "the cores open to this process"
 
 
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="imitates Linux's cgroups")
 @pytest.mark.parametrize(
     ("variable", "quota", "expected"),
     [
-        ("", None, (64, CORES)),
-        ("", 2, (2, QUOTA)),
-        ("", 100, (64, CORES)),
-        ("1", None, (1, "OMP_NUM_THREADS")),
-        (" 4, 2", 2, (4, "OMP_NUM_THREADS")),
-        ("1000000", None, (MAX_THREADS, "OMP_NUM_THREADS")),
-        *((unusable, 2, (2, QUOTA)) for unusable in ("0", "-1", "many", "1.5")),
+        ("", "max", (64, CORES)),
+        ("", 150_000, (2, CORES)),
+        ("", 10_000_000, (64, CORES)),
+        ("1", "max", (1, "OMP_NUM_THREADS")),
+        (" 4, 2", 200_000, (4, "OMP_NUM_THREADS")),
+        ("1000000", "max", (MAX_THREADS, "OMP_NUM_THREADS")),
+        *((unusable, 200_000, (2, CORES)) for unusable in ("0", "-1", "many", "1.5")),
     ],
 )
-def test_what_decides_the_count(monkeypatch, variable, quota, expected):
+def test_what_decides_the_count_in_a_container(monkeypatch, tmp_path, variable, quota, expected):
+    (tmp_path / "cpu.max").write_text(f"{quota} 100000\n")
+
+    def redirected(function):
+        moved = {"/sys/fs/cgroup/cpu.max": tmp_path / "cpu.max"}
+        return lambda path, *others, **options: function(moved.get(path, path), *others, **options)
+
+    monkeypatch.setattr(builtins, "open", redirected(open))
+    monkeypatch.setattr(os.path, "exists", redirected(os.path.exists))
+    monkeypatch.setattr(os, "cpu_count", lambda: 96)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
     monkeypatch.setenv("OMP_NUM_THREADS", variable)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    monkeypatch.setattr(limits, "cpu_quota", lambda: quota)
-    monkeypatch.setattr(limits, "settings", limits.settings.__wrapped__)
+    monkeypatch.setattr(teams, "_default_threads", teams._default_threads.__wrapped__)
     monkeypatch.setattr(teams, "chosen", None)
     assert teams.threads_and_origin() == expected
     assert keepbit.get_num_threads() == expected[0]
@@ -35,37 +46,10 @@ def test_what_decides_the_count(monkeypatch, variable, quota, expected):
     assert teams.threads_and_origin() == (3, "set_num_threads")
 
 
-def v1(quota, folder="."):
-    return {f"{folder}/cpu.cfs_quota_us": quota, f"{folder}/cpu.cfs_period_us": 100000}
-
-
-@pytest.mark.parametrize(
-    ("groups", "root", "files", "expected"),
-    [
-        ("0::/", "/", {"cpu.max": "200000 100000"}, 2),
-        ("0::/", "/", {"cpu.max": "150000 100000"}, 2),
-        ("0::/", "/", {"cpu.max": "1000 100000"}, 1),
-        ("0::/", "/", {"cpu.max": "max 100000"}, None),
-        ("0::/pod/app", "/", {"pod/cpu.max": "300000 100000", "pod/app/cpu.max": "800000 100000"}, 3),
-        ("0::/app", "/", {"other/cpu.max": "100000 100000"}, None),
-        ("3:cpu,cpuacct:/docker/1f\n2:cpuset:/\n0::/", "/docker/1f", v1(200000), 2),
-        ("3:cpu:/job\n2:cpuset:/other", "/", v1(-1) | v1(400000, "job") | v1(100000, "other"), 4),
-        ("3:cpu:/", "/docker/1f", v1(200000), 2),
-        ("3:cpu:/", "/", v1(-1), None),
-        ("damaged", "/", v1(200000), None),
-    ],
-)
-def test_the_quota_is_read_from_either_kind_of_cgroup(tmp_path, groups, root, files, expected):
-    mount, kind = tmp_path / "mount", "cgroup2" if groups.startswith("0") else "cgroup"
-    (tmp_path / "cgroup").write_text(groups + "\n")
-    (tmp_path / "mountinfo").write_text(
-        f"20 1 8:1 / / rw - ext4 /dev/sda1 rw\n37 36 0:33 {root} {mount} rw shared:9 - {kind} cgroup rw\n"
-    )
-    for name, content in files.items():
-        (mount / name).parent.mkdir(parents=True, exist_ok=True)
-        (mount / name).write_text(f"{content}\n")
-    assert limits.cpu_quota(tmp_path) == expected
-
-
-def test_a_system_without_cgroups_has_no_quota(tmp_path):
-    assert limits.cpu_quota(tmp_path) is None
+def test_the_count_is_first_needed_during_exit():
+    script = """
+import atexit, sys, keepbit
+assert "joblib" not in sys.modules
+atexit.register(lambda: print(keepbit.get_num_threads() > 0))
+"""
+    assert output_of(start_python(script, OMP_NUM_THREADS="")) == "True"

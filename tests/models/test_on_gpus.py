@@ -106,7 +106,7 @@ def fake_triton(version="3.6.0", failure=None):
         if failure:
             raise failure
 
-    knobs = SimpleNamespace(runtime=SimpleNamespace(interpret=False), build=SimpleNamespace(impl=None))
+    knobs = SimpleNamespace(runtime=SimpleNamespace(interpret=False))
     driver = SimpleNamespace(active=SimpleNamespace(get_current_target=target))
     return SimpleNamespace(
         __version__=version, __spec__=None, knobs=knobs, runtime=SimpleNamespace(driver=driver)
@@ -114,20 +114,19 @@ def fake_triton(version="3.6.0", failure=None):
 
 
 @pytest.mark.parametrize(
-    ("platform", "triton", "compiler", "advice"),
+    ("platform", "triton", "advice"),
     [
-        ("linux", None, sys.executable, r"pip install .\.\[gpu\]"),
-        ("win32", None, sys.executable, "use Linux or WSL"),
-        ("linux", fake_triton("3.5.1"), sys.executable, "install 3.6 or later"),
-        ("linux", fake_triton(), "no-such-compiler", "install gcc or clang"),
-        ("linux", fake_triton(failure=OSError("Python.h")), sys.executable, "Python.h.*python3-dev"),
+        ("linux", None, r"pip install .\.\[gpu\]"),
+        ("win32", None, "use Linux or WSL"),
+        ("linux", fake_triton("3.5.1"), "install 3.6 or later"),
+        ("linux", fake_triton(failure=RuntimeError("Failed to find C compiler")), "install gcc or clang"),
+        ("linux", fake_triton(failure=OSError("Python.h")), "Python.h.*python3-dev"),
     ],
     ids=["no Triton", "Windows", "old Triton", "no compiler", "no headers"],
 )
-def test_a_direct_call_gets_advice_for_its_system(monkeypatch, platform, triton, compiler, advice):
+def test_a_direct_call_gets_advice_for_its_system(monkeypatch, platform, triton, advice):
     monkeypatch.setattr(availability, "sys", SimpleNamespace(platform=platform))
     monkeypatch.setitem(sys.modules, "triton", triton)
-    monkeypatch.setenv("CC", compiler)
     backend.formulas.warn_once.cache_clear()
     with pytest.warns(UserWarning, match=f"slower: .*{advice}"):
         assert backend.backend_for.__wrapped__(torch.device("cuda", 0)) is backend._bind_formulas
@@ -136,7 +135,6 @@ def test_a_direct_call_gets_advice_for_its_system(monkeypatch, platform, triton,
 @pytest.mark.parametrize(("capability", "is_served"), [((7, 5), False), ((8, 0), True)])
 def test_a_gpu_that_triton_does_not_support_stays_with_pytorch(monkeypatch, capability, is_served):
     monkeypatch.setitem(sys.modules, "triton", fake_triton("3.10.0"))
-    monkeypatch.setenv("CC", sys.executable)
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     assert (availability.device_obstacle(torch.device("cuda", 0)) == "") == is_served

@@ -77,7 +77,7 @@ def run(with_gpu: bool) -> int:
 
     _show("keepbit", version("keepbit"))
     _show("python", platform.python_version())
-    _show("libraries", _versions(["numpy", "numba", "llvmlite", "ml_dtypes", "platformdirs"]))
+    _show("libraries", _versions(["numpy", "numba", "llvmlite", "ml_dtypes", "joblib", "platformdirs"]))
     _show("processor", f"{target.CPU} ({target.TRIPLE})")
     _show("vector width", f"{target.VECTOR_BITS} bits")
     threads, origin = threads_and_origin()

@@ -10,48 +10,26 @@ import hashlib
 import importlib
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
-from importlib import resources
-from importlib.resources.abc import Traversable
+from collections.abc import Sequence
 from pathlib import Path
-from zipfile import BadZipFile
 
 from keepbit._cpu.compile_thread import run_undisturbed
 
-# No kernel can import these layers, so a change in them need not compile anything again.
-_OTHER_LAYERS = {
-    f"keepbit.{name}"
-    for name in ("_cli", "_formulas", "_gpu", "_numpy", "flax", "jax", "pyg", "torch", "transformers")
-}
+_KERNEL_LAYERS = "_cpu", "_strides", "_contract"  # no kernel or plan can import another
 _SYMBOL = "keepbit_entry"
 _addresses: dict[tuple[str, str, tuple[type, ...], str | None], int] = {}
 
 
-def _module_files(folder: Traversable, package: str) -> Iterator[tuple[str, bytes]]:
-    for entry in folder.iterdir():
-        name = f"{package}.{entry.name}"
-        if name.endswith((".py", ".pyc")) and entry.is_file():
-            yield name, entry.read_bytes()
-        elif entry.name != "__pycache__" and name not in _OTHER_LAYERS and entry.is_dir():
-            yield from _module_files(entry, name)
-
-
 def _source_hash() -> bytes | None:
-    """None where the importer does not show the package's files, as in a frozen program."""
-    try:
-        files = dict(_module_files(resources.files("keepbit"), "keepbit"))
-    except (OSError, ValueError, BadZipFile):
-        return None
-    if not files.keys() & {f"{__name__}.py", f"{__name__}.pyc"}:
-        return None
-    digest = hashlib.sha256()
-    for name, content in sorted(files.items()):
-        digest.update(f"{name} {len(content)} ".encode(errors="replace") + content)
-    return digest.digest()
+    """None if the package is not installed as source files."""
+    package = Path(__file__).parents[1]
+    paths = sorted(path for layer in _KERNEL_LAYERS for path in (package / layer).rglob("*.py"))
+    contents = [path.read_bytes() for path in paths if path.is_file()]
+    return hashlib.sha256(b"\0".join(contents)).digest() if contents else None
 
 
 # Taken on import, since an upgrade may replace the files under a running process. Source that cannot be
-# read matches no other.
+# found matches no other.
 _SOURCE = _source_hash() or os.urandom(32)
 
 

@@ -5,10 +5,10 @@ the thread's floating-point mode. A new thread runs no signal handler, and has i
 """
 
 import atexit
-import concurrent.futures.thread  # noqa: F401 (SciPy, under Numba, could not import it during exit)
+import concurrent.futures.process
+import concurrent.futures.thread  # noqa: F401 (joblib and Numba need these, which cannot be imported during exit)
 import contextlib
 import ctypes
-import gc
 import logging  # noqa: F401 (Numba takes its lock, so a fork must take ours first: the last hook runs first)
 import os
 import sys
@@ -19,7 +19,6 @@ from typing import TypeVar
 from keepbit._cpu.schedule import FLOAT_MODE_BYTES
 
 _T = TypeVar("_T")
-_USUAL_RECURSION_LIMIT = 1000
 
 _lock = threading.RLock()
 _exiting_thread: int | None = None
@@ -52,18 +51,6 @@ def _default_float_mode() -> Iterator[None]:
         libc.fesetenv(before)
 
 
-@contextlib.contextmanager
-def _room_to_compile() -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
-        if (limit := sys.getrecursionlimit()) < _USUAL_RECURSION_LIMIT:
-            undo.callback(sys.setrecursionlimit, limit)
-            sys.setrecursionlimit(_USUAL_RECURSION_LIMIT)
-        if gc.isenabled():
-            undo.callback(gc.enable)
-            gc.disable()  # the compiler's objects mostly live on, and searching them takes a tenth longer
-        yield
-
-
 def _started(thread: threading.Thread) -> bool:
     if _exiting_thread is not None or sys.is_finalizing():
         return False
@@ -87,7 +74,7 @@ def run_undisturbed(task: Callable[[], _T]) -> _T:
             with _lock:
                 if _exiting_thread not in (None, caller):
                     raise SystemExit  # ends a daemon thread quietly, as Python is about to
-                with _room_to_compile(), _default_float_mode():
+                with _default_float_mode():
                     results.append(task())
         except BaseException as error:
             errors.append(error)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import importlib
 import os
 import threading
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from keepbit._contract.scalars import check_thread_count
 from keepbit._cpu import records
 from keepbit._cpu.cache import function_address, provide_symbol
-from keepbit._cpu.threads import limits
+from keepbit._cpu.compile_thread import run_undisturbed
 from keepbit._cpu.threads.records import HELPER_BYTES, IDLE, MAX_THREADS, Helper, Job, Team
 from keepbit._strides import replay
 
@@ -38,7 +39,7 @@ def _after_fork() -> None:
     global _lock, _started, _forked
     _lock, _started, _forked = threading.Lock(), 0, True
     ctypes.memset(_POOL, 0, MAX_THREADS * HELPER_BYTES)
-    for cached in (default_team, limits.settings):
+    for cached in (default_team, _default_threads):
         cached.cache_clear()
     # A prepared call holds its team. One that outlives the cache, in an autograd graph, runs alone.
     replay.forget()
@@ -66,14 +67,20 @@ def get_num_threads() -> int:
     Those are the cores open to this process, up to its container's CPU quota. Until `set_num_threads` is
     called, `keepbit.torch` follows `torch.get_num_threads()` instead.
     """
-    return chosen or threads_and_origin()[0]
+    return chosen or _default_threads()[0]
 
 
 def threads_and_origin() -> tuple[int, str]:
-    if chosen is not None:
-        return chosen, "set_num_threads"
-    threads, origin = limits.default_threads()
-    return min(threads, MAX_THREADS), origin
+    return (chosen, "set_num_threads") if chosen else _default_threads()
+
+
+@functools.cache
+def _default_threads() -> tuple[int, str]:
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if outermost.isdecimal() and int(outermost):
+        return min(int(outermost), MAX_THREADS), "OMP_NUM_THREADS"
+    cores = run_undisturbed(lambda: importlib.import_module("joblib").cpu_count())  # a slow import
+    return min(cores, MAX_THREADS), "the cores open to this process"
 
 
 def runner_address(name: str, *parameters: type) -> int:

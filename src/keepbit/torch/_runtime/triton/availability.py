@@ -2,11 +2,8 @@
 
 import functools
 import importlib
-import os
 import re
-import shutil
 import sys
-from typing import Any
 
 import torch
 
@@ -22,13 +19,6 @@ def _missing_triton() -> str:
     return "Triton is not installed, and has wheels only for Linux; use Linux or WSL, or CPU tensors"
 
 
-def _has_c_compiler(triton: Any) -> bool:
-    """By Triton's own rule. A cache may spare one launch the compiler, and the next still need it."""
-    names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
-    # A port of Triton to another system brings a rule of its own.
-    return bool(sys.platform != "linux" or triton.knobs.build.impl or any(map(shutil.which, names)))
-
-
 def triton_obstacle() -> str:
     """Empty if there is none."""
     try:
@@ -41,14 +31,13 @@ def triton_obstacle() -> str:
         return f"Triton is {version}; install {_OLDEST[0]}.{_OLDEST[1]} or later"
     if triton.knobs.runtime.interpret:
         return ""
-    if not _has_c_compiler(triton):
-        return "Triton finds no C compiler for its launcher; install gcc or clang, or set CC to one"
     try:
         triton.runtime.driver.active.get_current_target()  # builds and loads Triton's link to the driver
     except Exception as error:  # Triton raises whatever its compiler, its loader or an `assert` does
         return (
             f"Triton cannot reach the GPU's driver ({type(error).__name__}: {error}); it needs the driver's "
-            "library, Python's C headers (python3-dev on Debian) and a cache folder that it can write to"
+            "library, a C compiler (install gcc or clang, or set CC), Python's C headers (python3-dev on "
+            "Debian) and a cache folder that it can write to"
         )
     return ""
 
