@@ -66,6 +66,7 @@ def test_after_warmup_a_process_compiles_nothing(tmp_path):
     folder = {"KEEPBIT_CACHE_DIR": str(tmp_path / "new")}
     warmed = python("-m", "keepbit", "warmup", "--dtype", "bfloat16", "--operator", "dropout", **folder)
     assert warmed.returncode == 0 and "100%" in warmed.stderr, warmed.stderr
+    assert "is compiling" not in warmed.stderr
     assert not list(tmp_path.glob("new/softmax*")) + list(tmp_path.glob("new/*float64*"))
     script = """
 import sys, ml_dtypes, numpy, keepbit

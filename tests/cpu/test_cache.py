@@ -18,10 +18,14 @@ import sys, keepbit
 print(keepbit.keep_mask(64, 0.1, seed=42).bits.tobytes().hex(), "numba" in sys.modules)
 """
 COMPILED, LOADED = "ffefbdfef7ffffff True", "ffefbdfef7ffffff False"
+NOTICE = "keepbit is compiling CPU kernels, which takes a few seconds for each; its cache folder is {}\n"
 
 
-def first_call(folder, **environment):
-    return output_of(start_python(FIRST_CALL, KEEPBIT_CACHE_DIR=str(folder), **environment))
+def first_call(folder):
+    """A process says once that it compiles, and only if it does."""
+    output = output_of(start_python(FIRST_CALL, KEEPBIT_CACHE_DIR=str(folder)))
+    assert output in (NOTICE.format(folder) + COMPILED, LOADED)
+    return output.splitlines()[-1]
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +33,7 @@ def filled(tmp_path_factory):
     """A cache that two processes filled at once."""
     folder = tmp_path_factory.mktemp("cache") / "not yet made"
     racers = [start_python(FIRST_CALL, KEEPBIT_CACHE_DIR=str(folder)) for _ in range(2)]
-    assert [output_of(racer) for racer in racers] == [COMPILED, COMPILED]
+    assert [output_of(racer) for racer in racers] == [NOTICE.format(folder) + COMPILED] * 2
     return folder
 
 
@@ -113,8 +117,9 @@ def test_a_processor_that_llvm_cannot_name_keeps_its_features():
 
 def test_nothing_is_stored_once_the_source_has_changed_under_the_process(tmp_path):
     script = """
-import keepbit
+import logging, keepbit
 from keepbit._cpu import cache, program
+logging.getLogger("keepbit").setLevel("ERROR")
 with open(program.__file__, "a") as file:
     file.write("CHANGED = True")
 program.run_address()

@@ -11,11 +11,12 @@ from keepbit._cpu import cache
 from tests.cpu.native import output_of, start_python
 
 PRELUDE = """
-import atexit, os, signal, sys, threading, time
+import atexit, logging, os, signal, sys, threading, time
 {before}
 import keepbit
 
 keepbit.set_num_threads(1)
+logging.getLogger("keepbit").setLevel("ERROR")
 
 def call():
     print(keepbit.keep_mask(64, 0.1, seed=42).bits.tobytes().hex(), flush=True)
@@ -110,7 +111,7 @@ descend()
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_fork_while_another_thread_compiles(python):
     script = """
-import logging, warnings
+import warnings
 warnings.simplefilter("ignore", DeprecationWarning)
 signal.alarm(120)
 call_in_a_daemon()

@@ -1,6 +1,7 @@
 """The `keepbit` command."""
 
 import argparse
+import logging
 from collections.abc import Sequence
 from importlib.metadata import version
 
@@ -43,4 +44,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     if options.command == "info":
         return info.run(options.gpu)
+    logging.getLogger("keepbit.compile").setLevel(logging.ERROR)  # the progress bar says as much
     return warmup.run(options.operator or list(OPERATORS), options.dtype or sorted(FLOATS))

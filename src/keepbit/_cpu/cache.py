@@ -8,6 +8,7 @@ import contextlib
 import functools
 import hashlib
 import importlib
+import logging
 import os
 import tempfile
 from collections.abc import Sequence
@@ -92,6 +93,15 @@ def _write(path: Path, object_code: bytes) -> None:
             draft.replace(path)
 
 
+@functools.cache
+def _announce_compiling(process: int) -> None:
+    """Once in each process, a forked one too."""
+    logging.getLogger("keepbit.compile").warning(
+        "keepbit is compiling CPU kernels, which takes a few seconds for each; its cache folder is %s",
+        cache_folder(),
+    )
+
+
 def _compile(module: str, name: str, parameters: Sequence[type], dtype: str | None) -> bytes:
     from keepbit._cpu.simd.compiler import compile_object
     from keepbit._cpu.simd.values import FLOAT_ELEMENTS
@@ -106,6 +116,7 @@ def _load(module: str, name: str, parameters: tuple[type, ...], dtype: str | Non
     path = _path_of(name, dtype)
     object_code = _read(path)
     if object_code is None:
+        _announce_compiling(os.getpid())
         object_code = _compile(module, name, parameters, dtype)
         if _source_hash() == _SOURCE:  # kernels are imported late, perhaps from newer files
             _write(path, object_code)
