@@ -2,6 +2,7 @@
 
 import compileall
 import errno
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -97,6 +98,14 @@ def bytecode_only(folder):
 
 def test_other_source_has_other_files(tmp_path):
     assert fingerprint(PYTHONPATH=release(tmp_path, "_cpu/simd/exp.py")) != cache.fingerprint()
+
+
+def test_the_hashed_layers_import_no_other():
+    package = Path(keepbit.__file__).parent
+    source = "".join(
+        path.read_text() for layer in cache._KERNEL_LAYERS for path in package.glob(f"{layer}/**/*.py")
+    )
+    assert set(re.findall(r"^from keepbit\.(\w+)", source, re.MULTILINE)) == set(cache._KERNEL_LAYERS)
 
 
 @pytest.mark.parametrize("install", [zipped, bytecode_only])

@@ -79,7 +79,7 @@ def _find_mask_rows(
         elif row > 0 and addresses[row] == addresses[row - 1]:
             found[row] = found[row - 1]
         else:
-            # `_shows_any` reads past the last key. Leftovers there would move the block's end, and its rounding.
+            # `_shows_any` reads past the last key. Leftovers there would move the block's end.
             fill_bytes(row_of(copy, row) + last_vector, 0, WIDEST_VECTOR * item_size(copy.start))
             gather(row_of(copy, row), source, layout.type_code, stride, copy.columns)
             found[row] = address(row_of(copy, row))
