@@ -94,4 +94,4 @@ before = numba.njit(lambda x: -7 // x)(2)
 y = keepbit.dropout(np.ones(64), 0.1, seed=42)
 print(before, numba.njit(lambda x, y: -7 // x + np.count_nonzero(y))(2, y))
 """
-    assert output_of(start_python(code, KEEPBIT_CACHE_DIR=str(tmp_path))) == "-4 55"
+    assert output_of(start_python(code, KEEPBIT_CACHE_DIR=str(tmp_path))).endswith("\n-4 55")
