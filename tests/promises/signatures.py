@@ -1,6 +1,6 @@
 """The public signatures and schemas as data.
 
-Once the tests pass, `python -m tests.promises.signatures` stores today's additions.
+Once the tests pass, `python -m tests.promises.signatures` stores today's documented additions.
 """
 
 import importlib
@@ -33,6 +33,11 @@ def public_objects(module_name):
             is_public = member == "__call__" or not member.startswith("_")
             if is_public and (inspect.isfunction(raw) or isinstance(raw, (property, classmethod))):
                 yield f"{name}.{member}", raw.fget if isinstance(raw, property) else getattr(value, member)
+
+
+def documented_objects(module_name):
+    """Those that the API reference shows. It leaves out special methods, and those with no docstring."""
+    return {name: value for name, value in public_objects(module_name) if value.__doc__ and ".__" not in name}
 
 
 def signature(value):
@@ -78,6 +83,9 @@ def schemas():
 
 
 if __name__ == "__main__":
-    today = {module: {name: describe(value) for name, value in public_objects(module)} for module in MODULES}
+    today = {
+        module: {name: describe(value) for name, value in documented_objects(module).items()}
+        for module in MODULES
+    }
     STORED.write_text(json.dumps(today, indent=2) + "\n")
     STORED_SCHEMAS.write_text(json.dumps(schemas(), indent=2) + "\n")

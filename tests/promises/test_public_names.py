@@ -8,7 +8,15 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.promises.signatures import MODULES, STORED, describe, is_compatible, public_objects, signature
+from tests.promises.signatures import (
+    MODULES,
+    STORED,
+    describe,
+    documented_objects,
+    is_compatible,
+    public_objects,
+    signature,
+)
 
 
 def _if_installed(module):
@@ -22,9 +30,9 @@ INSTALLED = list(map(_if_installed, MODULES))
 
 @pytest.mark.parametrize("module", INSTALLED)
 def test_no_stored_signature_is_broken(module):
-    today = dict(public_objects(module))
+    today = documented_objects(module)
     for name, stored in json.loads(STORED.read_text())[module].items():
-        assert name in today, f"{name} is gone"
+        assert name in today, f"{name} is gone, or the API reference no longer shows it"
         assert is_compatible(stored, describe(today[name])), f"{name}{stored} is now {describe(today[name])}"
 
 
