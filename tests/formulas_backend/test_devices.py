@@ -56,3 +56,8 @@ def test_the_quickest_route_leaves_that_choice_to_the_namesake(monkeypatch):
     monkeypatch.setattr(F, "dropout", lambda *arguments: "PyTorch's")
     with cpu_tensors_go_to(""):
         assert kb.dropout(torch.ones(4)) == "PyTorch's"
+
+
+def test_a_lazy_tensor_is_refused_since_it_has_no_memory():
+    with FakeTensorMode(), pytest.raises(TypeError, match="on the lazy device"):
+        kb.masked_softmax(torch.empty(2, device="lazy"))

@@ -15,6 +15,8 @@ from keepbit.torch._private.dispatch import TRACER_TYPES, is_autocasting, overri
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in (*FLOATS, *INTEGERS, "bool")}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
+_WITHOUT_MEMORY = ("meta", "lazy", "xla")  # their tensors only record a program
+
 
 class OperandError(ValueError, RuntimeError):
     """A wrong shape, for which PyTorch's namesake raises `RuntimeError`: code may catch either."""
@@ -57,7 +59,7 @@ def _uncovered_storage(tensor: Tensor, any_device: bool = True) -> str | None:
         return "a nested tensor"
     if tensor.layout is not torch.strided:
         return f"a tensor of layout {tensor.layout}"
-    if not (tensor.is_cpu or tensor.is_cuda or (any_device and not tensor.is_meta)):
+    if not (tensor.is_cpu or tensor.is_cuda or (any_device and tensor.device.type not in _WITHOUT_MEMORY)):
         return f"a tensor on the {tensor.device.type} device"
     return None
 
@@ -96,7 +98,7 @@ def check_tensor(name: str, value: Any) -> None:
         and (value.is_meta or _uncovered_storage(value) is None)
     ):
         return
-    raise TypeError(f"{name} is {kind}; it must be a plain, dense tensor")
+    raise TypeError(f"{name} is {kind}; it must be a plain, dense tensor on the CPU or a GPU")
 
 
 def check_beside(model_name: str, model: Tensor, **others: Any) -> None:
