@@ -15,8 +15,9 @@ from keepbit._cpu import cache
 from tests.cpu.native import output_of, start_python
 
 FIRST_CALL = """
-import sys, keepbit
+import gc, sys, keepbit
 print(keepbit.keep_mask(64, 0.1, seed=42).bits.tobytes().hex(), "numba" in sys.modules)
+assert gc.isenabled()
 """
 COMPILED, LOADED = "ffefbdfef7ffffff True", "ffefbdfef7ffffff False"
 NOTICE = "keepbit is compiling CPU kernels, which takes a few seconds for each; its cache folder is {}\n"

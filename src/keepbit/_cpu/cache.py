@@ -6,12 +6,13 @@ rest. So a stale file is never found, and a damaged one is compiled again.
 
 import contextlib
 import functools
+import gc
 import hashlib
 import importlib
 import logging
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from keepbit._cpu.compile_thread import run_undisturbed
@@ -102,6 +103,18 @@ def _announce_compiling(process: int) -> None:
     )
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The compiler's objects mostly live on, and searching them would add a sixth to a first call."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _compile(module: str, name: str, parameters: Sequence[type], dtype: str | None) -> bytes:
     from keepbit._cpu.simd.compiler import compile_object
     from keepbit._cpu.simd.values import FLOAT_ELEMENTS
@@ -117,7 +130,8 @@ def _load(module: str, name: str, parameters: tuple[type, ...], dtype: str | Non
     object_code = _read(path)
     if object_code is None:
         _announce_compiling(os.getpid())
-        object_code = _compile(module, name, parameters, dtype)
+        with _collector_paused():
+            object_code = _compile(module, name, parameters, dtype)
         if _source_hash() == _SOURCE:  # kernels are imported late, perhaps from newer files
             _write(path, object_code)
     return target.load_function(object_code, _SYMBOL)
