@@ -317,3 +317,23 @@ def test_hugging_faces_own_checkpointing_stays_on(family, how):
     else:
         assert saved_bytes(model, batch) < whole / 2
         assert_same_step(step(model, batch), expected)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_model_that_is_patched_between_the_passes_repeats_pytorchs_mask(nested):
+    model, x = nn.Sequential(nn.Dropout(), nn.Dropout()), torch.ones(4, 64, requires_grad=True)
+
+    def inner(x):
+        return checkpoint(model, x, use_reentrant=True) if nested else model(x)
+
+    y = checkpoint(inner, x, use_reentrant=True)
+    kb.patch(model)
+    y.sum().backward()
+    assert torch.equal(x.grad, y)
+
+
+def test_a_reentrant_checkpoint_with_no_dropout_may_set_off_an_outer_recomputation():
+    model, x = kb.patch(nn.Sequential(nn.Dropout())), torch.ones(4, 64, requires_grad=True)
+    y = checkpoint(lambda x: checkpoint(torch.clone, model(x), use_reentrant=True), x, use_reentrant=False)
+    y.sum().backward()
+    assert torch.equal(x.grad, y)

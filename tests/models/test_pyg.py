@@ -316,12 +316,18 @@ def _own_forward(layer):
     layer.aggr_module.forward = lambda *args, **kwargs: 2 * forward(*args, **kwargs)
 
 
+def _own_reduce(layer):
+    reduce = layer.aggr_module.reduce
+    layer.aggr_module.reduce = lambda *args, **kwargs: 2 * reduce(*args, **kwargs)
+
+
 HOOKS = {
     "aggregation": lambda layer: layer.aggr_module.register_forward_hook(_double_output),
     "before aggregation": lambda layer: layer.aggr_module.register_forward_pre_hook(_double_inputs),
     "its backward": lambda layer: layer.aggr_module.register_full_backward_hook(_double_gradients),
     "before that": lambda layer: layer.aggr_module.register_full_backward_pre_hook(_double_gradients),
     "its own forward": _own_forward,
+    "its own reduce": _own_reduce,
     "propagate": lambda layer: layer.register_propagate_forward_hook(_double_output),
     "aggregate": lambda layer: layer.register_aggregate_forward_hook(_double_output),
     "edge_update": lambda layer: layer.register_edge_update_forward_hook(_double_output),

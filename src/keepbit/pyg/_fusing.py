@@ -102,7 +102,7 @@ class Fusing:
             return "the layer is being explained" if self.explain else "the layer is decomposed"
         if not (self.has_stock_steps() and self.node_dim == 0):
             return "the layer has a step of its own"
-        if stock_class(self.aggr_module) is not SumAggregation:
+        if stock_class(self.aggr_module) is not SumAggregation or "reduce" in self.aggr_module.__dict__:
             return "the aggregation is not the sum"
         if any_is_hooked([self.aggr_module]) or any(getattr(self, name) for name in _STEP_HOOKS):
             return "a hook needs to see the messages"

@@ -89,6 +89,15 @@ def _starts_a_checkpoint(frame: FrameType) -> bool:
     )
 
 
+def function_run_again() -> Any:
+    """That of the reentrant checkpoint whose backward is running it now, or None."""
+    for frame in _callers():
+        # The other kind runs its function again as a tensor is unpacked, perhaps for this kind's backward.
+        if frame.f_globals is _CHECKPOINT_GLOBALS and frame.f_code.co_name in ("backward", "unpack_hook"):
+            return getattr(frame.f_locals.get("ctx"), "run_function", None)
+    return None
+
+
 def all_checkpoints() -> Iterator[Place]:
     return filter(None, map(_checkpoint_in, _callers()))
 

@@ -68,6 +68,8 @@ def _route(
             lora.warn_of_late_layers(module, "In a model that is in eval mode, their dropout is PyTorch's")
         # Any function mode turns off the fast path of torch.nn's transformers, and so changes bits.
         return None, method
+    if not traced and checkpoints.repeats_stock_run():  # as when the model was patched since
+        return None, method
     if (shortcut := shortcuts.find(module, role, method, args, kwargs, traced)) is None:
         return Router(module, from_graph), method
     stand_in, callees = shortcut
