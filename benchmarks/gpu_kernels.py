@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 
 from keepbit._contract.arrays import ArrayInfo
-from keepbit._contract.attention import check_attention
 from keepbit._contract.dropout import DropoutOptions, MaskOptions, check_mask_box
-from keepbit._contract.softmax import SoftmaxOptions
 from keepbit._gpu.attention.launch import attention, attention_backward
 from keepbit._gpu.dropout.launch import apply_mask, dropout, keep_mask
 from keepbit._gpu.launch import Launch
 from keepbit._gpu.softmax.launch import softmax, softmax_backward
+from keepbit._operators.attention import check_attention
+from keepbit._operators.softmax import SoftmaxOptions
 
 from ._gpu_compile import compile_launches, instructions, instructions_run, registers_and_spills, tile_loop
 from .harness import Figure, Report, at_least, at_most

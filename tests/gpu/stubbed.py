@@ -6,8 +6,9 @@ from unittest import mock
 import torch
 
 from benchmarks._gpu_stub import reaching_the_driver
-from keepbit._contract.dropout import DROPOUT, DropoutOptions, check_mask_box
+from keepbit._contract.dropout import DropoutOptions, check_mask_box
 from keepbit._gpu.dropout import kernels
+from keepbit._operators.dropout import DROPOUT
 from keepbit.torch._runtime.triton.kernels import _bind_to
 
 KERNELS = [kernels.keep_mask_kernel, kernels.apply_mask_kernel]

@@ -6,7 +6,7 @@ import torch
 
 import keepbit
 import keepbit.torch
-from keepbit._contract import choice as kernels
+from keepbit._operators import choice as kernels
 from keepbit.torch._runtime.launch import prepare
 from keepbit.torch._runtime.signatures import layouts_of, signature
 from tests.cases import choice

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 import keepbit.torch as kb
-from keepbit._formulas import choice as formulas
-from keepbit.torch._operators.choice import SAMPLE
+from keepbit.torch._functions.choice import SAMPLE
 from keepbit.torch._runtime.namespace import XP
 from keepbit.torch._runtime.operator import Operator
 from tests.cases.softmax import EXTREMES, extreme_rows
@@ -39,7 +38,7 @@ def device(request):
 def by_formula(operator, options, call=None, /, **named):
     if operator is SAMPLE:  # its formula for export draws other numbers
         u = torch.tensor(uniform(named["x"].shape[:-1], named["seed"]))
-        return (formulas.sample(XP, options.choice, named["x"], torch.stack([u, 0 * u], -1)),)
+        return (SAMPLE.kernel.formula(XP, options, named["x"], torch.stack([u, 0 * u], -1))["index"],)
     return operator.by_formula(options, {name: value for name, value in named.items() if value is not None})
 
 

@@ -10,16 +10,16 @@ from benchmarks import gpu_kernels
 from benchmarks._gpu_compile import DRAWN_SEED, compile_launches
 from benchmarks.gpu_kernels import meta
 from keepbit import Shard
-from keepbit._contract.attention import AttentionOptions
-from keepbit._contract.choice import ChoiceOptions, UniformOptions
 from keepbit._contract.dropout import DropoutOptions, MaskOptions, check_mask_box
 from keepbit._contract.masks import Band
-from keepbit._contract.softmax import SoftmaxOptions
 from keepbit._gpu.attention.launch import attention, attention_backward
 from keepbit._gpu.choice import launch as choice
 from keepbit._gpu.dropout.launch import apply_mask, dropout
 from keepbit._gpu.floats import compute_type
 from keepbit._gpu.softmax.launch import softmax, softmax_backward
+from keepbit._operators.attention import AttentionOptions
+from keepbit._operators.choice import ChoiceOptions, UniformOptions
+from keepbit._operators.softmax import SoftmaxOptions
 
 BITS = meta((9,), torch.uint8)
 

@@ -8,9 +8,8 @@ from jax.test_util import check_grads
 
 import keepbit
 import keepbit.jax as kj
-from keepbit._contract import choice as kernels
-from keepbit._formulas import choice as formulas
 from keepbit._numpy.launch import launch
+from keepbit._operators import choice as kernels
 from keepbit.jax._namespace import XP
 from tests import cases
 from tests.cases import choice
@@ -88,7 +87,7 @@ def test_the_formulas_statistics_suit_the_backward_kernel(dtype):
     @jax.jit
     def forward(x):
         logits = (x * 3.3 + 1000).astype(dtype)  # XLA may skip this rounding on the way to the formula
-        return logits, formulas.choice(XP, options, logits, index=index)["stats"]
+        return logits, kernels.CHOICE.formula(XP, options, logits, index=index)["stats"]
 
     (x, stats), ones = map(np.asarray, forward(X)), np.ones(index.shape, np.float32)
     dx = launch(

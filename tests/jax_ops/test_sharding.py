@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as Spec
 
 import keepbit.jax as kb
-from keepbit.jax._dropout_tasks import Dropout
+from keepbit.jax._task import Task
 from tests import cases, reference
 from tests.cases.attention import sized_logits
 from tests.jax_ops.support import assert_close, assert_equal, collectives, normal
@@ -69,7 +69,7 @@ def test_dropout_gathers_nothing(mesh, spec, shared_axes):
 
 def test_the_formulas_are_split_as_the_kernels_are(mesh, monkeypatch):
     """What several accelerators run."""
-    monkeypatch.setattr(Dropout, "kernel", Dropout.formula)
+    monkeypatch.setattr(Task, "kernel", Task.formula)
     x = split(mesh, normal(6, 70), "a", "b")
     y, moved = run_split(mesh, lambda x: kb.dropout(x, P, seed=SEED), x)
     assert not moved

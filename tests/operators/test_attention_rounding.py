@@ -7,8 +7,8 @@ import torch.nn.functional as F
 
 import keepbit
 import keepbit.torch
-from keepbit._contract.attention import ATTENTION, NO_STATS
 from keepbit._numpy.launch import launch
+from keepbit._operators.attention import ATTENTION, NO_STATS
 from tests import cases, reference
 from tests.cases.attention import attention_case, sized_logits
 from tests.cases.tensors import to_array, to_tensor

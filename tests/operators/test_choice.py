@@ -6,8 +6,8 @@ import torch
 
 import keepbit
 from keepbit import BitMask
-from keepbit._contract import choice as kernels
 from keepbit._numpy.launch import launch
+from keepbit._operators import choice as kernels
 from tests import cases
 from tests.cases import choice
 from tests.cases.choice import choice_case, without_index

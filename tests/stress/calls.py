@@ -8,8 +8,8 @@ from functools import partial
 import numpy as np
 
 import keepbit
-from keepbit._contract import graph as kernels
 from keepbit._numpy.launch import launch
+from keepbit._operators import graph as kernels
 from tests import cases, reference
 from tests.cases import choice, graph
 from tests.cases.judges import check_bits

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import keepbit.torch as kt
 from keepbit._strides import replay
-from keepbit.torch._operators.dropout import DROPOUT
+from keepbit.torch._functions.dropout import DROPOUT
 from tests import reference
 from tests.torch_ops.calls import assert_same, each, with_gradients
 

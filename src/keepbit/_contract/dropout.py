@@ -1,10 +1,10 @@
-"""Dropout's checks and kernels, and the numbers that `p` stands for."""
+"""Which mask a call drops with: its box of the stream, and the numbers that `p` stands for."""
 
 from typing import Any, NamedTuple
 
-from keepbit._contract.arrays import ArrayInfo, Shape, check_addend, check_float, promoted_type
+from keepbit._contract.arrays import Shape
 from keepbit._contract.bitmask import packed_size
-from keepbit._contract.kernel import Kernel, Result
+from keepbit._contract.kernel import Result
 from keepbit._contract.scalars import as_tuple, check_axis
 from keepbit._contract.shard import check_shard
 
@@ -12,6 +12,8 @@ from keepbit._contract.shard import check_shard
 PHILOX_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 PHILOX_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 STREAM_TAG = int.from_bytes(b"keep", "big")
+# A row's random number is its stream number's leading bits, as a sum of two float32s: JAX may lack float64.
+PART_BITS = 24
 
 
 class MaskBox(NamedTuple):
@@ -27,6 +29,15 @@ class MaskBox(NamedTuple):
         for size, position in zip(self.whole, self.start, strict=True):
             index = index * size + position
         return index
+
+    def batched(self) -> "MaskBox":
+        """With a new first axis, which is shared."""
+        return MaskBox((1, *self.shape), (1, *self.whole), (0, *self.start))
+
+    def resized(self, shape: Shape) -> "MaskBox":
+        """The box for data of `shape`, but at the whole's start."""
+        sizes = tuple(1 if full == 1 else size for size, full in zip(shape, self.whole, strict=True))
+        return MaskBox(sizes, self.whole, (0,) * len(shape))
 
 
 class DropoutOptions(NamedTuple):
@@ -68,34 +79,6 @@ def check_mask_box(shape: Shape, shared_axes: Any, shard: Any) -> MaskBox:
     return MaskBox(on_shared(shape, 1), on_shared(shard.shape, 1), on_shared(shard.start, 0))
 
 
-def check_addends(name: str, x: ArrayInfo, residual: ArrayInfo, bias: ArrayInfo | None) -> str:
-    """Check `dropout_add`'s arrays, and return the result's type."""
-    check_float(name, x.dtype)
-    check_addend("residual", residual, name, x.shape)
-    if bias is not None:
-        check_addend("bias", bias, name, x.shape)
-    return _sum_type(x, residual, bias)
-
-
-def _sum_type(*terms: ArrayInfo | None) -> str:
-    return promoted_type(*(term.dtype for term in terms if term is not None))
-
-
-def check_keep(keep: ArrayInfo, shape: Shape) -> None:
-    """Check a given mask against the data's shape. A `BitMask` counts as bool."""
-    if keep.dtype != "bool":
-        raise TypeError(
-            f"keep has type {keep.dtype}; it must be a BitMask, None or a bool array, as `keep != 0` is"
-        )
-    if len(keep.shape) != len(shape) or any(
-        own != size and own != 1 for own, size in zip(keep.shape, shape, strict=True)
-    ):
-        raise ValueError(
-            f"keep has shape {tuple(keep.shape)}, but the data has {tuple(shape)}; it must have "
-            "as many axes, each of the data's size or 1"
-        )
-
-
 def threshold(p: float) -> int:
     """`floor(p * 2**64)`, exactly. At `p=1` it does not fit 64 bits, and nothing is kept."""
     return int(p * 2.0**64)
@@ -111,24 +94,3 @@ def keep_scale(p: float) -> float:
 
 def describe_bits(options: DropoutOptions) -> Result:
     return Result((packed_size(options.box.shape),), "uint8")
-
-
-def _describe_dropout(options: DropoutOptions, x: ArrayInfo, **addends: ArrayInfo) -> dict[str, Result]:
-    out = Result(x.shape, _sum_type(x, *addends.values()), like="x")
-    return {"out": out, "bits": describe_bits(options)} if options.with_bits else {"out": out}
-
-
-KEEP_MASK = Kernel(
-    "dropout", "keep_mask", ("seed",), ("bits",), lambda options, **_: {"bits": describe_bits(options)}
-)
-# `residual + dropout(x + bias)`
-DROPOUT = Kernel("dropout", "dropout", ("x", "bias", "residual", "seed"), ("out", "bits"), _describe_dropout)
-# Only NumPy's `accumulate=True` brings a `residual`, which is then `out` itself.
-APPLY_MASK = Kernel(
-    "dropout",
-    "apply_mask",
-    ("x", "bits", "residual"),
-    ("out",),
-    lambda options, x, **_: {"out": Result(x.shape, x.dtype, like="x")},
-    packed=("bits",),
-)

@@ -1,8 +1,7 @@
-"""What every front end and back end knows of a kernel: the names of its arrays, and its results' types."""
+"""What a back end knows of an operator: the names of its arrays, and its results' types."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
 
 from keepbit._contract.arrays import Shape
 
@@ -16,8 +15,10 @@ class Result(NamedTuple):
     ordered_as: str | None = None  # an operand of this rank, whose order of axes it takes in PyTorch
 
 
-@dataclass(frozen=True, eq=False)
-class Kernel:
+Results = dict[str, Result]
+
+
+class Kernel(ABC):
     """A back end serves it by the function `name` of its module for `operator`.
 
     That function takes the options, and then the operands and results by name. It trusts them: they are
@@ -25,9 +26,17 @@ class Kernel:
     A result overlaps nothing, except that it may be the very operand that it is `like`.
     """
 
-    operator: str
     name: str
     operands: tuple[str, ...]
-    results: tuple[str, ...]
-    describe: Callable[..., dict[str, Result]]  # those that are wanted, from the options and `ArrayInfo`s
+    results: tuple[str, ...] = ("out",)
     packed: tuple[str, ...] = ()  # operands that must be contiguous
+
+    def __init__(self) -> None:
+        self.operator = type(self).__module__.rpartition(".")[2]
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @abstractmethod
+    def describe(self, options: Any, /, *args: Any, **infos: Any) -> Results:
+        """The results that are wanted, from the operands' `ArrayInfo`s by name."""

@@ -18,6 +18,7 @@ from keepbit._contract.bitmask import BitMask
 from keepbit._contract.scalars import MAX_ELEMENTS, check_flag, check_integer
 
 BOUNDS = ("lengths", "starts")  # one integer for each row
+MASKS = ("where", *BOUNDS, "bias", "sinks")  # these broadcast to the data
 BIT = "bit"  # the type of a `BitMask`'s elements
 
 Infos = Mapping[str, ArrayInfo]  # of the masks that are given: `where`, `lengths`, `starts` and `bias`

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from keepbit._cpu.compile_thread import run_undisturbed
 
-_KERNEL_LAYERS = "_cpu", "_strides", "_contract"  # no kernel or plan can import another
+_KERNEL_LAYERS = "_cpu", "_operators", "_formulas", "_strides", "_contract"  # no kernel can import another
 _SYMBOL = "keepbit_entry"
 _addresses: dict[tuple[str, str, tuple[type, ...], str | None], int] = {}
 

@@ -7,8 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from keepbit._contract.arrays import Shape
-from keepbit._contract.choice import PART_BITS
-from keepbit._contract.dropout import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, STREAM_TAG, threshold
+from keepbit._contract.dropout import PART_BITS, PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, STREAM_TAG, threshold
 from keepbit._formulas import wide
 from keepbit._formulas.namespace import Array, Namespace
 from keepbit._formulas.wide import Wide

@@ -6,14 +6,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from keepbit._contract.arrays import ArrayInfo, Axes, check_alike
-from keepbit._contract.attention import (
-    ATTENTION,
-    ATTENTION_BACKWARD,
-    AttentionOptions,
-    attention_operands,
-    check_attention,
-    check_wanted_gradient,
-)
 from keepbit._contract.bitmask import BitMask
 from keepbit._contract.kernel import Result
 from keepbit._contract.masks import Causal, Window, mask_infos
@@ -22,6 +14,14 @@ from keepbit._numpy.arrays import Array, as_input, info
 from keepbit._numpy.launch import launch
 from keepbit._numpy.masks import given_masks
 from keepbit._numpy.seeds import Seed, resolve_seed, resolve_seed_again
+from keepbit._operators.attention import (
+    ATTENTION,
+    ATTENTION_BACKWARD,
+    AttentionOptions,
+    attention_operands,
+    check_attention,
+    check_wanted_gradient,
+)
 
 
 def _checked(

@@ -5,16 +5,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from keepbit._contract import choice
 from keepbit._contract.arrays import check_float
 from keepbit._contract.bitmask import BitMask
-from keepbit._contract.choice import ChoiceOptions
+from keepbit._contract.indices import check_below
 from keepbit._contract.masks import mask_infos, mask_operands
 from keepbit._contract.scalars import check_flag
 from keepbit._numpy.arrays import Array, as_input, info, optional_info
 from keepbit._numpy.launch import launch
 from keepbit._numpy.masks import given_masks
 from keepbit._numpy.seeds import Seed, resolve_seed
+from keepbit._operators import choice
+from keepbit._operators.choice import ChoiceOptions
 
 
 def _checked(
@@ -26,7 +27,7 @@ def _checked(
     if index is None:
         return options, operands
     if index.size:
-        choice.check_below("index", int(index.max()), x.shape[-1])
+        check_below("index", int(index.max()), x.shape[-1])
     return options, operands | {"index": np.ascontiguousarray(index)}
 
 

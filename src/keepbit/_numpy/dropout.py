@@ -8,16 +8,7 @@ from numpy.typing import ArrayLike
 
 from keepbit._contract.arrays import ArrayInfo, Axes, check_accumulate, check_float
 from keepbit._contract.bitmask import BitMask, check_bits, rebuild_bitmask
-from keepbit._contract.dropout import (
-    APPLY_MASK,
-    DROPOUT,
-    KEEP_MASK,
-    DropoutOptions,
-    MaskOptions,
-    check_addends,
-    check_keep,
-    check_mask_box,
-)
+from keepbit._contract.dropout import DropoutOptions, MaskOptions, check_mask_box
 from keepbit._contract.scalars import check_flag, check_probability, check_shape
 from keepbit._contract.shard import Shard
 from keepbit._numpy.arrays import (
@@ -33,6 +24,7 @@ from keepbit._numpy.arrays import (
 )
 from keepbit._numpy.launch import launch
 from keepbit._numpy.seeds import Seed, resolve_seed
+from keepbit._operators.dropout import APPLY_MASK, DROPOUT, KEEP_MASK, check_addends, check_keep
 
 
 def _dropout(

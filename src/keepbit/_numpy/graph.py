@@ -5,58 +5,38 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from keepbit._contract import graph
-from keepbit._contract.arrays import ArrayInfo, check_alike, compute_type, promoted_type
-from keepbit._contract.graph import EdgeOptions, SegmentOptions
-from keepbit._contract.kernel import Kernel
+from keepbit._contract.arrays import ArrayInfo, check_alike
+from keepbit._formulas.namespace import Named, Namespace
 from keepbit._numpy.arrays import Array, as_input, as_optional_input, info, optional_info
 from keepbit._numpy.dropout import dropout
 from keepbit._numpy.launch import launch
-from keepbit._numpy.seeds import Seed, resolve_seed, resolve_seed_again
+from keepbit._numpy.seeds import Seed, resolve_seed_again
+from keepbit._operators import graph
+from keepbit._operators.graph import EdgeOptions, SegmentOptions
 
 
-def _run(kernel: Kernel, options: Any, **operands: Array) -> Array:
-    """A softmax writes over the copy of an operand that is not contiguous, so that costs no memory."""
-    copies = {
-        name: each.copy()
-        for name, each in operands.items()
-        if name in kernel.packed and not each.flags.c_contiguous
-    }
-    into = next(iter(copies.values()), None) if "index" in operands else None
-    return launch(kernel, options, into, **operands | copies)["out"]
+class _NumPy(Namespace):
+    def run(self, operator: Any, options: Any, /, **operands: Array) -> Named:
+        """A softmax writes over the copy of an operand that is not contiguous, so that costs no memory."""
+        loose = [
+            name for name in operator.packed if name in operands and not operands[name].flags.c_contiguous
+        ]
+        copies = {name: operands[name].copy() for name in loose}
+        into = copies[loose[0]] if loose and "index" in operands else None
+        return launch(operator, options, into, **operands | copies)
+
+    def contiguous(self, array: Array) -> Array:
+        gains = array.ndim == 3 and graph.gains_by_copy(array.strides, array.itemsize)
+        return np.ascontiguousarray(array) if gains else array
 
 
-def _as_rows(name: str, given: Any) -> Array:
-    rows = as_input(name, given)
-    return (
-        np.ascontiguousarray(rows)
-        if rows.ndim == 3 and graph.gains_by_copy(rows.strides, rows.itemsize)
-        else rows
-    )
-
-
-def _in_range(name: str, index: Array, count: int | None) -> Array:
-    stored = index[:1] if index.strides == (0,) else index
-    if index.size:
-        graph.check_in_range(name, int(stored.min()), int(stored.max()), count)
-    return (
-        index
-        if index.dtype in (np.int32, np.int64)
-        else np.broadcast_to(stored.astype(np.int64), index.shape)
-    )
+_XP = _NumPy(np)
 
 
 def _segments(x: Array, index: Any, offsets: Any, num_segments: Any) -> tuple[SegmentOptions, Array]:
     index, offsets = as_optional_input("index", index), as_optional_input("offsets", offsets)
     count = graph.check_segments(info(x), optional_info(index), optional_info(offsets), num_segments)
-    if offsets is not None:
-        graph.check_offsets(offsets, len(x))
-        index = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets).astype(np.int64))
-    index = _in_range("index", index, count)
-    count = int(index.view(f"u{index.itemsize}").max(initial=0)) + 1 if count is None else count
-    if graph.is_sparse_numbering(count, len(x)):
-        return SegmentOptions(len(x)), np.unique(index, return_inverse=True)[1]
-    return SegmentOptions(count), index
+    return graph.prepare_segments(_XP, len(x), index, offsets, count)
 
 
 def segment_softmax(
@@ -79,7 +59,7 @@ def segment_softmax(
     """
     x = as_input("x", x)
     options, index = _segments(x, index, offsets, num_segments)
-    return _run(graph.SEGMENT_SOFTMAX, options, x=x, index=index)
+    return _XP.run(graph.SEGMENT_SOFTMAX, options, x=x, index=index)["out"]
 
 
 def segment_softmax_backward(
@@ -94,31 +74,20 @@ def segment_softmax_backward(
     dy, y = as_input("dy", dy), as_input("y", y)
     options, index = _segments(y, index, offsets, num_segments)
     check_alike("dy", info(dy), "y", info(y))
-    return _run(graph.SEGMENT_SOFTMAX_BACKWARD, options, dy=dy, y=y, index=index)
+    return _XP.run(graph.SEGMENT_SOFTMAX_BACKWARD, options, dy=dy, y=y, index=index)["out"]
 
 
-class _GraphAttention:
-    """One checked call."""
-
-    def __init__(self, scores: Any, values: Any, edges: Any, *settings: Any) -> None:
-        self.scores, self.values, edges = (
-            as_input("scores", scores),
-            _as_rows("values", values),
-            as_input("edges", edges),
-        )
-        self.count, self.p = graph.check_graph_attention(
-            info(self.scores), info(self.values), info(edges), *settings
-        )
-        self.segments = graph.softmax_for_sums(self.count, self.values.shape)
-        self.sources = _in_range("edges[0]", edges[0], len(self.values))
-        self.targets = _in_range("edges[1]", edges[1], self.count)
-
-    def weights(self) -> Array:
-        """Before dropout, in the values' compute type."""
-        dtype = compute_type(promoted_type(self.scores.dtype.name, self.values.dtype.name))
-        x = self.scores.astype(dtype, copy=False)
-        weights = _run(graph.SEGMENT_SOFTMAX, self.segments, x=x, index=self.targets)
-        return weights.astype(compute_type(self.values.dtype.name), copy=False)
+def _on_edges(scores: Any, values: Any, edges: Any, *settings: Any) -> tuple[EdgeOptions, float, Named]:
+    """The options, the chance to drop, and the operands of the sum, with the weights before dropout."""
+    scores, values, edges = as_input("scores", scores), as_input("values", values), as_input("edges", edges)
+    count, p = graph.check_graph_attention(info(scores), info(values), info(edges), *settings)
+    sources, targets = (
+        _XP.checked("edges[0]", edges[0], len(values)),
+        _XP.checked("edges[1]", edges[1], count),
+    )
+    weights = graph.edge_weights(_XP, scores, values, targets, count)
+    operands = {"values": _XP.contiguous(values), "weights": weights, "sources": sources, "targets": targets}
+    return EdgeOptions(count), p, operands
 
 
 def graph_attention(
@@ -142,11 +111,9 @@ def graph_attention(
         num_targets: By default, the number of sources.
         dropout_p: The chance to drop a weight. `seed` and `training` are `dropout`'s.
     """
-    call = _GraphAttention(scores, values, edges, num_targets, dropout_p, training)
-    seed, weights = resolve_seed(seed, call.p, None), call.weights()
-    dropout(weights, call.p, seed=seed, out=weights)
-    edge_lists = {"sources": call.sources, "targets": call.targets}
-    return _run(graph.EDGE_SUM, EdgeOptions(call.count), values=call.values, weights=weights, **edge_lists)
+    options, p, operands = _on_edges(scores, values, edges, num_targets, dropout_p, training)
+    dropout(operands["weights"], p, seed=seed, out=operands["weights"])
+    return _XP.run(graph.EDGE_SUM, options, **operands)["out"]
 
 
 def graph_attention_backward(
@@ -164,17 +131,16 @@ def graph_attention_backward(
 
     The other arguments are the forward call's. With dropout, `seed` must be the int that it had.
     """
-    call, dy = _GraphAttention(scores, values, edges, num_targets, dropout_p, training), _as_rows("dy", dy)
-    values, sources, targets = call.values, call.sources, call.targets
-    check_alike("dy", info(dy), "the result", ArrayInfo((call.count, *values.shape[1:]), info(values).dtype))
-    seed, weights = resolve_seed_again(seed, call.p, None), call.weights()
-    dropped = dropout(weights, call.p, seed=seed)
-    dvalues = _run(
-        graph.EDGE_SUM, EdgeOptions(len(values)), values=dy, weights=dropped, sources=targets, targets=sources
+    dy, scores = as_input("dy", dy), as_input("scores", scores)
+    options, p, operands = _on_edges(scores, values, edges, num_targets, dropout_p, training)
+    values, weights, seed = operands["values"], operands["weights"], resolve_seed_again(seed, p, None)
+    result = graph.EDGE_SUM.describe(options, info(values))["out"]
+    check_alike("dy", info(dy), "the result", ArrayInfo(result.shape, result.dtype))
+    saved = operands | {"weights": dropout(weights, p, seed=seed)}
+    found: Any = graph.EDGE_SUM.backward(_XP, options, ("values", "weights"), saved, {"out": dy})
+    dweights = dropout(found["weights"], p, seed=seed, out=found["weights"])
+    segments = graph.softmax_for_sums(options.num_targets, values.shape)
+    dscores = _XP.run(
+        graph.SEGMENT_SOFTMAX_BACKWARD, segments, dy=dweights, y=weights, index=saved["targets"]
     )
-    dweights = _run(
-        graph.EDGE_DOT, EdgeOptions(call.count), values=values, queries=dy, sources=sources, targets=targets
-    )
-    dropout(dweights, call.p, seed=seed, out=dweights)
-    dscores = _run(graph.SEGMENT_SOFTMAX_BACKWARD, call.segments, dy=dweights, y=weights, index=targets)
-    return dscores.astype(call.scores.dtype, copy=False), dvalues
+    return _XP.cast(dscores["out"], scores.dtype), found["values"]

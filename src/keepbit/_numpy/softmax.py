@@ -8,10 +8,10 @@ from keepbit._contract.arrays import check_accumulate
 from keepbit._contract.bitmask import BitMask
 from keepbit._contract.masks import Causal, Window, mask_infos, mask_operands
 from keepbit._contract.scalars import check_flag
-from keepbit._contract.softmax import SOFTMAX, SOFTMAX_BACKWARD, check_softmax, check_softmax_backward
 from keepbit._numpy.arrays import Array, as_input, check_out, info
 from keepbit._numpy.launch import launch
 from keepbit._numpy.masks import given_masks
+from keepbit._operators.softmax import SOFTMAX, SOFTMAX_BACKWARD, check_softmax, check_softmax_backward
 
 
 def _forward(x: Any, masks: dict[str, Any], out: Any, *settings: Any) -> Array:

@@ -6,16 +6,16 @@ import jax
 from jax.typing import ArrayLike
 
 from keepbit._contract.arrays import Axes
-from keepbit._contract.attention import AttentionOptions, attention_operands, check_attention
 from keepbit._contract.bitmask import BitMask
 from keepbit._contract.masks import Band, Causal, Window, mask_infos
 from keepbit._contract.shard import Shard
+from keepbit._operators.attention import ATTENTION, AttentionOptions, attention_operands, check_attention
 from keepbit.jax._arguments import Given, given, info, largest_int, static, with_rank
-from keepbit.jax._attention_tasks import Attention
-from keepbit.jax._mask import Mask, Seed, seed_words, stream_operands, to_words
+from keepbit.jax._mask import Seed, seed_words, stream_operands, to_words
 from keepbit.jax._namespace import XP
+from keepbit.jax._operands import Operands
 from keepbit.jax._primitive import run
-from keepbit.jax._task import Operands
+from keepbit.jax._task import Task
 from keepbit.jax._visibility import given_masks, visibility_operands
 
 
@@ -48,12 +48,10 @@ def attend(
         band = Band(*(None if side is None else side + options.query_start for side in band))
     else:
         operands["query_start"] = to_words(options.query_start)
-    mask = Mask(options.p, (1,) * (rank - len(scores)) + box.whole)
-    task = Attention(
-        options.scale, options.softcap, band, options.where_shape, mask, options.with_lse, heads_last
-    )
+    options = options._replace(band=band, query_start=0, box=box.resized(scores))
+    task = Task(ATTENTION, options if len(scores) == rank else ATTENTION.batched(options, 1), 0, heads_last)
     out, _, *lse = run(task, operands)
-    results = [out, *(column.squeeze(-1) for column in lse)]
+    results = [out, *lse]
     return results if len(scores) == rank else [result.squeeze(0) for result in results]
 
 

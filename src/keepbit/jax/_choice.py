@@ -10,17 +10,18 @@ from jax.typing import ArrayLike
 
 from keepbit._contract.arrays import Shape
 from keepbit._contract.bitmask import BitMask
-from keepbit._contract.choice import ChoiceOptions, check_below, check_choice
+from keepbit._contract.indices import check_below
 from keepbit._contract.masks import mask_infos, mask_operands
 from keepbit._contract.scalars import check_flag
 from keepbit._formulas import stream
 from keepbit._formulas.wide import Wide
+from keepbit._operators.choice import CHOICE, SAMPLE, ChoiceOptions, check_choice
 from keepbit.jax._arguments import Given, given, info, largest_int, on_host, optional_info, static
-from keepbit.jax._choice_tasks import Choice, Sample
 from keepbit.jax._mask import SEED_SOURCES, Seed, seed_words
 from keepbit.jax._namespace import XP, one_step, repeat, standard_promotion
+from keepbit.jax._operands import Operands
 from keepbit.jax._primitive import run
-from keepbit.jax._task import Operands
+from keepbit.jax._task import Task
 from keepbit.jax._visibility import given_masks, visibility_operands
 
 
@@ -43,7 +44,7 @@ def _checked(
     )
     if isinstance(index, np.ndarray) and index.size and not jax.export.is_symbolic_dim(x.shape[-1]):
         check_below("index", int(index.max()), x.shape[-1])
-    return options, operands if index is None else operands | {"index": _signed(index)[..., None]}
+    return options, operands if index is None else operands | {"index": _signed(index)}
 
 
 @standard_promotion()
@@ -70,8 +71,8 @@ def masked_log_prob(
     """
     return_entropy = check_flag("return_entropy", static("return_entropy", return_entropy))
     options, operands = _checked(x, where, temperature, on_host(given("index", index)))
-    log_prob, entropy, _ = run(Choice(options), operands)
-    return (log_prob[..., 0], entropy[..., 0]) if return_entropy else log_prob[..., 0]
+    log_prob, entropy, _ = run(Task(CHOICE, options), operands)
+    return (log_prob, entropy) if return_entropy else log_prob
 
 
 def masked_entropy(
@@ -82,7 +83,7 @@ def masked_entropy(
     The arguments, and the result's shape and type, are `masked_log_prob`'s.
     """
     options, operands = _checked(x, where, temperature)
-    return run(Choice(options), operands)[0][..., 0]
+    return run(Task(CHOICE, options), operands)[0]
 
 
 @one_step("rows")
@@ -109,5 +110,5 @@ def masked_sample(
             f"seed is None, but JAX has no global random state to sample from; pass {SEED_SOURCES}"
         )
     u = _uniform(seed_words("seed", seed, 1.0), rows=operands["x"].shape[:-1])
-    task = Sample(options._replace(index_type=jax.dtypes.canonicalize_dtype(int).name))
-    return run(task, operands | {"u": u})[0][..., 0]
+    task = Task(SAMPLE, options._replace(index_type=jax.dtypes.canonicalize_dtype(int).name))
+    return run(task, operands | {"u": u})[0]

@@ -12,9 +12,9 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from keepbit._contract.arrays import Shape, broadcasts_to, check_float, check_integers
-from keepbit._contract.attention import AttentionOptions, check_attention
 from keepbit._contract.masks import Band
 from keepbit._contract.scalars import as_tuple, check_flag, check_integer, check_positive, check_probability
+from keepbit._operators.attention import AttentionOptions, check_attention
 from keepbit.jax._arguments import Given, given, info, static, unexpanded, with_rank
 from keepbit.jax._attention import attend, score_operands
 from keepbit.jax._held_scores import Einsum, HeldScores, check_einsums, sow

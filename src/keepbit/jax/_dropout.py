@@ -7,18 +7,19 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from keepbit import _formulas
 from keepbit._contract.arrays import ArrayInfo, Axes, Shape, check_float
 from keepbit._contract.bitmask import BitMask, check_bits, rebuild_bitmask
-from keepbit._contract.dropout import check_addends, check_keep, check_mask_box
+from keepbit._contract.dropout import DropoutOptions, MaskOptions, check_mask_box
 from keepbit._contract.scalars import check_flag, check_probability, check_shape
 from keepbit._contract.shard import Shard
+from keepbit._operators import dropout as operators
+from keepbit._operators.dropout import check_addends, check_keep
 from keepbit.jax._arguments import broadcastable, given, info, optional, optional_info, static
-from keepbit.jax._dropout_tasks import ApplyBits, Dropout, KeepBits
-from keepbit.jax._mask import Mask, Seed, seed_words, stream_operands
+from keepbit.jax._mask import Seed, seed_words, stream_operands
 from keepbit.jax._namespace import XP
+from keepbit.jax._operands import Operands
 from keepbit.jax._primitive import run
-from keepbit.jax._task import Operands
+from keepbit.jax._task import Task
 
 jax.tree_util.register_pytree_with_keys(
     BitMask,
@@ -29,12 +30,12 @@ jax.tree_util.register_pytree_with_keys(
 
 def _check_mask(
     shape: Shape, p: Any, seed: Any, shared_axes: Any, training: Any, shard: Any
-) -> tuple[Mask, Shape, Operands]:
+) -> tuple[DropoutOptions, Operands]:
     p = check_probability("p", static("p", p))
     if not check_flag("training", static("training", training)):
         p = 0.0
     box = check_mask_box(shape, static("shared_axes", shared_axes), shard)
-    return Mask(p, box.whole), box.shape, stream_operands(box, seed_words("seed", seed, p, shard))
+    return DropoutOptions(box.resized(shape), p), stream_operands(box, seed_words("seed", seed, p, shard))
 
 
 def dropout(
@@ -61,10 +62,10 @@ def dropout(
     """
     x = given("x", x)
     check_float("x", info(x).dtype)
-    mask, _, stream = _check_mask(x.shape, p, seed, shared_axes, training, shard)
-    if mask.p == 0.0:
+    options, stream = _check_mask(x.shape, p, seed, shared_axes, training, shard)
+    if options.p == 0.0:
         return jnp.asarray(x)
-    return run(Dropout(mask, info(x).dtype), {"x": jnp.asarray(x)} | stream)[0]
+    return run(Task(operators.DROPOUT, options), {"x": jnp.asarray(x)} | stream)[0]
 
 
 def dropout_add(
@@ -83,12 +84,12 @@ def dropout_add(
     `residual` and `bias` broadcast to `x`. The other arguments are `dropout`'s.
     """
     x, residual, addend = given("x", x), given("residual", residual), optional("bias", bias)
-    dtype = check_addends("x", info(x), info(residual), optional_info(addend))
-    mask, _, stream = _check_mask(x.shape, p, seed, shared_axes, training, shard)
+    check_addends("x", info(x), info(residual), optional_info(addend))
+    options, stream = _check_mask(x.shape, p, seed, shared_axes, training, shard)
     operands = {"x": jnp.asarray(x), "residual": broadcastable(residual, x.ndim)}
     if addend is not None:
         operands["bias"] = broadcastable(addend, x.ndim)
-    return run(Dropout(mask, dtype), operands | stream)[0]
+    return run(Task(operators.DROPOUT, options), operands | stream)[0]
 
 
 def keep_mask(
@@ -101,8 +102,8 @@ def keep_mask(
 ) -> BitMask:
     """The mask that `dropout` applies to an array of `shape`, at one bit an element."""
     shape = check_shape("shape", static("shape", shape))
-    mask, mask_shape, stream = _check_mask(shape, p, seed, shared_axes, True, shard)
-    return BitMask(run(KeepBits(mask, mask_shape), stream)[0], mask_shape)
+    options, stream = _check_mask(shape, p, seed, shared_axes, True, shard)
+    return BitMask(run(Task(operators.KEEP_MASK, options), stream)[0], options.box.shape)
 
 
 def apply_mask(x: ArrayLike, keep: BitMask | ArrayLike | None, p: float) -> jax.Array:
@@ -120,8 +121,10 @@ def apply_mask(x: ArrayLike, keep: BitMask | ArrayLike | None, p: float) -> jax.
         check_bits(keep.bits, keep.shape)
         check_keep(ArrayInfo(keep.shape, "bool"), x.shape)
         bits = jnp.asarray(given("keep.bits", keep.bits))
-        return run(ApplyBits(keep.shape, p), {"x": jnp.asarray(x), "bits": bits})[0]
+        return run(
+            Task(operators.APPLY_MASK, MaskOptions(keep.shape, p)), {"x": jnp.asarray(x), "bits": bits}
+        )[0]
     keep = given("keep", keep)
     check_keep(info(keep), x.shape)
     # XLA makes one pass of this by itself.
-    return _formulas.apply_mask(XP, jnp.asarray(x), broadcastable(keep, x.ndim), p)
+    return operators.apply_mask(XP, jnp.asarray(x), broadcastable(keep, x.ndim), p)

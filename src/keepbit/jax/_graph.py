@@ -4,25 +4,23 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
-from keepbit._contract import graph
-from keepbit._contract.arrays import compute_type, promoted_type
-from keepbit._contract.graph import EdgeOptions, SegmentOptions
-from keepbit._formulas.graph import good_edges, index_from_offsets, renumbered
-from keepbit.jax._arguments import given, info, largest_int, on_host, static
+from keepbit._operators import graph
+from keepbit._operators.graph import EdgeOptions
+from keepbit.jax._arguments import given, info, on_host, optional_info, static
+from keepbit.jax._derivatives import Calls
 from keepbit.jax._dropout import dropout
-from keepbit.jax._graph_tasks import EdgeSum, SegmentSoftmax
 from keepbit.jax._mask import Seed
 from keepbit.jax._namespace import XP, standard_promotion
 from keepbit.jax._primitive import gathered, run
+from keepbit.jax._task import Task
 
 
-def _in_range(name: str, index: Any, count: int | None) -> jax.Array:
-    if isinstance(index, np.ndarray) and index.size:
-        graph.check_in_range(name, int(index.min()), int(index.max()), count)
-    return jnp.asarray(index).astype(int)
+def _whole(name: str, index: Any) -> Any:
+    """On the host if it can be, and else not split."""
+    index = None if index is None else on_host(given(name, index))
+    return gathered(index) if isinstance(index, jax.Array) else index
 
 
 @standard_promotion()
@@ -45,28 +43,13 @@ def segment_softmax(
         num_segments: Each index must be below it. It is static. Without it the index is sorted, which is
             slower.
     """
-    x = given("x", x)
-    index, offsets = (
-        None if each is None else on_host(given(name, each))
-        for name, each in (("index", index), ("offsets", offsets))
-    )
-    index_info, offsets_info = (None if each is None else info(each) for each in (index, offsets))
-    count = graph.check_segments(info(x), index_info, offsets_info, static("num_segments", num_segments))
-    if isinstance(offsets, np.ndarray):
-        graph.check_offsets(offsets, x.shape[0])
-    if offsets is not None:
-        index = index_from_offsets(XP, gathered(jnp.asarray(offsets)).astype(int), x.shape[0])
-    elif isinstance(index, np.ndarray) and index.size and (count is None or count > largest_int()):
-        graph.check_in_range("index", int(index.min()), int(index.max()), count)
-        index, count = np.unique(index, return_inverse=True)[1], x.shape[0]  # before int32 could wrap it
-    is_sparse = count is None or (
-        not jax.export.is_symbolic_dim(x.shape[0]) and graph.is_sparse_numbering(count, x.shape[0])
-    )
-    index = _in_range("index", index, count)
-    if count is None or is_sparse:
-        index = index if count is None or count > largest_int() else jnp.where(index < count, index, -1)
-        index, count = renumbered(XP, gathered(index)), x.shape[0]
-    return run(SegmentSoftmax(SegmentOptions(count)), {"x": jnp.asarray(x), "index": index})[0]
+    x, index, offsets = given("x", x), _whole("index", index), _whole("offsets", offsets)
+    num_segments = static("num_segments", num_segments)
+    count = graph.check_segments(info(x), optional_info(index), optional_info(offsets), num_segments)
+    options, index = graph.prepare_segments(XP, x.shape[0], index, offsets, count)
+    return run(
+        Task(graph.SEGMENT_SOFTMAX, options), {"x": jnp.asarray(x), "index": jnp.asarray(index).astype(int)}
+    )[0]
 
 
 @standard_promotion()
@@ -99,14 +82,10 @@ def graph_attention(
         static("training", training),
     )
     count, p = graph.check_graph_attention(info(scores), info(values), info(edges), *settings)
-    sources, targets = (
-        _in_range("edges[0]", edges[0], values.shape[0]),
-        _in_range("edges[1]", edges[1], count),
-    )
-    # An edge with a bad source must not share in its target's softmax.
-    targets = jnp.where(good_edges(sources, targets, values.shape[0], count), targets, -1)
-    x = jnp.asarray(scores).astype(compute_type(promoted_type(info(scores).dtype, info(values).dtype)))
-    weights = run(SegmentSoftmax(graph.softmax_for_sums(count, values.shape)), {"x": x, "index": targets})[0]
-    weights = dropout(weights.astype(compute_type(info(values).dtype)), p, seed=seed)
-    operands = {"values": jnp.asarray(values), "weights": weights, "sources": sources, "targets": targets}
-    return run(EdgeSum(EdgeOptions(count)), operands)[0]
+    scores, values = jnp.asarray(scores), jnp.asarray(values)
+    sources = jnp.asarray(XP.checked("edges[0]", edges[0], values.shape[0])).astype(int)
+    targets = jnp.asarray(XP.checked("edges[1]", edges[1], count)).astype(int)
+    targets = graph.good_targets(XP, sources, targets, values.shape[0], count)
+    weights = dropout(graph.edge_weights(Calls(run), scores, values, targets, count), p, seed=seed)
+    operands = {"values": values, "weights": weights, "sources": sources, "targets": targets}
+    return run(Task(graph.EDGE_SUM, EdgeOptions(count)), operands)[0]

@@ -7,17 +7,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from keepbit._contract.attention import AttentionOptions
-from keepbit._contract.softmax import SoftmaxOptions
-from keepbit._formulas.attention import visible_scores, zero_empty_queries, zero_unseen_keys
-from keepbit._formulas.softmax import form_logits
-from keepbit.jax._dropout_tasks import Dropout
+from keepbit._operators.attention import (
+    AttentionOptions,
+    visible_scores,
+    zero_empty_queries,
+    zero_unseen_keys,
+)
+from keepbit._operators.dropout import DROPOUT
+from keepbit._operators.softmax import SOFTMAX, SoftmaxOptions, form_logits
 from keepbit.jax._internals import einsum_through
-from keepbit.jax._mask import Mask
 from keepbit.jax._namespace import XP, one_step, standard_promotion
+from keepbit.jax._operands import Operands
 from keepbit.jax._primitive import run
-from keepbit.jax._softmax_tasks import Softmax
-from keepbit.jax._task import Operands
+from keepbit.jax._task import Task
 
 Einsum = Callable[..., jax.Array]
 
@@ -80,13 +82,13 @@ class HeldScores:
 
     def weights(self) -> jax.Array:
         """Before dropout, as Flax sows them."""
-        softmax = Softmax(SoftmaxOptions(-1, self._options.scale, 1.0, self._options.band))
-        return run(softmax, {"x": self._scores} | self._masks)[0]
+        options = SoftmaxOptions(self._scores.ndim - 1, self._options.scale, 1.0, self._options.band)
+        return run(Task(SOFTMAX, options), {"x": self._scores} | self._masks)[0]
 
     @standard_promotion()
     def output(self, v: jax.Array, seed: Any) -> jax.Array:
         """`(..., H, Q, E)`, as `attention` gives it."""
-        dropout = Dropout(Mask(self._options.p, self._options.box.whole), self._scores.dtype.name)
+        dropout = Task(DROPOUT, self._options.dropout)
         kept = run(dropout, {"x": self.weights(), "seed": seed})[0].astype(v.dtype)
         values = _heads_last(zero_unseen_keys(XP, v, self._visible), v.dtype)
         out = self._einsums.for_values("...hqk,...khd->...qhd", kept, values)

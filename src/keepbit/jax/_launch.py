@@ -13,9 +13,7 @@ from keepbit._cpu.program import Launch
 from keepbit._cpu.threads.teams import get_num_threads
 from keepbit._cpu.xla.launch import handler_address, make_request
 from keepbit._strides.axes import Strided, contiguous
-from keepbit.jax._task import WHERE_BITS, Operands, Results
-
-_NUMBERS = ("seed", "first_index", "query_start")
+from keepbit.jax._operands import NUMBERS, WHERE_BITS, Operands, Results
 
 
 @functools.cache
@@ -26,8 +24,8 @@ def _target() -> str:
 
 def custom_call(launch: Launch, operands: Operands, results: Operands) -> Results:
     """Operands, and the results' types, have the names of the call's fields. All are row-major."""
-    arrays = [name for name in operands if name not in _NUMBERS]
-    numbers = [name for name in operands if name in _NUMBERS]
+    arrays = [name for name in operands if name not in NUMBERS]
+    numbers = [name for name in operands if name in NUMBERS]
     types = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results.values()]
     request = make_request(launch, arrays, numbers, list(results))
     return jax.ffi.ffi_call(_target(), types)(
@@ -48,7 +46,7 @@ def launch(kernel: Kernel, options: Any, operands: Operands, heads_last: Collect
         return {name: x.swapaxes(-2, -3) if name in heads_last else x for name, x in arrays.items()}
 
     operands = {"where" if name == WHERE_BITS else name: x for name, x in operands.items()}
-    infos = {name: ArrayInfo(x.shape, x.dtype.name) for name, x in operands.items() if name not in _NUMBERS}
+    infos = {name: ArrayInfo(x.shape, x.dtype.name) for name, x in operands.items() if name not in NUMBERS}
     results = {name: ArrayInfo(x.shape, x.dtype) for name, x in kernel.describe(options, **infos).items()}
     layouts = {
         name: Strided(x.dtype, x.shape, stored(name, contiguous(x.dtype, stored(name, x.shape)).strides))

@@ -11,8 +11,9 @@ from jax.interpreters import mlir
 
 from keepbit.jax._internals import lower_with_devices
 from keepbit.jax._namespace import XP, standard_promotion
+from keepbit.jax._operands import PER_EXAMPLE, Operands, Results, types_of
 from keepbit.jax._partitioning import partitioned
-from keepbit.jax._task import PER_EXAMPLE, Operands, Results, Task, types_of
+from keepbit.jax._task import Task
 
 
 def by_formula(task: Task, operands: Operands) -> Results:
@@ -21,7 +22,7 @@ def by_formula(task: Task, operands: Operands) -> Results:
 
 def by_kernel(task: Task, operands: Operands) -> Results:
     """Call the kernel, once for each example to which `vmap` gave a mask of its own."""
-    if any(array.size == 0 for array in operands.values()):
+    if any(array.size == 0 for array in (*operands.values(), *task.result_types(types_of(operands)))):
         return task.formula(operands)
     own_axes = [
         axis

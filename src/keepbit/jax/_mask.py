@@ -3,23 +3,21 @@
 64-bit mode may be off, so a 64-bit number travels as two uint32 words, `(high, low)`, on a last axis.
 """
 
-import functools
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from keepbit._contract.arrays import Shape
-from keepbit._contract.dropout import MaskBox
+from keepbit._contract.dropout import DropoutOptions, MaskBox
 from keepbit._contract.scalars import check_integer, check_seed
 from keepbit._contract.shard import Shard, check_shard_has_seed
 from keepbit._formulas import stream, wide
 from keepbit._formulas.wide import Wide
 from keepbit.jax._namespace import XP, repeat
-from keepbit.jax._task import Operands, Steps
+from keepbit.jax._operands import Operands, Steps
 
 Seed = int | jax.Array | np.ndarray | np.integer
 
@@ -102,41 +100,26 @@ def stream_operands(box: MaskBox, seed: Any) -> Operands:
     return {"seed": seed, "first_index": to_words(known)} if known else {"seed": seed}
 
 
-class Mask(NamedTuple):
-    """The static half of a mask. `whole` has 1 on the shared axes, and lacks those that `vmap` adds."""
+def moved(draw: DropoutOptions, operands: Operands, steps: Steps) -> Operands:
+    """A step along a shared axis stays on the same mask."""
+    whole = draw.box.whole
+    strides = [(count, size * math.prod(whole[axis:][1:])) for count, size, axis in steps if whole[axis] > 1]
+    if draw.p == 0.0 or not strides:
+        return operands
+    first_index = operands.get("first_index", jnp.zeros_like(operands["seed"]))
+    return operands | {"first_index": _advance(first_index, strides)}
 
-    p: float
-    whole: Shape
 
-    def box(self, data_shape: Shape) -> MaskBox:
-        """The box for data of this shape, but for its start. `vmap`'s axes count as shared."""
-        whole = (1,) * (len(data_shape) - len(self.whole)) + self.whole
-        shape = tuple(1 if full == 1 else size for size, full in zip(data_shape, whole, strict=True))
-        return MaskBox(shape, whole, (0,) * len(whole))
+def keep_mask(draw: DropoutOptions, operands: Operands) -> jax.Array | None:
+    """The bool mask by the formula, with the data's rank. None if nothing is dropped."""
+    if draw.p == 0.0:
+        return None
+    seed, mapped = operands["seed"], operands["seed"].ndim - 1
+    shape, whole = draw.box.shape[mapped:], draw.box.whole[mapped:]
 
-    def moved(self, operands: Operands, steps: Steps) -> Operands:
-        """As `Task.moved`. A step along a shared axis stays on the same mask."""
-        strides = [
-            (count, size * math.prod(self.whole[axis:][1:]))
-            for count, size, axis in steps
-            if -axis <= len(self.whole) and self.whole[axis] > 1
-        ]
-        if self.p == 0.0 or not strides:
-            return operands
-        first_index = operands.get("first_index", jnp.zeros_like(operands["seed"]))
-        return operands | {"first_index": _advance(first_index, strides)}
+    def function(seed: jax.Array, first_index: jax.Array) -> jax.Array:
+        return stream.keep_mask(XP, repeat, shape, whole, _wide(first_index), draw.p, _wide(seed))
 
-    def keep(self, data_shape: Shape, operands: Operands) -> jax.Array | None:
-        """The bool mask by the formula, with the data's rank. None if nothing is dropped."""
-        if self.p == 0.0:
-            return None
-        shape = self.box(data_shape).shape[len(data_shape) - len(self.whole) :]
-        seed = operands["seed"]
-        seed, first_index = jnp.broadcast_arrays(seed, operands.get("first_index", jnp.zeros_like(seed)))
-        draw = functools.partial(self._draw, shape)
-        for _ in seed.shape[:-1]:
-            draw = jax.vmap(draw)
-        return draw(seed, first_index)
-
-    def _draw(self, shape: Shape, seed: jax.Array, first_index: jax.Array) -> jax.Array:
-        return stream.keep_mask(XP, repeat, shape, self.whole, _wide(first_index), self.p, _wide(seed))
+    for _ in range(mapped):
+        function = jax.vmap(function)
+    return function(*jnp.broadcast_arrays(seed, operands.get("first_index", jnp.zeros_like(seed))))

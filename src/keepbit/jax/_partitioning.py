@@ -12,8 +12,16 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from keepbit._contract.arrays import Shape
 from keepbit._cpu.cache import fingerprint
-from keepbit.jax._alignment import MeshAxes, aligned_shape, common_shape, common_splits
-from keepbit.jax._task import Operands, Results, Task, types_of
+from keepbit.jax._operands import (
+    MeshAxes,
+    Operands,
+    Results,
+    aligned_shape,
+    common_shape,
+    common_splits,
+    types_of,
+)
+from keepbit.jax._task import Task
 
 Splits = dict[int, MeshAxes]  # the mesh axes that split each axis of the data
 

@@ -10,8 +10,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, xla
 
 from keepbit.jax import _lowering
+from keepbit.jax._derivatives import cotangents_of, tangents_of
 from keepbit.jax._namespace import one_step
-from keepbit.jax._task import Operands, Results, Task
+from keepbit.jax._operands import Operands, Results, types_of
+from keepbit.jax._task import Task
 
 Names = tuple[str, ...]
 
@@ -31,17 +33,6 @@ def run(task: Task, operands: Operands) -> Results:
     return _primitive.bind(*arrays, task=task, names=tuple(operands))
 
 
-def spread(array: jax.Array, like: jax.Array) -> jax.Array:
-    """Broadcast to the shape of `like`, and to its sharding where the mesh has explicit axes."""
-    sharding = jax.typeof(like).sharding
-    if not sharding.mesh.explicit_axes:
-        return jnp.broadcast_to(array, like.shape)
-    # A broadcast cannot also move an array that is split in another way.
-    spec = (None if size == 1 else entry for size, entry in zip(array.shape, sharding.spec, strict=True))
-    moved = jax.sharding.reshard(array, sharding.update(spec=jax.P(*spec)))
-    return jnp.broadcast_to(moved, like.shape, out_sharding=sharding)
-
-
 def gathered(array: jax.Array, first_axis: int = 0) -> jax.Array:
     """Whole from `first_axis` on, where the mesh has explicit axes."""
     sharding = jax.typeof(array).sharding
@@ -50,7 +41,7 @@ def gathered(array: jax.Array, first_axis: int = 0) -> jax.Array:
     return jax.sharding.reshard(array, sharding.update(spec=jax.P(*sharding.spec[:first_axis])))
 
 
-def _named(names: Names, values: Sequence[Any]) -> Operands:
+def _named(names: Sequence[str], values: Sequence[Any]) -> Operands:
     return dict(zip(names, values, strict=True))
 
 
@@ -78,25 +69,23 @@ def _formula_tangents(
 def _jvp(primals: Results, tangents: Results, *, task: Task, names: Names) -> tuple[Results, Results]:
     operands = _named(names, primals)
     nonzero = {name: t for name, t in _named(names, tangents).items() if not isinstance(t, ad.Zero)}
-    results = _primitive.bind(*primals, task=task, names=names)
-    out = task.tangents(operands, results, nonzero) if nonzero else [None] * len(results)
-    if out is None:
-        out = _formula_tangents(
-            primals, nonzero, task=task, names=names, types=tuple(map(jax.typeof, results))
-        )
-    return results, [
-        ad.Zero(jax.typeof(result).to_tangent_aval()) if tangent is None else tangent
-        for result, tangent in zip(results, out, strict=True)
+    listed = _primitive.bind(*primals, task=task, names=names)
+    results, types = _named(task.result_names(types_of(operands)), listed), tuple(map(jax.typeof, listed))
+    found = tangents_of(run, task, operands, results, nonzero)
+    if found is None:
+        return listed, _formula_tangents(primals, nonzero, task=task, names=names, types=types)
+    return listed, [
+        found[name] if name in found else ad.Zero(aval.to_tangent_aval())
+        for name, aval in zip(results, types, strict=True)
     ]
 
 
 def _transpose(cotangents: Results, *arrays: Any, task: Task, names: Names) -> Results:
-    nonzero = [None if isinstance(cotangent, ad.Zero) else cotangent for cotangent in cotangents]
-    if all(cotangent is None for cotangent in nonzero):
-        return [None] * len(arrays)
     operands = _named(names, arrays)
-    found = task.cotangents(operands, nonzero)
-    return [found[name] if ad.is_undefined_primal(array) else None for name, array in operands.items()]
+    named = _named(task.result_names(types_of(operands)), cotangents)
+    nonzero = {name: each for name, each in named.items() if not isinstance(each, ad.Zero)}
+    found = cotangents_of(run, task, operands, nonzero) if nonzero else {}
+    return [found.get(name) for name in names]
 
 
 def _batch(
@@ -105,13 +94,17 @@ def _batch(
     if all(position is None for position in positions):
         results = _primitive.bind(*arrays, task=task, names=names)
         return results, [None] * len(results)
-    full = task.never_broadcast(_named(names, arrays))
-    operands = {
-        name: jnp.expand_dims(array, 0)
-        if position is None and name not in full
-        else batching.bdim_at_front(array, position, axis.size, axis.explicit_mesh_axis)
-        for name, array, position in zip(names, arrays, positions, strict=True)
-    }
+    task, given = task.batched(axis.size), _named(names, list(zip(arrays, positions, strict=True)))
+
+    def with_axis(name: str, is_full: bool) -> jax.Array:
+        array, position = given[name]
+        if position is None and not is_full:
+            return jnp.expand_dims(array, 0)
+        return batching.bdim_at_front(array, position, axis.size, axis.explicit_mesh_axis)
+
+    operands = {name: with_axis(name, False) for name in names}
+    full = task.never_broadcast(types_of(operands))
+    operands |= {name: with_axis(name, True) for name in names if name in full and given[name][1] is None}
     results = run(task, operands)
     return results, [0] * len(results)
 

@@ -1,6 +1,5 @@
 """The masks of softmax and attention, from what a caller passes to a task's operands."""
 
-import math
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ from keepbit._contract.arrays import Shape
 from keepbit._contract.bitmask import BitMask, check_bits
 from keepbit._contract.masks import BOUNDS, fitted_bounds
 from keepbit.jax._arguments import Given, broadcastable, given, largest_int, unexpanded, with_rank
-from keepbit.jax._task import WHERE_BITS, Operands
+from keepbit.jax._operands import WHERE_BITS, Operands
 
 
 def _as_mask(name: str, value: Any) -> Given | BitMask:
@@ -45,19 +44,3 @@ def visibility_operands(masks: dict[str, Given], shape: Shape, axis: int, is_pac
         else:
             operands[name] = broadcastable(mask, len(shape))
     return operands
-
-
-def unpack(bits: jax.Array, shape: Shape, rank: int) -> jax.Array:
-    """A `BitMask` of `shape` as bools of `rank`. The axes that `vmap` gave its bytes come first."""
-    examples = bits.shape[:-1]
-    unpacked = (*examples, *(1,) * (rank - len(examples) - len(shape)), *shape)
-    if bits.size == 0:  # `unpackbits` fails on a batch of no examples
-        return jnp.zeros_like(bits, bool, unpacked)
-    return jnp.unpackbits(bits, axis=-1, count=math.prod(shape), bitorder="little").reshape(unpacked) != 0
-
-
-def with_where_unpacked(operands: Operands, where_shape: Shape | None) -> Operands:
-    if where_shape is None or WHERE_BITS not in operands:
-        return operands
-    others = {name: array for name, array in operands.items() if name != WHERE_BITS}
-    return others | {"where": unpack(operands[WHERE_BITS], where_shape, next(iter(others.values())).ndim)}

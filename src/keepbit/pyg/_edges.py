@@ -7,11 +7,10 @@ from torch_geometric import EdgeIndex
 from torch_geometric.utils import is_sparse
 
 from keepbit._contract.arrays import FLOATS, INTEGERS
-from keepbit._contract.graph import EdgeOptions
+from keepbit._operators.graph import EdgeOptions
 from keepbit.torch._arguments.indices import checked
 from keepbit.torch._arguments.tensors import is_dtensor, type_name, uncovered
-from keepbit.torch._functions.graphs import edge_weights
-from keepbit.torch._operators.graph import EDGE_DOT, EDGE_SUM
+from keepbit.torch._functions.graphs import EDGE_DOT, EDGE_SUM, edge_weights
 from keepbit.torch._runtime.namespace import XP
 
 UNCOVERED = "no kernel covers these arguments"

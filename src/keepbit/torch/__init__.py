@@ -11,8 +11,9 @@ with _needs_extra("torch", "torch"):
     from keepbit.torch._functions.channels import drop_path, dropout1d, dropout2d, dropout3d
     from keepbit.torch._functions.choice import masked_entropy, masked_log_prob, masked_sample
     from keepbit.torch._functions.distributions import MaskedCategorical
-    from keepbit.torch._functions.dropout import dropout, dropout_add, dropout_linear
+    from keepbit.torch._functions.dropout import dropout, dropout_add
     from keepbit.torch._functions.graphs import graph_attention, segment_softmax
+    from keepbit.torch._functions.linear import dropout_linear
     from keepbit.torch._functions.masks import apply_mask, keep_mask
     from keepbit.torch._functions.modules import Dropout, Dropout1d, Dropout2d, Dropout3d, DropPath
     from keepbit.torch._functions.sdpa import scaled_dot_product_attention

@@ -1,11 +1,11 @@
 """Attention's routines."""
 
-from keepbit._contract.attention import AttentionOptions
 from keepbit._cpu.attention.plan import plan_attention
 from keepbit._cpu.attention.records import AttentionCall
 from keepbit._cpu.dropout.launch import drop_rule
 from keepbit._cpu.program import Launch, Routine, make_program
 from keepbit._cpu.softmax.launch import band_limits
+from keepbit._operators.attention import AttentionOptions
 from keepbit._strides.axes import Strided, where_layout
 
 FORWARD = Routine("attention.forward", "attention", plan_attention, AttentionCall)

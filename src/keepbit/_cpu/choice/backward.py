@@ -5,7 +5,6 @@ dx = (dlog_prob * (is_index - p) - dentropy * p * (log_p + entropy)) / temperatu
 
 from typing import NamedTuple
 
-from keepbit._contract.choice import STATS
 from keepbit._cpu.choice.launch import ChoiceCall
 from keepbit._cpu.choice.rows import RowNumbers, choices_in, read_positions, row_numbers
 from keepbit._cpu.logits import HIDDEN, Scores, logits_at
@@ -21,6 +20,7 @@ from keepbit._cpu.softmax.rows import log_weights_of
 from keepbit._cpu.softmax.tiles import Lines, Tile, can_stream, destination, fetch, flush, tile_at, tiles_of
 from keepbit._cpu.stages import flags_origin, gather_alike, gather_flags
 from keepbit._cpu.threads.records import Scratch
+from keepbit._operators.choice import STATS
 
 
 class _ChoiceSegment(NamedTuple):

@@ -6,7 +6,6 @@ entropy  = log(row_sum) - sum(weights * z) / row_sum
 
 import math
 
-from keepbit._contract.choice import STATS
 from keepbit._cpu.choice.launch import ChoiceCall
 from keepbit._cpu.choice.rows import Choices, Choosing, RowNumbers, choices_in, read_positions, row_numbers
 from keepbit._cpu.logits import HIDDEN
@@ -22,6 +21,7 @@ from keepbit._cpu.softmax.plan import SoftmaxPlan
 from keepbit._cpu.softmax.rows import RowState, SegmentPass, reset, row_state
 from keepbit._cpu.softmax.tiles import tile_at, tiles_of
 from keepbit._cpu.threads.records import Scratch
+from keepbit._operators.choice import STATS
 
 
 @traced_apart

@@ -4,12 +4,12 @@ import math
 from functools import partial
 from typing import NamedTuple
 
-from keepbit._contract.choice import ChoiceOptions, UniformOptions
 from keepbit._contract.scalars import split_temperature
 from keepbit._cpu.program import Launch, Routine, make_program
 from keepbit._cpu.records import Unsigned
 from keepbit._cpu.schedule import Schedule, schedule
 from keepbit._cpu.softmax.plan import plan_softmax
+from keepbit._operators.choice import ChoiceOptions, UniformOptions
 from keepbit._strides.axes import Strided, ceil_div, type_code, where_layout
 
 UNIFORM_CHUNK = 2**12  # rows; a whole number of the stream's words

@@ -1,6 +1,6 @@
 """The mask stream's number at each row's index, as a fraction of 2**64."""
 
-from keepbit._contract.choice import PART_BITS
+from keepbit._contract.dropout import PART_BITS
 from keepbit._cpu.choice.launch import UNIFORM_CHUNK, UniformCall, UniformPlan
 from keepbit._cpu.philox import planes_of_word
 from keepbit._cpu.simd.bridge import routine, traced

@@ -3,7 +3,6 @@
 import math
 
 from keepbit._contract.arrays import compute_type
-from keepbit._contract.graph import EdgeOptions, SegmentOptions
 from keepbit._cpu.graph.plan import (
     EdgeCall,
     Graph,
@@ -14,6 +13,7 @@ from keepbit._cpu.graph.plan import (
     plan_segments,
 )
 from keepbit._cpu.program import Launch, Routine, make_program
+from keepbit._operators.graph import EdgeOptions, SegmentOptions
 from keepbit._strides.axes import ITEM_SIZES, Strided
 
 SEGMENTS = Routine("graph.segments", "segment_softmax", plan_segments, SegmentCall)

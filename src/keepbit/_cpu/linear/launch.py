@@ -3,10 +3,10 @@
 import math
 
 from keepbit._contract.arrays import Shape
-from keepbit._contract.linear import LinearOptions
 from keepbit._cpu.dropout.launch import drop_rule
 from keepbit._cpu.linear.plan import LinearCall, is_narrow, plan_backward, plan_forward
 from keepbit._cpu.program import Launch, Routine, make_program
+from keepbit._operators.linear import LinearOptions
 from keepbit._strides.axes import Strided, is_contiguous
 
 FORWARD = Routine("linear.kernel", "linear", plan_forward, LinearCall, ("float32",))

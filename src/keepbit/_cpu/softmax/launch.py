@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from keepbit._contract.masks import Band
 from keepbit._contract.scalars import split_temperature
-from keepbit._contract.softmax import SoftmaxOptions
 from keepbit._cpu.program import Launch, Routine, make_program
 from keepbit._cpu.softmax.plan import plan_softmax
+from keepbit._operators.softmax import SoftmaxOptions
 from keepbit._strides.axes import Strided, where_layout
 from keepbit._strides.tracing import maximum
 

@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-from keepbit._contract.choice import LOWEST_LOG
 from keepbit._cpu.logits import HIDDEN
 from keepbit._cpu.simd.bridge import traced
 from keepbit._cpu.simd.exp import Factor, Origin, Rate, exp_from, exp_origin, gap_times, log, quick_exp_from
@@ -14,6 +13,7 @@ from keepbit._cpu.simd.sums import StoredSums
 from keepbit._cpu.simd.values import F64, I64, Element, Index, Pointer, Value, Vector
 from keepbit._cpu.softmax.plan import SoftmaxPlan
 from keepbit._cpu.softmax.tiles import Lines, Tile, row_sums_in
+from keepbit._operators.choice import LOWEST_LOG
 
 
 class Normalizer(NamedTuple):

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keepbit._contract.attention import AttentionOptions
 from keepbit._contract.dropout import keep_scale
 from keepbit._contract.masks import BOUNDS
 from keepbit._contract.scalars import fitted_factor
@@ -20,6 +19,7 @@ from keepbit._gpu.launch import Launch, index_type
 from keepbit._gpu.philox import stream_arguments
 from keepbit._gpu.visibility import band_limits
 from keepbit._gpu.walks import Rows, is_wide, mask_strides, needs_wide, strides_in
+from keepbit._operators.attention import AttentionOptions
 from keepbit._strides.axes import ceil_div
 
 _INPUT_ARRAYS = ("q", "k", "v", "where", "bias", "lengths", "starts", "sinks")

@@ -10,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from keepbit._contract.arrays import Shape
-from keepbit._contract.attention import AttentionOptions
 from keepbit._gpu.walks import RowWalk, Strides, Walk, shortest_walk
+from keepbit._operators.attention import AttentionOptions
 from keepbit._strides.axes import pick, row_major_strides
 
 # The tiles of wider heads fit neither the registers nor shared memory.

@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from keepbit._contract.choice import LOWEST_LOG
 from keepbit._gpu.exp import Rate, exp_below, exponent_below, make_rate, times_rate
 from keepbit._gpu.floats import HIDDEN, lowest, store_float
 from keepbit._gpu.softmax.forward import TileSpan, load_logits, scan_rows
 from keepbit._gpu.softmax.rows import locate_tile, sum_rows
 from keepbit._gpu.walks import Rows, places
+from keepbit._operators.choice import LOWEST_LOG
 
 _LOWEST_LOG = tl.constexpr(LOWEST_LOG)
 

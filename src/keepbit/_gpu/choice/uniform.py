@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from keepbit._contract.choice import PART_BITS
+from keepbit._contract.dropout import PART_BITS
 from keepbit._gpu.launch import program_index
 from keepbit._gpu.philox import planes_of, read_seed
 

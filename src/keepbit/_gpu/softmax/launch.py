@@ -7,13 +7,13 @@ from torch import Tensor
 from keepbit._contract.arrays import type_name
 from keepbit._contract.masks import Band
 from keepbit._contract.scalars import fitted_factor, split_temperature
-from keepbit._contract.softmax import SoftmaxOptions
 from keepbit._gpu.exp import split_rate
 from keepbit._gpu.launch import Launch
 from keepbit._gpu.softmax.backward import softmax_backward_kernel
 from keepbit._gpu.softmax.forward import softmax_kernel
 from keepbit._gpu.softmax.rows import FULL_TILE, launch_rows
 from keepbit._gpu.visibility import band_limits
+from keepbit._operators.softmax import SoftmaxOptions
 
 
 def softmax(

@@ -5,9 +5,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from keepbit._contract.attention import check_packing
-from keepbit._contract.choice import check_below
-from keepbit._contract.graph import check_in_range, check_offsets
+from keepbit._contract.indices import check_below, check_in_range, check_offsets, check_packing
 from keepbit._contract.scalars import MAX_ELEMENTS
 from keepbit.torch._private.compiler import exports_plainly
 from keepbit.torch._private.dispatch import are_bare, is_bare_call

@@ -38,6 +38,10 @@ def optional_info(tensor: Tensor | None) -> ArrayInfo | None:
     return None if tensor is None else info(tensor)
 
 
+def infos(**tensors: Tensor | None) -> dict[str, ArrayInfo]:
+    return {name: info(tensor) for name, tensor in tensors.items() if tensor is not None}
+
+
 def is_dtensor(value: Any) -> bool:
     if value is None or type(value) is Tensor:
         return False

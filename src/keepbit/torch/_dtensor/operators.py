@@ -8,17 +8,16 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
 from keepbit._contract.arrays import ArrayInfo
-from keepbit._contract.attention import AttentionOptions
 from keepbit._contract.bitmask import BitMask, check_bits
-from keepbit._contract.dropout import DropoutOptions, MaskBox, check_keep
-from keepbit._contract.linear import LinearOptions
+from keepbit._contract.dropout import DropoutOptions, MaskBox
 from keepbit._contract.masks import Band
-from keepbit._contract.softmax import SoftmaxOptions
+from keepbit._operators.attention import ATTENTION, AttentionOptions
+from keepbit._operators.dropout import check_keep
+from keepbit._operators.linear import DROPOUT_LINEAR, LinearOptions
+from keepbit._operators.softmax import SOFTMAX, SoftmaxOptions
 from keepbit.torch._dtensor.cuts import Operand
 from keepbit.torch._dtensor.split import Split
-from keepbit.torch._operators.attention import ATTENTION
-from keepbit.torch._operators.linear import DROPOUT_LINEAR
-from keepbit.torch._operators.softmax import MASKED_SOFTMAX
+from keepbit.torch._runtime.namespace import XP
 
 
 def _trailing(rank: int, **tensors: Any) -> list[Operand]:
@@ -104,9 +103,8 @@ def dropout_linear(
         # The ranks that share a row are summed, so one adds the bias. The rest keep it in their graphs.
         local_bias = local_bias.where(local_bias.new_zeros((), dtype=torch.bool), 0)
     draw, seed = _local_draw(split, options.dropout, seed, input)
-    y = DROPOUT_LINEAR(options._replace(dropout=draw), x=x, weight=local_weight, bias=local_bias, seed=seed)[
-        0
-    ]
+    pieces = {"x": x, "weight": local_weight, "bias": local_bias}
+    y = XP.run(DROPOUT_LINEAR, options._replace(dropout=draw), seed=seed, **pieces)["y"]
     saved = [input if weight.requires_grad else None, weight if input.requires_grad else None]
     return split.join(y, (*range(inner), outer), None, saved)
 
@@ -116,7 +114,7 @@ def masked_softmax(options: SoftmaxOptions, x: Tensor, **masks: Any) -> Tensor:
     split = Split(tuple(x.shape), operands, {options.axis: f"the softmax's own axis, {options.axis}"})
     band = Band(*[None if side is None else side + split.start[-2] for side in options.band])
     pieces = {operand.name: split.local(operand) for operand in operands}
-    (y,) = MASKED_SOFTMAX(options._replace(band=band), **pieces)
+    y = XP.run(SOFTMAX, options._replace(band=band), **pieces)["out"]
     return split.join(y, operands[0].axes, x, saves_result=True)
 
 
@@ -151,7 +149,7 @@ def attention(options: AttentionOptions, q: Tensor, k: Tensor, v: Tensor, seed: 
     pieces = {operand.name: split.local(operand) for operand in operands}
     draw, seed = _local_draw(split, options.dropout, seed, q)
     options = options._replace(scores=split.shape[:rank], query_start=split.start[queries], box=draw.box)
-    out, _, lse = ATTENTION(options, seed=seed, **pieces)
+    results = XP.run(ATTENTION, options, seed=seed, **pieces)
     saved = (q, k, v, *masks.values())
-    out = split.join(out, (*leading, queries, value_width), q, saved, saves_result=True)
-    return (out, split.join(lse, (*leading, queries), None, saved)) if options.with_lse else out
+    out = split.join(results["out"], (*leading, queries, value_width), q, saved, saves_result=True)
+    return (out, split.join(results["lse"], (*leading, queries), None, saved)) if options.with_lse else out

@@ -2,14 +2,16 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from keepbit._contract.arrays import Axes
-from keepbit._contract.attention import check_attention
 from keepbit._contract.bitmask import BitMask
 from keepbit._contract.masks import Causal, Infos, Window, mask_infos
 from keepbit._contract.shard import Shard
-from keepbit.torch._arguments.seeds import Seed
+from keepbit._operators import attention as definitions
+from keepbit._operators.attention import check_attention
+from keepbit.torch._arguments.seeds import Seed, resolve_seed
 from keepbit.torch._arguments.tensors import (
     autocast_target,
     autocast_type,
@@ -23,7 +25,48 @@ from keepbit.torch._arguments.tensors import (
 from keepbit.torch._arguments.visibility import Bounds, given_masks
 from keepbit.torch._functions.distributed import on_dtensors
 from keepbit.torch._functions.observers import adjusted, count_modes
-from keepbit.torch._operators.attention import ATTENTION
+from keepbit.torch._private.autograd import may_run_again
+from keepbit.torch._private.dispatch import is_bare_call
+from keepbit.torch._runtime.operator import Operator
+from keepbit.torch._runtime.schema import BOX
+
+_INPUTS = "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? where, Tensor? lengths, Tensor? seed"
+_OPTIONS = (
+    "SymInt[] attention_scores, float attention_scale, SymInt? band_low, SymInt? band_high, "
+    f"SymInt attention_query_start, float attention_p, {BOX}"
+)
+_OPTIONAL = "Tensor? starts=None, Tensor? sinks=None, float? softcap=None, SymInt[]? where_shape=None"
+_FORWARD = f"{_INPUTS}, {_OPTIONS}, SymInt seed_number, bool seed_is_given, {_OPTIONAL}"
+_BACKWARD = (
+    f"{_INPUTS}, Tensor out, Tensor stats, Tensor dy, {_OPTIONS}, SymInt forward_seed_number, "
+    f"bool forward_seed_is_given, bool with_dbias, {_OPTIONAL}, Tensor? dlse=None"
+)
+_GRADIENTS = "Tensor, Tensor, Tensor, Tensor"
+
+
+class _Attention(Operator):
+    remakes_results = saves_seed = True
+
+    def seed(self, seed: Any, like: Tensor, p: float, shard: Any) -> Tensor | int | None:
+        resolved = resolve_seed(seed, like, p, shard)
+        if isinstance(resolved, Tensor):  # Backward needs it, and the caller may step their own before then.
+            return resolved if seed is None else resolved.clone()
+        if seed is None and resolved is not None and is_bare_call() and may_run_again():
+            # A checkpoint's two passes must save alike, even if a dispatch mode in one hides the number.
+            return torch.full((), resolved, device=like.device)
+        return resolved
+
+
+ATTENTION = _Attention(
+    definitions.ATTENTION,
+    f"attention({_FORWARD}) -> (Tensor, Tensor)",
+    with_lse=f"attention_with_lse({_FORWARD}) -> (Tensor, Tensor, Tensor)",
+)
+Operator(
+    definitions.ATTENTION_BACKWARD,
+    f"attention_backward({_BACKWARD}) -> ({_GRADIENTS})",
+    with_dsinks=f"attention_backward_with_dsinks({_BACKWARD}) -> ({_GRADIENTS}, Tensor)",
+)
 
 
 def _autocast(tensor: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from keepbit.torch._functions.distributed import on_dtensors
 from keepbit.torch._functions.dropout import draw_for, drop, dropout, namesake_probability
 from keepbit.torch._functions.namesakes import left_to_pytorch
 from keepbit.torch._functions.observers import announce, note_call
-from keepbit.torch._operators.masks import apply_bits, draw_bits
+from keepbit.torch._runtime.masks import apply_bits, draw_bits
 
 
 def _warn_of_rank(name: str, rank: int, meaning: str) -> None:

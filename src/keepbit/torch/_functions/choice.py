@@ -1,21 +1,83 @@
 """Log-probability, entropy and sampling under a mask."""
 
+from collections.abc import Collection
+from functools import partial
 from typing import Any, Literal, overload
 
+import torch
 from torch import Tensor
 
 from keepbit._contract.arrays import ArrayInfo, Shape
 from keepbit._contract.bitmask import BitMask, check_bits
-from keepbit._contract.choice import ChoiceOptions, check_choice
 from keepbit._contract.masks import BIT, Infos, mask_infos, mask_operands
 from keepbit._contract.scalars import check_flag
+from keepbit._operators import choice as definitions
+from keepbit._operators.choice import ChoiceOptions, UniformOptions, check_choice
+from keepbit._strides.results import dense
 from keepbit.torch._arguments.indices import checked, passes_quickly
 from keepbit.torch._arguments.seeds import Seed
 from keepbit.torch._arguments.tensors import check_tensor, check_whole_tensors, info, optional_info
 from keepbit.torch._arguments.visibility import given_masks, split_mask
-from keepbit.torch._operators.choice import CHOICE, SAMPLE, SampleOptions
+from keepbit.torch._runtime import launch
+from keepbit.torch._runtime.launch import Launcher, Layouts, Named, Results
+from keepbit.torch._runtime.operator import Operator
 
 Where = Tensor | BitMask | None
+
+
+def _draw_and_find(
+    draw: Launcher, find: Launcher, shape: Shape | None, x: Tensor, where: Any, seed: Any
+) -> Results:
+    (u,) = draw(seed)
+    return find(x, where, u if shape is None else u.expand(shape).contiguous())
+
+
+class _Sample(Operator):
+    """Two kernels: one draws each row's number, and one finds its position."""
+
+    def formula(self, options: ChoiceOptions, **operands: Any) -> Named:
+        """For export alone."""
+        if options.seed_is_given:
+            raise NotImplementedError(
+                "masked_sample with seed= cannot be exported to ONNX or TorchScript, which draw other "
+                "numbers; leave that argument out"
+            )
+        x, u = operands["x"], torch.rand(operands["x"].shape[:-1], device=operands["x"].device)
+        return super().formula(
+            options, x=x, u=torch.stack([u, torch.zeros_like(u)], -1), where=operands.get("where")
+        )
+
+    def needs(self, requiring_grad: Collection[str]) -> frozenset[str]:
+        return frozenset()
+
+    def drawing_rate(self, options: ChoiceOptions) -> float:
+        return 1.0
+
+    def prepare(self, options: ChoiceOptions, device: torch.device, layouts: Layouts) -> Launcher:
+        x: Any = layouts["x"]
+        draw = launch.prepare(
+            definitions.UNIFORM, UniformOptions(x.shape[options.mapped_axes : -1]), device, {}
+        )
+        u = dense("float32", (*x.shape[:-1], 2))
+        find = launch.prepare(definitions.SAMPLE, options, device, {**layouts, "u": u})
+        return partial(_draw_and_find, draw, find, u.shape if options.mapped_axes else None)
+
+
+_INPUTS = "Tensor x, Tensor? where"
+_OPTIONS = "float temperature, SymInt[]? where_shape"
+CHOICE = Operator(
+    definitions.CHOICE, f"choice({_INPUTS}, Tensor? index, {_OPTIONS}) -> (Tensor, Tensor, Tensor)"
+)
+Operator(
+    definitions.CHOICE_BACKWARD,
+    f"choice_backward({_INPUTS}, Tensor? index, Tensor stats, Tensor? dlog_prob, Tensor? dentropy, "
+    f"{_OPTIONS}) -> Tensor",
+)
+SAMPLE = _Sample(
+    definitions.SAMPLE,
+    f"masked_sample({_INPUTS}, Tensor? seed, {_OPTIONS}, SymInt seed_number, bool seed_is_given, "
+    "int mapped_axes) -> Tensor",
+)
 
 
 def checked_choice(
@@ -38,8 +100,8 @@ def _check(operands: Infos, temperature: Any, mask_shape: Shape | None) -> Choic
 
 def _check_sample(
     operands: Infos, temperature: Any, mask_shape: Shape | None, seed_is_given: bool
-) -> SampleOptions:
-    return SampleOptions(_check(operands, temperature, mask_shape).temperature, mask_shape, seed_is_given)
+) -> ChoiceOptions:
+    return _check(operands, temperature, mask_shape)._replace(seed_is_given=seed_is_given)
 
 
 def _choose(x: Any, where: Any, index: Any, temperature: Any) -> tuple[Any, ...]:
@@ -109,6 +171,6 @@ def masked_sample(
         _check_sample, (x, mask), (temperature, mask_shape, seed is not None), seed
     ):
         return results[0]
-    (temperature, mask_shape, _), mask = checked_choice(x, where, None, temperature)
-    options = SampleOptions(temperature, mask_shape, seed is not None)
+    options, mask = checked_choice(x, where, None, temperature)
+    options = options._replace(seed_is_given=seed is not None)
     return SAMPLE(options, x=x, where=mask, seed=SAMPLE.seed(seed, x, 1.0, None))[0]

@@ -2,36 +2,51 @@
 
 from typing import Any, Literal, overload
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from keepbit._contract.arrays import ArrayInfo, Axes, check_float, check_writable
+from keepbit._contract.arrays import ArrayInfo, Axes, check_float
 from keepbit._contract.bitmask import BitMask
-from keepbit._contract.dropout import DropoutOptions, check_addends, check_mask_box
-from keepbit._contract.linear import LinearOptions, check_linear
+from keepbit._contract.dropout import DropoutOptions, check_mask_box
 from keepbit._contract.masks import Infos
 from keepbit._contract.scalars import as_tuple, check_flag, check_probability
 from keepbit._contract.shard import Shard
-from keepbit._strides.overlap import overlaps_itself
+from keepbit._operators import dropout as definitions
+from keepbit._operators.dropout import check_addends
 from keepbit.torch._arguments.seeds import Seed, resolve_seed
 from keepbit.torch._arguments.tensors import (
-    autocast_target,
     check_beside,
     check_tensor,
     info,
+    infos,
     is_dtensor,
-    product_type,
     refuse_keywords,
     type_name,
 )
 from keepbit.torch._functions.distributed import on_dtensors
+from keepbit.torch._functions.in_place import check_in_place, dropout_in_place
 from keepbit.torch._functions.namesakes import left_to_pytorch
 from keepbit.torch._functions.observers import adjusted, count_modes, note_call
-from keepbit.torch._operators.dropout import DROPOUT, dropout_in_place
-from keepbit.torch._operators.linear import DROPOUT_LINEAR
-from keepbit.torch._operators.masks import draw_bits
-from keepbit.torch._private.dispatch import is_bare_call
+from keepbit.torch._private.dispatch import FunctionalTensor
+from keepbit.torch._runtime.launch import Named
+from keepbit.torch._runtime.masks import draw_bits
+from keepbit.torch._runtime.operator import Operator
+from keepbit.torch._runtime.recompute import mark_dropped_copy
+from keepbit.torch._runtime.schema import DRAW
+
+
+class _Dropout(Operator):
+    def note_backward(self, node: Any, saved: Named) -> None:
+        if isinstance(saved.get("bits"), FunctionalTensor):
+            mark_dropped_copy(node, saved["bits"])
+
+
+_ARGUMENTS = f"Tensor input, Tensor? seed, Tensor? bias, Tensor? residual, {DRAW}"
+DROPOUT = _Dropout(
+    definitions.DROPOUT,
+    f"dropout({_ARGUMENTS}) -> Tensor",
+    with_bits=f"dropout_with_bits({_ARGUMENTS}) -> (Tensor, Tensor)",
+)
 
 
 def namesake_probability(name: str, p: Any) -> float:
@@ -41,14 +56,12 @@ def namesake_probability(name: str, p: Any) -> float:
     return check_probability(name, p)
 
 
-def _live_probability(p: Any, training: Any) -> float:
+def live_probability(p: Any, training: Any) -> float:
     p = check_probability("p", p)
     return p if check_flag("training", training) else 0.0
 
 
-def _mask_options(
-    x: ArrayInfo, p: float, shared_axes: Any, shard: Any, seed_is_given: bool
-) -> DropoutOptions:
+def mask_options(x: ArrayInfo, p: float, shared_axes: Any, shard: Any, seed_is_given: bool) -> DropoutOptions:
     return DropoutOptions(check_mask_box(x.shape, shared_axes, shard), p, seed_is_given=seed_is_given)
 
 
@@ -56,46 +69,18 @@ def draw_for(
     x: Tensor, p: float, seed: Any, shared_axes: Any, shard: Any
 ) -> tuple[DropoutOptions, Seed | None]:
     """Check the options of a mask for `x`, and only then draw its seed."""
-    return _mask_options(info(x), p, shared_axes, shard, seed is not None), resolve_seed(seed, x, p, shard)
+    return mask_options(info(x), p, shared_axes, shard, seed is not None), resolve_seed(seed, x, p, shard)
 
 
 def _check_live(operands: Infos, p: Any, *settings: Any) -> DropoutOptions | None:
     check_float("input", operands["x"].dtype)
-    options = _mask_options(operands["x"], check_probability("p", p), *settings)
+    options = mask_options(operands["x"], check_probability("p", p), *settings)
     return options if options.p > 0.0 else None
 
 
 def _check_add(operands: Infos, p: Any, training: Any, *settings: Any) -> DropoutOptions:
     check_addends("input", operands["x"], operands["residual"], operands.get("bias"))
-    return _mask_options(operands["x"], _live_probability(p, training), *settings)
-
-
-def _check_linear(
-    operands: Infos, autocast: str | None, p: Any, training: Any, *settings: Any
-) -> LinearOptions:
-    x, weight, bias = operands["x"], operands["weight"], operands.get("bias")
-    check_linear(x, weight, bias)
-    product = product_type(weight.dtype, autocast)
-    if bias is not None and product_type(bias.dtype, autocast) != product:
-        raise TypeError(f"bias has type {bias.dtype}; it must be {weight.dtype}, like weight")
-    return LinearOptions(_mask_options(x, _live_probability(p, training), *settings), weight.dtype, product)
-
-
-def _infos(**tensors: Tensor | None) -> Infos:
-    return {name: info(tensor) for name, tensor in tensors.items() if tensor is not None}
-
-
-def _check_in_place(x: Tensor) -> None:
-    if is_dtensor(x):
-        on_dtensors().check_in_place(x)
-    elif is_bare_call():
-        if x.is_inference() and not torch.is_inference_mode_enabled():
-            raise RuntimeError(
-                "input is an inference tensor, which cannot be written in place outside inference mode; "
-                "pass inplace=False"
-            )
-        overlaps = not x.is_contiguous() and overlaps_itself(x.shape, x.stride(), 1)
-        check_writable("input", read_only=False, overlaps_itself=overlaps)
+    return mask_options(operands["x"], live_probability(p, training), *settings)
 
 
 @overload
@@ -176,7 +161,7 @@ def dropout(
         note_call("dropout by formula", input, p)
     check_float("input", type_name(input))
     if inplace:
-        _check_in_place(input)
+        check_in_place(input)
     options, seed = draw_for(input, p, seed, shared_axes, shard)
     if return_mask:
         options = options._replace(with_bits=True)
@@ -231,46 +216,8 @@ def dropout_add(
     check_tensor("input", input)
     check_tensor("residual", residual)
     check_beside("input", input, residual=residual, bias=bias)
-    options = _check_add(_infos(x=input, residual=residual, bias=bias), *settings)
+    options = _check_add(infos(x=input, residual=residual, bias=bias), *settings)
     seed = resolve_seed(seed, input, options.p, shard)
     if is_dtensor(input):
         return on_dtensors().dropout(drop, options, seed, input, bias=bias, residual=residual)
     return drop(options, seed, input, bias=bias, residual=residual)
-
-
-def dropout_linear(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    p: float,
-    training: bool = True,
-    seed: Seed | None = None,
-    shared_axes: Axes = (),
-    shard: Shard | None = None,
-) -> Tensor:
-    """`F.linear(dropout(input.to(weight.dtype)), weight, bias)`, without keeping the dropped copy.
-
-    Backward keeps `input` as it came, the weight and one bit an element. `weight` is
-    `(out_features, in_features)`. The keywords are `dropout`'s, and speak of `input`.
-    """
-    if count_modes():
-        p, training, seed = adjusted("dropout_linear", input, p, training, seed)
-    settings = autocast_target(weight), p, training, shared_axes, shard, seed is not None
-    if (
-        training is True
-        and type(p) is float
-        and p > 0.0
-        and (results := DROPOUT_LINEAR.run_unchecked(_check_linear, (input, weight, bias), settings, seed))
-    ):
-        return results[0]
-    check_tensor("input", input)
-    check_tensor("weight", weight)
-    check_beside("input", input, weight=weight, bias=bias)
-    options = _check_linear(_infos(x=input, weight=weight, bias=bias), *settings)
-    seed = resolve_seed(seed, input, options.p, shard)
-    if is_dtensor(input):
-        return on_dtensors().dropout_linear(options, input, weight, bias, seed)
-    if options.p == 0.0 and input.dtype == weight.dtype:
-        return F.linear(input, weight, bias)
-    return DROPOUT_LINEAR(options, x=input, weight=weight, bias=bias, seed=seed)[0]

@@ -5,25 +5,43 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keepbit._contract import graph
-from keepbit._contract.arrays import compute_type, promoted_type
-from keepbit._contract.graph import EdgeOptions, SegmentOptions
-from keepbit._formulas.graph import good_edges, index_from_offsets, renumbered
-from keepbit.torch._arguments.indices import checked, is_on_host
+from keepbit._operators import graph
+from keepbit._operators.graph import EdgeOptions
+from keepbit.torch._arguments.indices import checked
 from keepbit.torch._arguments.seeds import Seed
 from keepbit.torch._arguments.tensors import (
-    DTYPES,
     check_tensor,
     check_whole_tensors,
     info,
     optional_info,
-    type_name,
 )
-from keepbit.torch._functions.dropout import dropout, dropout_add
-from keepbit.torch._functions.namesakes import left_to_pytorch
-from keepbit.torch._functions.observers import announce
-from keepbit.torch._operators.graph import EDGE_SUM, SEGMENT_SOFTMAX
+from keepbit.torch._functions.dropout import draw_for, drop, live_probability
+from keepbit.torch._functions.observers import adjusted, count_modes
+from keepbit.torch._runtime.launch import Launcher, Layouts, must_pack, prepare
 from keepbit.torch._runtime.namespace import XP
+from keepbit.torch._runtime.operator import Operator
+
+
+class _Softmax(Operator):
+    def prepare(self, options: Any, device: torch.device, layouts: Layouts) -> Launcher:
+        """It writes over the copy of an operand that is not contiguous, so that costs no memory."""
+        return prepare(self.kernel, options, device, layouts, must_pack(layouts[self.tensors[0]]))
+
+
+_SEGMENTS = "Tensor index, SymInt segments"
+_EDGES = "Tensor sources, Tensor targets"
+_OPTIONS = "SymInt num_targets, float negative_slope"
+SEGMENT_SOFTMAX = _Softmax(graph.SEGMENT_SOFTMAX, f"segment_softmax(Tensor x, {_SEGMENTS}) -> Tensor")
+_Softmax(
+    graph.SEGMENT_SOFTMAX_BACKWARD, f"segment_softmax_backward(Tensor dy, Tensor y, {_SEGMENTS}) -> Tensor"
+)
+EDGE_SUM = Operator(
+    graph.EDGE_SUM,
+    f"edge_sum(Tensor values, Tensor weights, {_EDGES}, Tensor? queries, {_OPTIONS}) -> Tensor",
+)
+EDGE_DOT = Operator(
+    graph.EDGE_DOT, f"edge_dot(Tensor values, Tensor queries, {_EDGES}, Tensor? att, {_OPTIONS}) -> Tensor"
+)
 
 
 def _as_traced(given: Any, count: Any) -> Any:
@@ -48,26 +66,15 @@ def segment_softmax(
     """
     check_whole_tensors("x", x, index=index, offsets=offsets)
     count = graph.check_segments(info(x), optional_info(index), optional_info(offsets), num_segments)
-    if index is None:
-        assert offsets is not None
-        index = index_from_offsets(XP, checked("offsets", offsets, x.shape[0], "offsets"), x.shape[0])
-    else:
-        index, count = checked("index", index, count), _as_traced(num_segments, count)
-        if is_on_host(index):
-            count = (int(index.max()) + 1 if index.numel() else 0) if count is None else count
-            count = None if graph.is_sparse_numbering(count, x.shape[0]) else count
-    if count is None:
-        index, count = renumbered(XP, index.contiguous()), x.shape[0]
-    return SEGMENT_SOFTMAX(SegmentOptions(count), x=x, index=index)[0]
+    options, index = graph.prepare_segments(XP, x.shape[0], index, offsets, _as_traced(num_segments, count))
+    return SEGMENT_SOFTMAX(options, x=x, index=index)[0]
 
 
 def edge_weights(scores: Tensor, values: Tensor, sources: Tensor, targets: Tensor, count: int) -> Tensor:
-    """The softmax of each target's scores, in the compute type of `values`. The edges are checked."""
-    if not targets.is_cpu:  # An edge with a bad source must not share in its target's softmax.
-        targets = torch.where(good_edges(sources, targets, values.shape[0], count), targets, -1)
-    x = scores.to(DTYPES[compute_type(promoted_type(type_name(scores), type_name(values)))])
-    options = graph.softmax_for_sums(count, values.shape)
-    return SEGMENT_SOFTMAX(options, x=x, index=targets)[0].to(XP.compute_type(values))
+    """Only on the CPU have the edges been checked."""
+    if not targets.is_cpu:
+        targets = graph.good_targets(XP, sources, targets, values.shape[0], count)
+    return graph.edge_weights(XP, scores, values, targets, count)
 
 
 def graph_attention(
@@ -103,9 +110,8 @@ def graph_attention(
     if graph.gains_by_copy(values.stride(), 1):
         values = values.contiguous()
     weights = edge_weights(scores, values, sources, targets, count)
-    announce("graph_attention")
-    if left_to_pytorch("scores", weights) is None:
-        weights = dropout(weights, dropout_p, training, seed=seed)
-    else:  # `dropout` would leave these to PyTorch, or refuse the seed
-        weights = dropout_add(weights, weights.new_zeros(()), dropout_p, training, seed=seed)
+    if count_modes():
+        dropout_p, training, seed = adjusted("graph_attention", weights, dropout_p, training, seed)
+    draw, seed = draw_for(weights, live_probability(dropout_p, training), seed, (), None)
+    weights = drop(draw, seed, weights) if draw.p > 0.0 else weights
     return EDGE_SUM(EdgeOptions(count), values=values, weights=weights, sources=sources, targets=targets)[0]

@@ -7,9 +7,11 @@ from torch import Tensor
 
 from keepbit._contract.arrays import ArrayInfo, Axes, check_float
 from keepbit._contract.bitmask import BitMask, check_not_stretched, from_tree
-from keepbit._contract.dropout import DropoutOptions, MaskOptions, check_keep, check_mask_box
+from keepbit._contract.dropout import DropoutOptions, MaskOptions, check_mask_box
 from keepbit._contract.scalars import check_probability, check_shape
 from keepbit._contract.shard import Shard
+from keepbit._operators import dropout as definitions
+from keepbit._operators.dropout import check_keep
 from keepbit.torch._arguments.seeds import Seed, resolve_seed
 from keepbit.torch._arguments.tensors import (
     check_beside,
@@ -21,10 +23,17 @@ from keepbit.torch._arguments.tensors import (
 )
 from keepbit.torch._arguments.visibility import bits_beside
 from keepbit.torch._functions.distributed import on_dtensors
-from keepbit.torch._operators.masks import APPLY_MASK, KEEP_MASK
 from keepbit.torch._private.trees import register_tree
+from keepbit.torch._runtime.operator import Operator
+from keepbit.torch._runtime.schema import DRAW
 
 register_tree(BitMask, "bits", "_tree_context", from_tree)
+
+# `like` gives only the device.
+KEEP_MASK = Operator(definitions.KEEP_MASK, f"keep_mask(Tensor like, Tensor? seed, {DRAW}) -> Tensor")
+APPLY_MASK = Operator(
+    definitions.APPLY_MASK, "apply_mask(Tensor input, Tensor bits, SymInt[] mask_shape, float p) -> Tensor"
+)
 
 
 def keep_mask(

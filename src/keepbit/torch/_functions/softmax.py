@@ -7,11 +7,22 @@ from torch import Tensor
 
 from keepbit._contract.bitmask import BitMask
 from keepbit._contract.masks import Causal, Infos, Window, mask_infos
-from keepbit._contract.softmax import SoftmaxOptions, check_softmax
+from keepbit._operators.softmax import SOFTMAX, SOFTMAX_BACKWARD, SoftmaxOptions, check_softmax
 from keepbit.torch._arguments.tensors import check_tensor, info, is_dtensor
 from keepbit.torch._arguments.visibility import Bounds, given_masks
 from keepbit.torch._functions.distributed import on_dtensors
-from keepbit.torch._operators.softmax import MASKED_SOFTMAX
+from keepbit.torch._runtime.operator import Operator
+
+_OPTIONS = (
+    "SymInt softmax_axis, float softmax_scale, float softmax_temperature, "
+    "SymInt? band_low, SymInt? band_high, bool log"
+)
+MASKED_SOFTMAX = Operator(
+    SOFTMAX,
+    f"masked_softmax(Tensor x, Tensor? where, Tensor? lengths, Tensor? bias, {_OPTIONS}, "
+    "Tensor? starts=None, SymInt[]? where_shape=None) -> Tensor",
+)
+Operator(SOFTMAX_BACKWARD, f"masked_softmax_backward(Tensor dy, Tensor y, {_OPTIONS}) -> Tensor")
 
 
 class _Axis(enum.IntEnum):

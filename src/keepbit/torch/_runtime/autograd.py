@@ -24,25 +24,6 @@ def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Any]:
     return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
-class Gradient(NamedTuple):
-    """Backward as one call. It takes what was saved by name, and the gradients of the first results."""
-
-    operator: Any
-    options: Any
-    incoming: tuple[str, ...]  # the operands that take those gradients
-    found: dict[str, str]  # for each forward operand's gradient: a result of the call, or an incoming one
-    renamed: dict[str, str] | None = None  # saved tensors that the call knows by another name
-
-    def operand_names(self, saved: Iterable[str]) -> list[str]:
-        """For the gradients, and then for each saved tensor."""
-        return [*self.incoming, *((self.renamed or {}).get(name, name) for name in saved)]
-
-    def run(self, saved: Named, grads: Sequence[Tensor | None]) -> Named:
-        operands = _named(self.operand_names(saved), (*grads[: len(self.incoming)], *saved.values()))
-        known = operands | _named(self.operator.kernel.results, self.operator(self.options, **operands))
-        return {name: known.get(source) for name, source in self.found.items()}
-
-
 class Step(NamedTuple):
     """All of a recorded call but its operands, so that calls of one signature share it."""
 

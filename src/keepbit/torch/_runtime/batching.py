@@ -6,21 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keepbit._contract.dropout import MaskBox
 from keepbit.torch._runtime.launch import Named, Results
-
-
-def shared_along_batch(box: MaskBox) -> MaskBox:
-    return MaskBox((1, *box.shape), (1, *box.whole), (0, *box.start))
 
 
 def batched_call(
     operator: Any, options: Any, operands: Named, dims: Mapping[str, int], size: int
 ) -> tuple[Results, Collection[str]]:
     """The results with the batch axis first, and the names of those that have none."""
-    is_packed = getattr(options, "where_shape", None) is not None
-    unbatchable = (*operator.unbatchable, "where") if is_packed else operator.unbatchable
-    if any(name in dims for name in unbatchable):
+    kernel, is_packed = operator.kernel, getattr(options, "where_shape", None) is not None
+    unbatchable = (*kernel.unbatchable, "where") if is_packed else kernel.unbatchable
+    if not kernel.is_batched or any(name in dims for name in unbatchable):
         return _one_by_one(operator, options, operands, dims, size), ()
     data = operator.tensors[0]
     rank = operands[data].ndim - (data in dims)
@@ -28,7 +23,7 @@ def batched_call(
         name: value if name in unbatchable else _batch_first(value, dims.get(name), size, rank)
         for name, value in operands.items()
     }
-    return operator.dispatcher.call(operator.batched(options, size), folded), operator.unbatched_results
+    return operator.dispatcher.call(kernel.batched(options, size), folded), ("bits",)
 
 
 def _batch_first(tensor: Tensor, dim: int | None, size: int, rank: int) -> Tensor:

@@ -43,9 +43,9 @@ class DispatcherRoute:
 
     def call(self, options: Any, operands: Named) -> Results:
         schema = self.operator.schema_for(options)
-        if not torch.compiler.is_dynamo_compiling() and self.operator.has_products:
+        if not torch.compiler.is_dynamo_compiling() and self.operator.kernel.has_products:
             teach_counters(
-                schema.op.overloadpacket, lambda *flat: self.operator.flops(*schema.unflatten(flat))
+                schema.op.overloadpacket, lambda *flat: self.operator.kernel.flops(*schema.unflatten(flat))
             )
         results = schema.op(*schema.flatten(options, operands))
         results = results if schema.result_count > 1 else (results,)

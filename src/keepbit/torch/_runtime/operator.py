@@ -1,81 +1,81 @@
-"""One description of an operator, and the choice of a route to its kernel.
+"""PyTorch's reading of an operator's definition, and the choice of a route to its kernel.
 
 Plain calls take the eager route. Compile, export, `torch.func`, forward mode, dispatch modes and subclasses
 need to see the call, and so get the route through the dispatcher.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Collection
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from keepbit._contract.kernel import Kernel
+from keepbit._operators.definition import Definition, Gradient, Needs
 from keepbit.torch._arguments.seeds import resolve_seed
 from keepbit.torch._private.compiler import exports_plainly
 from keepbit.torch._runtime import eager, launch
-from keepbit.torch._runtime.autograd import Gradient, Recorded
+from keepbit.torch._runtime.autograd import Recorded
 from keepbit.torch._runtime.dispatcher import DispatcherRoute
 from keepbit.torch._runtime.launch import Launcher, Layouts, Named, Results
-from keepbit.torch._runtime.plain import pull_back
+from keepbit.torch._runtime.masks import bool_mask, packed
+from keepbit.torch._runtime.namespace import OPERATORS, XP
+from keepbit.torch._runtime.plain import pull_back, without_autocast
 from keepbit.torch._runtime.schema import Schema
 
 
-class Operator(ABC):
+class Operator:
     """`operator(options, **operands)` gives the kernel's results, with None for those that are not wanted.
 
     A seed is a tensor, or a signed number as a schema's integers are, or None where nothing is dropped.
     """
 
-    kernel: Kernel
-    schemas: tuple[Schema, ...]
-    constant_results: tuple[str, ...] = ()  # those that have no derivative
-    # Under `vmap`: operands that the kernel cannot take with a batch axis, and results that get none.
-    unbatchable: tuple[str, ...] = ("seed",)
-    unbatched_results: tuple[str, ...] = ()
     # It saves its operands and its first result, which backward makes again if that was overwritten.
     remakes_results = False
-    has_products = False  # then its `flops(options, operands)` counts them for `FlopCounterMode`
     saves_seed = False  # backward draws the mask again
 
-    def __init__(self) -> None:
+    def __init__(self, kernel: Definition, schema: str, **with_more_results: str) -> None:
+        """Each keyword names a flag among the options, and gives the schema of the calls that set it."""
+        self.kernel, self.constant_results = kernel, kernel.constant_results
+        self.saves, self.aligned = kernel.saves, kernel.aligned
+        self.schemas = [Schema(schema, kernel.options_type)] + [
+            Schema(text, kernel.options_type, **{flag: True}) for flag, text in with_more_results.items()
+        ]
         self.tensors = tuple(name for name in self.schemas[0].places if name != "seed")
-        self.operands = (*self.tensors, "seed") if "seed" in self.kernel.operands else self.tensors
-        function = Recorded.named(type(self).__name__)
+        self.operands = (*self.tensors, "seed") if "seed" in self.schemas[0].places else self.tensors
+        function = Recorded.named(type(kernel).__name__)
         self.apply, self.node_type = function.apply, function.node_type()
-        self.dispatcher = DispatcherRoute(self)
+        self.dispatcher, OPERATORS[kernel.name] = DispatcherRoute(self), self
 
-    # What an operator says of itself.
-
-    @abstractmethod
     def formula(self, options: Any, **operands: Any) -> Named:
         """The results from plain PyTorch operators."""
+        like, draw = operands[self.tensors[0]], self.kernel.draw(options)
+        if draw is not None:
+            operands["keep"] = bool_mask(draw, like, operands.pop("seed", None))
+        with without_autocast(like) if self.kernel.has_products else nullcontext():
+            results = self.kernel.formula(XP, options, **operands)
+        return (
+            results | {"bits": packed(draw, operands["keep"], like)} if draw and draw.with_bits else results
+        )
 
-    @abstractmethod
-    def batched(self, options: Any, size: int) -> Any:
-        """The options for data with a new leading axis, all along which the mask is the same."""
+    def gradient(self, options: Any, needs: Needs) -> Gradient | None:
+        gradient = self.kernel.gradient(options, needs)
+        return gradient and gradient._replace(operator=OPERATORS[gradient.operator.name])
 
-    def saves(self, options: Any, needs: Collection[str]) -> tuple[Any, tuple[str, ...]]:
-        """For the gradients of `needs`: the options to run with, and the operands and results to keep."""
-        return options, self.operands
+    def backward(self, options: Any, needs: Needs, saved: Named, grads: Named) -> Named:
+        found = self.kernel.backward(XP, options, needs, saved, grads)
+        return pull_back(self.formula, options, needs, saved, grads) if found is None else found
 
-    def gradient(self, options: Any, needs: Collection[str]) -> Gradient | None:
-        """Backward, where it is one call of an operator."""
-        return None
-
-    def backward(self, options: Any, needs: Collection[str], saved: Named, grads: Named) -> Named:
-        """The operands' gradients. Autograd sums and casts each to its operand's shape and type."""
-        if (gradient := self.gradient(options, needs)) is not None:
-            return gradient.run(saved, [grads.get(name) for name in self.kernel.results])
-        return pull_back(self.formula, options, needs, saved, grads)
-
-    def note_backward(self, node: Any, saved: Named) -> None:  # noqa: B027
+    def note_backward(self, node: Any, saved: Named) -> None:
         """Sees each node whose backward is traced."""
 
     def jvp(self, options: Any, operands: Named, results: Named, tangents: Named) -> Named:
-        """The results' tangents. `operands` are still dual."""
+        """The results' tangents. `operands` are still dual, and a tangent may be of another type."""
+        primals = {name: unpack_dual(operands[name], level=0).primal for name in tangents}
+        tangents = {name: tangents[name].to(primal.dtype) for name, primal in primals.items()}
+        if (found := self.kernel.tangent(XP, options, operands | primals | results, tangents)) is not None:
+            return found
         duals = self.formula(options, **operands)
         return {name: _tangent(duals[name]) for name in results if name not in self.constant_results}
 
@@ -83,16 +83,13 @@ class Operator(ABC):
         """It is traced, so what it gives holds sizes only as a `partial`'s arguments."""
         return launch.prepare(self.kernel, options, device, layouts)
 
-    def aligned(self, options: Any, operands: Named) -> Named:
-        """A public call's operands, or their `ArrayInfo`s, with the axes of size 1 that kernels need."""
-        return operands
-
     def node_results(self, options: Any) -> tuple[str, ...]:
         """Those that the caller asked for. `saves` may add more, such as bits for backward."""
         return self.kernel.results[: self.schema_for(options).result_count]
 
     def schema_for(self, options: Any) -> Schema:
-        return self.schemas[0]
+        last = self.schemas[-1]
+        return last if all(getattr(options, flag) for flag in last.implied) else self.schemas[0]
 
     def drawing_rate(self, options: Any) -> float | None:
         """A seed is drawn if this is above 0. It is None for an operator that takes none."""

@@ -13,6 +13,9 @@ from torch import Tensor
 from keepbit.torch._arguments.tensors import DTYPE_NAMES, DTYPES
 from keepbit.torch._private.dispatch import parse_schema
 
+BOX = "SymInt[] box_shape, SymInt[] box_whole, SymInt[] box_start"
+DRAW = f"{BOX}, float p, SymInt seed_number, bool seed_is_given"
+
 Path = tuple[str, ...]
 
 
@@ -43,7 +46,7 @@ class Schema:
     The operand `seed` takes two arguments, since it may be a tensor or a number.
     """
 
-    def __init__(self, text: str, options_type: type, **implied: Any) -> None:
+    def __init__(self, text: str, options_type: type, **implied: bool) -> None:
         self.text, self.options_type, self.implied = text, options_type, implied
         parsed = parse_schema(text)
         self.name, self.result_count = parsed.name, len(parsed.returns)

@@ -17,9 +17,8 @@ from torch import Tensor, UntypedStorage
 from torch.compiler import is_dynamo_compiling
 
 from keepbit._contract.dropout import DropoutOptions
-from keepbit.torch._operators.attention import ATTENTION
-from keepbit.torch._operators.dropout import DROPOUT
-from keepbit.torch._operators.masks import apply_bits
+from keepbit.torch._functions.attention import ATTENTION
+from keepbit.torch._functions.dropout import DROPOUT
 from keepbit.torch._private import nodes
 from keepbit.torch._private.autograd import has_saved_tensor_hooks, is_in_backward
 from keepbit.torch._private.compiler import runs_uncompiled
@@ -27,6 +26,7 @@ from keepbit.torch._private.dispatch import are_bare, is_bare_call, is_transform
 from keepbit.torch._private.modes import without_function_modes
 from keepbit.torch._private.nodes import Node, Rearrange, Slot
 from keepbit.torch._private.trees import tree_leaves
+from keepbit.torch._runtime.masks import apply_bits
 
 FEWEST_ELEMENTS = 2**15  # for less, the search takes more time than the memory is worth
 

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from keepbit.torch._arguments.tensors import uncovered
-from keepbit.torch._functions.dropout import dropout, dropout_linear, namesake_probability
+from keepbit.torch._functions.dropout import dropout, namesake_probability
+from keepbit.torch._functions.linear import dropout_linear
 from keepbit.torch._patching.code import source_of
 from keepbit.torch._patching.memory import writes
 from keepbit.torch._patching.roles import has_own_forward, is_patched, stock_class

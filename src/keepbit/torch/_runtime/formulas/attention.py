@@ -8,12 +8,11 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from keepbit import _formulas
 from keepbit._contract.arrays import Shape
-from keepbit._contract.attention import ATTENTION_BACKWARD, AttentionOptions
 from keepbit._contract.masks import BOUNDS
 from keepbit._contract.scalars import MAX_ELEMENTS
-from keepbit._formulas.blocks import Block, Box, plan_blocks
+from keepbit._operators.attention import ATTENTION, ATTENTION_BACKWARD, AttentionOptions
+from keepbit.torch._runtime.formulas.blocks import Block, Box, plan_blocks
 from keepbit.torch._runtime.formulas.stream import keep_mask
 from keepbit.torch._runtime.namespace import XP
 
@@ -64,7 +63,7 @@ def _operands(options: AttentionOptions, block: Block, arrays: Mapping[str, Tens
 def _results_by_block(
     options: AttentionOptions, seed: int | Tensor, arrays: Mapping[str, Tensor]
 ) -> Iterator[tuple[Block, dict[str, Tensor]]]:
-    formula = _formulas.attention_backward if "dy" in arrays else _formulas.attention
+    formula = (ATTENTION_BACKWARD if "dy" in arrays else ATTENTION).formula
     k, v = arrays["k"], arrays["v"]
     for block in plan_blocks(options, k.shape[-3] if k.ndim > 2 else 1, k.shape[-1] + v.shape[-1]):
         own = options._replace(scores=block.shape, band=block.band, query_start=0, where_shape=None)

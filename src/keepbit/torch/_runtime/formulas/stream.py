@@ -6,8 +6,14 @@ import torch
 from torch import Tensor
 
 from keepbit._contract.bitmask import BitMask
-from keepbit._contract.choice import PART_BITS
-from keepbit._contract.dropout import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, STREAM_TAG, MaskBox, threshold
+from keepbit._contract.dropout import (
+    PART_BITS,
+    PHILOX_KEY_STEPS,
+    PHILOX_MULTIPLIERS,
+    STREAM_TAG,
+    MaskBox,
+    threshold,
+)
 from keepbit._formulas.stream import PLANES_PER_CALL, ROUNDS, split_into_runs
 
 _LOW = 2**32 - 1

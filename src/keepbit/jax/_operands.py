@@ -1,11 +1,31 @@
-"""How the leading axes of a task's operands line up: their common sizes, and how they are split."""
+"""A task's operands, and how their leading axes line up: their common sizes, and how they are split."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from keepbit._contract.arrays import Shape
-from keepbit.jax._task import PER_EXAMPLE, Operands
+import jax
+from jax.interpreters import ad
 
+from keepbit._contract.arrays import Shape
+
+Operands = dict[str, Any]
+Results = Sequence[Any]
 MeshAxes = tuple[str, ...]
+Steps = Sequence[tuple[jax.Array, int, int]]  # a part lies `count * size` on, for each `(count, size, axis)`
+
+WHERE_BITS = "where_bits"  # the operand `where`, if that is a `BitMask`
+NUMBERS = ("seed", "first_index", "query_start")  # a kernel takes these in its call, and not as arrays
+# These say which mask an example gets. Their last axis holds words or bytes; any before it are vmap's.
+PER_EXAMPLE = frozenset({*NUMBERS, "bits", WHERE_BITS})
+
+
+def known_as(name: str) -> str:
+    """The name that the operator's definition has for an operand."""
+    return "where" if name == WHERE_BITS else "seed" if name in NUMBERS else name
+
+
+def types_of(operands: Operands) -> Operands:
+    return {name: x.aval if ad.is_undefined_primal(x) else jax.typeof(x) for name, x in operands.items()}
 
 
 def aligned_shape(name: str, shape: Shape) -> Shape:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from keepbit._contract.arrays import Shape
-from keepbit._contract.attention import AttentionOptions
 from keepbit._contract.dropout import MaskBox
 from keepbit._contract.masks import Band
+from keepbit._operators.attention import AttentionOptions
 from keepbit._strides.axes import round_up
 
 Box = tuple[slice, ...]

@@ -1,11 +1,7 @@
-"""Dropout and then a linear layer, without keeping the dropped copy.
-
-It is one operator, and not two calls, so that a compiler cannot choose to keep that copy either. Where the
-back end has no kernel for the layer, dropout's kernels and PyTorch's products serve.
-"""
+"""Dropout before a linear layer. Where there is no kernel, dropout's kernels and PyTorch's products serve."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,23 +9,35 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from keepbit import _formulas
-from keepbit._contract import dropout, linear
+from keepbit._contract.arrays import Axes
 from keepbit._contract.dropout import MaskOptions
-from keepbit._contract.linear import LinearOptions
+from keepbit._contract.masks import Infos
+from keepbit._contract.shard import Shard
+from keepbit._operators import dropout, linear
+from keepbit._operators.definition import Needs
+from keepbit._operators.linear import LinearOptions, check_linear
 from keepbit._strides.results import dense_like
-from keepbit.torch._arguments.tensors import DTYPES
-from keepbit.torch._operators.masks import BOX, apply_bits, batched_draw, bool_mask, packed
+from keepbit.torch._arguments.seeds import Seed, resolve_seed
+from keepbit.torch._arguments.tensors import (
+    DTYPES,
+    autocast_target,
+    check_beside,
+    check_tensor,
+    infos,
+    is_dtensor,
+    product_type,
+)
+from keepbit.torch._functions.distributed import on_dtensors
+from keepbit.torch._functions.dropout import live_probability, mask_options
+from keepbit.torch._functions.observers import adjusted, count_modes
 from keepbit.torch._private.dispatch import is_transformed
 from keepbit.torch._runtime import launch
-from keepbit.torch._runtime.autograd import Gradient
 from keepbit.torch._runtime.launch import Launcher, Layouts, Named, Results
+from keepbit.torch._runtime.masks import apply_bits, bool_mask, packed
 from keepbit.torch._runtime.namespace import XP
 from keepbit.torch._runtime.operator import Operator
 from keepbit.torch._runtime.plain import without_autocast
-from keepbit.torch._runtime.schema import Schema
-
-_TYPES = "ScalarType weight_type, ScalarType product_type"
+from keepbit.torch._runtime.schema import BOX
 
 
 def _product(options: LinearOptions, dropped: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -44,13 +52,8 @@ def _as_rows(tensor: Tensor) -> Tensor:
 
 def _gradients(options: LinearOptions, operands: Named, mask: Callable[[Tensor, bool], Tensor]) -> Named:
     """`mask` takes values of the weight's type, and whether it may overwrite them."""
-    dy, x, weight, dtype = (
-        operands["dy"],
-        operands.get("x"),
-        operands.get("weight"),
-        DTYPES[options.weight_type],
-    )
-    found = {}
+    dy, x, weight = operands["dy"], operands.get("x"), operands.get("weight")
+    dtype, found = DTYPES[options.weight_type], {}
     with without_autocast(dy):
         if weight is not None:
             found["dx"] = mask((dy @ weight.to(dy.dtype)).to(dtype), True)
@@ -75,8 +78,6 @@ def _drop_and_multiply(
 class _Linear(Operator):
     """The kernels take `x` in the weight's type."""
 
-    has_products = True
-
     def prepare(self, options: LinearOptions, device: torch.device, layouts: Layouts) -> Launcher:
         x = layouts["x"]
         casts = x is not None and x.dtype != options.weight_type
@@ -85,33 +86,15 @@ class _Linear(Operator):
             launcher = super().prepare(options, device, cast)
         except NotImplementedError:
             return self.compose(options, device, cast["x"], casts)
-        return (
-            partial(_on_cast, launcher, self.operands.index("x"), DTYPES[options.weight_type])
-            if casts
-            else launcher
-        )
+        place, dtype = self.operands.index("x"), DTYPES[options.weight_type]
+        return partial(_on_cast, launcher, place, dtype) if casts else launcher
 
     def compose(self, options: LinearOptions, device: torch.device, x: Any, casts: bool) -> Launcher:
         """The launcher where there is no kernel. `x` is the layout of the input, once it is cast."""
         raise NotImplementedError
 
-    def batched(self, options: LinearOptions, size: int) -> LinearOptions:
-        return options._replace(dropout=batched_draw(options.dropout))
 
-
-class DropoutLinear(_Linear):
-    kernel = linear.DROPOUT_LINEAR
-    schemas = (
-        Schema(
-            f"dropout_linear(Tensor input, Tensor weight, Tensor? bias, Tensor? seed, {BOX}, float draw_p, "
-            f"SymInt draw_seed_number, bool draw_seed_is_given, {_TYPES}, bool with_bits) "
-            "-> (Tensor, Tensor)",
-            LinearOptions,
-        ),
-    )
-    unbatchable = ("weight", "bias", "seed")
-    unbatched_results = constant_results = ("bits",)
-
+class _Forward(_Linear):
     def compose(self, options: LinearOptions, device: torch.device, x: Any, casts: bool) -> Launcher:
         drop = launch.prepare(dropout.DROPOUT, options.dropout, device, {"x": x}, in_place=casts)
         return partial(_drop_and_multiply, options, drop)
@@ -122,27 +105,11 @@ class DropoutLinear(_Linear):
     def formula(self, options: LinearOptions, **operands: Any) -> Named:
         x = operands["x"]
         keep = bool_mask(options.dropout, x, operands.get("seed"))
-        dropped = _formulas.apply_mask(XP, x.to(DTYPES[options.weight_type]), keep, options.p)
+        dropped = dropout.apply_mask(XP, x.to(DTYPES[options.weight_type]), keep, options.p)
         y = _product(options, dropped, operands["weight"], operands.get("bias"))
         return {"y": y, "bits": packed(options.dropout, keep, x)} if options.dropout.with_bits else {"y": y}
 
-    def flops(self, options: LinearOptions, operands: Named) -> int:
-        return 2 * operands["x"].numel() * operands["weight"].shape[0]
-
-    def saves(self, options: LinearOptions, needs: Collection[str]) -> tuple[Any, tuple[str, ...]]:
-        factors = tuple(name for name, other in (("x", "weight"), ("weight", "x")) if other in needs)
-        if not factors or options.p == 0.0:
-            return options, factors
-        return options._replace(dropout=options.dropout._replace(with_bits=True)), (*factors, "bits")
-
-    def gradient(self, options: LinearOptions, needs: Collection[str]) -> Gradient | None:
-        return (
-            None
-            if "bias" in needs
-            else Gradient(DROPOUT_LINEAR_BACKWARD, options, ("dy",), {"x": "dx", "weight": "dweight"})
-        )
-
-    def backward(self, options: LinearOptions, needs: Collection[str], saved: Named, grads: Named) -> Named:
+    def backward(self, options: LinearOptions, needs: Needs, saved: Named, grads: Named) -> Named:
         dy, found = grads["y"], {}
         if saved and (torch.is_grad_enabled() or is_transformed()):  # the products differentiate and batch
             found = DROPOUT_LINEAR_BACKWARD.formula(options, dy=dy, **saved)
@@ -152,17 +119,7 @@ class DropoutLinear(_Linear):
         return {"x": found.get("dx"), "weight": found.get("dweight"), "bias": dbias}
 
 
-class DropoutLinearBackward(_Linear):
-    kernel = linear.DROPOUT_LINEAR_BACKWARD
-    schemas = (
-        Schema(
-            f"dropout_linear_backward(Tensor dy, Tensor? x, Tensor? weight, Tensor? bits, {BOX}, float p, "
-            f"{_TYPES}) -> (Tensor, Tensor)",
-            LinearOptions,
-        ),
-    )
-    unbatchable = ("dy", "x", "weight", "bits")
-
+class _Backward(_Linear):
     def compose(self, options: LinearOptions, device: torch.device, x: Any, casts: bool) -> Launcher:
         return partial(self._multiply_and_mask, options)
 
@@ -187,10 +144,64 @@ class DropoutLinearBackward(_Linear):
             options, operands, lambda x, _: x if bits is None else apply_bits(options.dropout, x, bits)
         )
 
-    def flops(self, options: LinearOptions, operands: Named) -> int:
-        factors = (operands[name] for name in ("x", "weight") if name in operands)
-        return sum(2 * operands["dy"].numel() * factor.shape[-1] for factor in factors)
+
+_TYPES = "ScalarType weight_type, ScalarType product_type"
+DROPOUT_LINEAR = _Forward(
+    linear.DROPOUT_LINEAR,
+    f"dropout_linear(Tensor input, Tensor weight, Tensor? bias, Tensor? seed, {BOX}, float draw_p, "
+    f"SymInt draw_seed_number, bool draw_seed_is_given, {_TYPES}, bool with_bits) -> (Tensor, Tensor)",
+)
+DROPOUT_LINEAR_BACKWARD = _Backward(
+    linear.DROPOUT_LINEAR_BACKWARD,
+    f"dropout_linear_backward(Tensor dy, Tensor? x, Tensor? weight, Tensor? bits, {BOX}, float p, "
+    f"{_TYPES}) -> (Tensor, Tensor)",
+)
 
 
-DROPOUT_LINEAR = DropoutLinear()
-DROPOUT_LINEAR_BACKWARD = DropoutLinearBackward()
+def _check_linear(
+    operands: Infos, autocast: str | None, p: Any, training: Any, *settings: Any
+) -> LinearOptions:
+    x, weight, bias = operands["x"], operands["weight"], operands.get("bias")
+    check_linear(x, weight, bias)
+    product = product_type(weight.dtype, autocast)
+    if bias is not None and product_type(bias.dtype, autocast) != product:
+        raise TypeError(f"bias has type {bias.dtype}; it must be {weight.dtype}, like weight")
+    return LinearOptions(mask_options(x, live_probability(p, training), *settings), weight.dtype, product)
+
+
+def dropout_linear(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    p: float,
+    training: bool = True,
+    seed: Seed | None = None,
+    shared_axes: Axes = (),
+    shard: Shard | None = None,
+) -> Tensor:
+    """`F.linear(dropout(input.to(weight.dtype)), weight, bias)`, without keeping the dropped copy.
+
+    Backward keeps `input` as it came, the weight and one bit an element. `weight` is
+    `(out_features, in_features)`. The keywords are `dropout`'s, and speak of `input`.
+    """
+    if count_modes():
+        p, training, seed = adjusted("dropout_linear", input, p, training, seed)
+    settings = autocast_target(weight), p, training, shared_axes, shard, seed is not None
+    if (
+        training is True
+        and type(p) is float
+        and p > 0.0
+        and (results := DROPOUT_LINEAR.run_unchecked(_check_linear, (input, weight, bias), settings, seed))
+    ):
+        return results[0]
+    check_tensor("input", input)
+    check_tensor("weight", weight)
+    check_beside("input", input, weight=weight, bias=bias)
+    options = _check_linear(infos(x=input, weight=weight, bias=bias), *settings)
+    seed = resolve_seed(seed, input, options.p, shard)
+    if is_dtensor(input):
+        return on_dtensors().dropout_linear(options, input, weight, bias, seed)
+    if options.p == 0.0 and input.dtype == weight.dtype:
+        return F.linear(input, weight, bias)
+    return DROPOUT_LINEAR(options, x=input, weight=weight, bias=bias, seed=seed)[0]

@@ -1,1 +1,0 @@
-"""The operators behind the public functions. They take checked arguments, and know their derivatives."""
