@@ -15,12 +15,14 @@ import triton
 import triton.language as tl
 
 from keepbit._contract.scalars import split_temperature
-from keepbit._gpu.floats import LOG2_E, compute_type
+from keepbit._gpu.floats import LOG2_E, compute_type, from_pattern, to_pattern
 
 _LN2_HIGH = tl.constexpr(355 / 512)  # few enough digits for exact products
 _LN2_LOW = tl.constexpr(math.log(2) - 355 / 512)
 _ROUNDER = tl.constexpr(1.5 * 2**23 + 127)  # a sum with this has a biased exponent in its lowest bits
 _TAYLOR = tl.constexpr(tuple(1 / math.factorial(power) for power in range(7, -1, -1)))
+
+RATE_PARAMETERS = ["rate_high", "rate_low"]  # for `do_not_specialize`
 
 
 class Rate(NamedTuple):
@@ -42,12 +44,13 @@ def split_rate(temperature: float, dtype: torch.dtype) -> dict[str, Any]:
     digits = 26 if dtype == torch.float64 else 12
     mantissa, exponent = math.frexp(rate)
     high = math.ldexp(math.floor(mantissa * 2**digits), exponent - digits)
-    return {"rate_high": high, "rate_low": float(rate - Fraction(high)), "STEP": step}
+    low = float(rate - Fraction(high))
+    return {"rate_high": to_pattern(high, dtype), "rate_low": to_pattern(low, dtype), "STEP": step}
 
 
 @triton.jit
 def make_rate(high: tl.tensor, low: tl.tensor, STEP: tl.constexpr, COMPUTE: tl.constexpr) -> Rate:
-    return Rate(tl.full((), high, COMPUTE), tl.full((), low, COMPUTE), tl.full((), STEP, COMPUTE))
+    return Rate(from_pattern(high, COMPUTE), from_pattern(low, COMPUTE), tl.full((), STEP, COMPUTE))
 
 
 @triton.jit

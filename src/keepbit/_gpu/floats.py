@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -11,6 +12,7 @@ from keepbit._gpu.launch import INTERPRETED
 HIDDEN = tl.constexpr(-math.inf)
 LOG2_E = tl.constexpr(math.log2(math.e))
 LOWEST_FLOAT32 = tl.constexpr(torch.finfo(torch.float32).min)
+_LARGEST_TF32 = tl.constexpr(2.0**128 - 2.0**117)
 _LOWEST_FLOAT64 = tl.constexpr(torch.finfo(torch.float64).min)
 
 
@@ -20,6 +22,28 @@ def compute_type(dtype: torch.dtype) -> torch.dtype:
 
 def kernel_compute_type(dtype: torch.dtype) -> tl.dtype:
     return tl.float64 if dtype == torch.float64 else tl.float32
+
+
+def to_pattern(value: float, dtype: torch.dtype) -> int:
+    """The bits of a kernel's argument in the compute type, so that only float64 data takes any float64."""
+    wide = dtype == torch.float64
+    return int(np.float64(value).view(np.int64) if wide else np.float32(value).view(np.int32))
+
+
+@triton.jit
+def from_pattern(pattern: tl.tensor, COMPUTE: tl.constexpr) -> tl.tensor:
+    return pattern.to(tl.int64 if COMPUTE.is_fp64() else tl.int32).to(COMPUTE, bitcast=True)
+
+
+@triton.jit
+def is_finite(values: tl.tensor) -> tl.tensor:
+    return tl.abs(values) < float("inf")
+
+
+@triton.jit
+def divide(above: tl.tensor, below: tl.tensor) -> tl.tensor:
+    """Rounded correctly. In float32, `/` may be 2 units off."""
+    return above / below if above.dtype.is_fp64() else tl.div_rn(above, below)
 
 
 @triton.jit
@@ -59,6 +83,13 @@ def narrow(values: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
         rounded = (pattern + 0x7FFF + ((pattern >> 16) & 1)) >> 16
         values = tl.where(values != values, 0x7FC0, rounded).to(tl.uint16).to(tl.bfloat16, bitcast=True)
     return values.to(STORED)
+
+
+@triton.jit
+def round_to_tf32(values: tl.tensor) -> tl.tensor:
+    """To nearest, of float32's 13 lowest bits. NaN stays, and so does what would overflow."""
+    rounded = (values.to(tl.int32, bitcast=True) + 2**12) & -(2**13)
+    return tl.where(tl.abs(values) < _LARGEST_TF32, rounded.to(tl.float32, bitcast=True), values)
 
 
 @triton.jit

@@ -7,8 +7,9 @@ tensor in a launch is scratch, which each call gets anew and uninitialised.
 
 import contextlib
 import threading
+import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 MAX_PROGRAMS = 2**22 - 1
 
 _interpreter_lock = threading.Lock()
+_fewer_stages: dict[Hashable, int] = {}  # for the kernels that a device has refused
 
 
 @contextlib.contextmanager
@@ -54,14 +56,27 @@ class Launch:
                 compiled = self._start_grid(min(MAX_PROGRAMS, self.programs - first), first, arguments)
         return compiled if self.programs <= MAX_PROGRAMS else None
 
+    def _variant(self) -> Hashable:
+        return triton.runtime.driver.active.get_current_device(), self.kernel.fn, self.arguments.get("FORM")
+
     def _start_grid(self, programs: int, first: int, arguments: dict[str, Any]) -> Any:
-        try:
-            return self.kernel[(programs,)](first_program=first, **arguments)
-        except triton.OutOfResources:
-            # Each stage of a pipelined loop holds its tiles in shared memory, and some devices have little.
-            if (stages := arguments.get("num_stages", 1)) == 1:
-                raise
-        return self._start_grid(programs, first, arguments | {"num_stages": stages - 1})
+        """Each stage of a pipelined loop holds its tiles in shared memory, and some devices have little."""
+        while True:
+            if _fewer_stages and (stages := _fewer_stages.get(self._variant())):
+                arguments["num_stages"] = stages
+            try:
+                return self.kernel[(programs,)](first_program=first, **arguments)
+            except triton.OutOfResources as error:
+                # A frame of Triton's holds the error, and that cycle would keep every tensor of the call.
+                traceback.clear_frames(error.__traceback__)
+                if arguments.get("num_stages", 1) == 1:
+                    raise
+                _fewer_stages[self._variant()] = arguments["num_stages"] - 1
+
+
+def has_warp_groups() -> bool:
+    """Whether the current device's tensor cores read their operands from shared memory, as an H100's do."""
+    return bool(INTERPRETED) or triton.runtime.driver.active.get_current_target().arch in range(90, 120)
 
 
 def index_type(wide: bool) -> tl.dtype:

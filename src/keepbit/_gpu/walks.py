@@ -30,6 +30,8 @@ class RowWalk(NamedTuple):
     sheets: Walk
     row_stride: int
     column_stride: int
+    unit: tl.constexpr = tl.constexpr(1)  # each row starts at a multiple of this
+    vector: tl.constexpr = tl.constexpr(1)  # see `softmax.plan.in_vectors`
 
 
 class Rows(NamedTuple):
@@ -64,6 +66,24 @@ def shortest_walk(shape: Shape, strides: Strides) -> Walk:
     return Walk(sizes, steps) if sizes else Walk((1,), (0,))
 
 
+def common_unit(*numbers: int) -> tl.constexpr:
+    """What to tell Triton of numbers that would allow wide loads. By itself it sees only multiples of 16."""
+    unit = math.gcd(16, *numbers)
+    return tl.constexpr(unit if unit in (4, 8) else 1)
+
+
+def row_walk(sheets: Walk, row_stride: int, column_stride: int) -> RowWalk:
+    return RowWalk(sheets, row_stride, column_stride, common_unit(*sheets.strides, row_stride))
+
+
+@triton.jit
+def in_units(number: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
+    """Rounded down, which shows the compiler a multiple of `UNIT`."""
+    if UNIT > 1:
+        number = number // UNIT * UNIT
+    return number
+
+
 @triton.jit
 def offset_of(position: tl.tensor, walk: Walk) -> tl.tensor:
     """The offset of the element that `walk` reaches at `position`."""
@@ -76,7 +96,8 @@ def offset_of(position: tl.tensor, walk: Walk) -> tl.tensor:
 
 @triton.jit
 def offsets(walk: RowWalk, sheet: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    return offset_of(sheet, walk.sheets) + row * walk.row_stride + column * walk.column_stride
+    first = in_units(offset_of(sheet, walk.sheets), walk.unit) + row * in_units(walk.row_stride, walk.unit)
+    return first + column * walk.column_stride
 
 
 @triton.jit

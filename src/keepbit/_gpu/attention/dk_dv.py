@@ -38,7 +38,7 @@ def _sweep_queries(
     REACH_QUERIES: tl.constexpr,
     FORM: tl.constexpr,
 ) -> Sweep:
-    """Under `starts` or `lengths`, from the first to the last of `dq`'s tiles that reached these keys."""
+    """Given `reaches`, from the first to the last of `dq`'s tiles that reached these keys."""
     low, high = low.to(FORM.index), high.to(FORM.index)
     last_key = tl.minimum(first_key + FORM.keys, inputs.keys) - 1
     first, end = tl.maximum(first_key - high, 0), tl.minimum(last_key - low + 1, inputs.queries)
@@ -101,22 +101,21 @@ def attention_dk_dv_kernel(
                 visible, bias = read_masks(inputs, span, key, EDGE, FORM)
                 if EDGE:
                     seen |= any_along(visible, 1)
-                if inputs.where is None or any_along(visible, None):
-                    keep = draw_keep(inputs, stream, span, first_key, FORM)
-                    terms = load_terms(row_terms, span, inputs.queries)
-                    q = load_rows(queries, query, inside, FORM.key_size)
-                    dy_rows = load_rows(gradients, query, inside, FORM.value_size)
-                    if HAS_GAPS:  # a NaN `inverse_sum` still reaches the keys that its query sees
-                        is_sound = terms.inverse_sum > 0
-                        q, dy_rows = only_rows(q, is_sound), only_rows(dy_rows, is_sound)
-                    products, ddropped = row_products(k, q, FORM), row_products(v, dy_rows, FORM)
-                    kept, dlogits, slope = tile_gradients(
-                        inputs, terms, products, ddropped, visible, bias, keep, FORM
-                    )
-                    dv_total = add_weighted_rows(dv_total, kept, dy_rows, STORED, FORM)
-                    if inputs.softcap is not None:  # an infinite query has finite logits, and no slope
-                        q = only_finite(q)
-                    dk_total = add_weighted_rows(dk_total, dlogits * slope, q, STORED, FORM)
+                keep = draw_keep(inputs, stream, span, first_key, FORM)
+                terms = load_terms(row_terms, span, inputs.queries)
+                q = load_rows(queries, query, inside, FORM.key_size)
+                dy_rows = load_rows(gradients, query, inside, FORM.value_size)
+                if HAS_GAPS:  # a NaN `inverse_sum` still reaches the keys that its query sees
+                    is_sound = terms.inverse_sum > 0
+                    q, dy_rows = only_rows(q, is_sound), only_rows(dy_rows, is_sound)
+                products, ddropped = row_products(k, q, FORM), row_products(v, dy_rows, FORM)
+                kept, dlogits, slope = tile_gradients(
+                    inputs, terms, products, ddropped, visible, bias, keep, FORM
+                )
+                dv_total = add_weighted_rows(dv_total, kept, dy_rows, STORED, FORM)
+                if inputs.softcap is not None:  # an infinite query has finite logits, and no slope
+                    q = only_finite(q)
+                dk_total = add_weighted_rows(dk_total, dlogits * slope, q, STORED, FORM)
     store_rows(matrix_of(dk, owner), key, is_key, only_rows(dk_total * inputs.scale, seen), FORM.key_size)
     store_rows(
         matrix_of(dv, owner), key, is_key, only_rows(dv_total * inputs.keep_scale, seen), FORM.value_size

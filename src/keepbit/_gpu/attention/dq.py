@@ -7,7 +7,6 @@ from keepbit._gpu.attention.forward import locate_queries
 from keepbit._gpu.attention.gradients import RowTerms, store_terms, tile_gradients
 from keepbit._gpu.attention.matrices import (
     add_weighted_rows,
-    is_finite,
     load_rows,
     matrix_of,
     only_finite,
@@ -16,9 +15,9 @@ from keepbit._gpu.attention.matrices import (
     row_products,
     store_rows,
 )
-from keepbit._gpu.attention.scores import EACH_CALL, Inputs, any_along, draw_keep, read_masks, weigh
+from keepbit._gpu.attention.scores import EACH_CALL, Inputs, draw_keep, read_masks, weigh
 from keepbit._gpu.attention.sweeps import sweep_keys, tile_at
-from keepbit._gpu.floats import load_float
+from keepbit._gpu.floats import is_finite, load_float
 from keepbit._gpu.launch import program_index, steps
 from keepbit._gpu.philox import open_stream
 from keepbit._gpu.walks import Rows, places
@@ -49,7 +48,7 @@ def attention_dq_kernel(
     stream = open_stream(origin, seed_pointer, seed, threshold)
     span = locate_queries(inputs, program_index(first_program, FORM.index), low, high, FORM)
     is_query = span.query < inputs.queries
-    sweep = sweep_keys(span.start, span.stop, is_query, inputs.keys, FORM)
+    sweep = sweep_keys(inputs, span, FORM)
     if reaches is not None:
         tile = span.sheet * tl.cdiv(inputs.queries, FORM.queries) + tl.min(span.query) // FORM.queries
         tl.store(reaches + 2 * tile, sweep.first)
@@ -79,18 +78,15 @@ def attention_dq_kernel(
         for step in steps(sweep.edge_tiles if EDGE else sweep.full_tiles):
             first_key, key, inside = tile_at(sweep, step, FORM.keys, EDGE)
             visible, bias = read_masks(inputs, span, key, EDGE, FORM)
-            if inputs.where is None or any_along(visible, None):
-                keep = draw_keep(inputs, stream, span, first_key, FORM)
-                k, v = (
-                    load_rows(keys, key, inside, FORM.key_size),
-                    load_rows(values, key, inside, FORM.value_size),
-                )
-                products, ddropped = row_products(q, k, FORM), row_products(dy_rows, v, FORM)
-                _, dlogits, slope = tile_gradients(
-                    inputs, terms, products, ddropped, visible, bias, keep, FORM
-                )
-                if EDGE and (FORM.has_bounds or FORM.has_masks):
-                    k = only_finite(k)
-                total = add_weighted_rows(total, dlogits * slope, k, STORED, FORM)
+            keep = draw_keep(inputs, stream, span, first_key, FORM)
+            k, v = (
+                load_rows(keys, key, inside, FORM.key_size),
+                load_rows(values, key, inside, FORM.value_size),
+            )
+            products, ddropped = row_products(q, k, FORM), row_products(dy_rows, v, FORM)
+            _, dlogits, slope = tile_gradients(inputs, terms, products, ddropped, visible, bias, keep, FORM)
+            if EDGE and (FORM.has_bounds or FORM.has_masks):
+                k = only_finite(k)
+            total = add_weighted_rows(total, dlogits * slope, k, STORED, FORM)
     results = only_rows(total * inputs.scale, sees)
     store_rows(matrix_of(dq, span.sheet), span.query, is_query, results, FORM.key_size)

@@ -8,7 +8,6 @@ import triton.language as tl
 
 from keepbit._gpu.attention.matrices import (
     add_weighted_rows,
-    is_finite,
     load_rows,
     matrix_of,
     only_rows,
@@ -28,7 +27,7 @@ from keepbit._gpu.attention.scores import (
     weigh,
 )
 from keepbit._gpu.attention.sweeps import sweep_keys, tile_at
-from keepbit._gpu.floats import LOWEST_FLOAT32, load_float
+from keepbit._gpu.floats import LOWEST_FLOAT32, is_finite, load_float
 from keepbit._gpu.launch import program_index, steps
 from keepbit._gpu.philox import open_stream
 from keepbit._gpu.walks import Rows, places
@@ -63,7 +62,7 @@ def attention_kernel(
     stream = open_stream(origin, seed_pointer, seed, threshold)
     span = locate_queries(inputs, program_index(first_program, FORM.index), low, high, FORM)
     is_query = span.query < inputs.queries
-    sweep = sweep_keys(span.start, span.stop, is_query, inputs.keys, FORM)
+    sweep = sweep_keys(inputs, span, FORM)
     q = load_rows(matrix_of(inputs.q, span.sheet), span.query, is_query, FORM.key_size)
     keys, values = matrix_of(inputs.k, span.sheet), matrix_of(inputs.v, span.sheet)
 
@@ -75,22 +74,21 @@ def attention_kernel(
         for step in steps(sweep.edge_tiles if EDGE else sweep.full_tiles):
             first_key, key, inside = tile_at(sweep, step, FORM.keys, EDGE)
             visible, bias = read_masks(inputs, span, key, EDGE, FORM)
-            if inputs.where is None or any_along(visible, None):
-                keep = draw_keep(inputs, stream, span, first_key, FORM)
-                k = load_rows(keys, key, inside, FORM.key_size)
-                products, v = row_products(q, k, FORM), load_rows(values, key, inside, FORM.value_size)
-                if EDGE and (FORM.has_bounds or FORM.has_masks):  # a band alone leaves no gaps in a sweep
-                    # A value that is not finite shows in its scores, so it spoils only the rows that see it.
-                    is_spoiled = any_along(~is_finite(v), 1)
-                    products = tl.where(is_spoiled[None, :], float("nan"), products)
-                    v = only_rows(v, ~is_spoiled)
-                logits = form_logits(inputs, products, visible, bias)[0]
-                tile_max = tl.max(logits, 1)
-                new_max = tl.where(tile_max > row_max, tile_max, row_max)
-                weights, correction = weigh(logits, new_max[:, None]), weigh(row_max, new_max)
-                row_max, row_sum = new_max, tl.fma(row_sum, correction, tl.sum(weights, 1))
-                dropped = tl.where(keep, weights, 0.0)
-                total = add_weighted_rows(total * correction[:, None], dropped, v, STORED, FORM)
+            keep = draw_keep(inputs, stream, span, first_key, FORM)
+            k = load_rows(keys, key, inside, FORM.key_size)
+            products, v = row_products(q, k, FORM), load_rows(values, key, inside, FORM.value_size)
+            if EDGE and (FORM.has_bounds or FORM.has_masks):  # a band alone leaves no gaps in a sweep
+                # A value that is not finite shows in its scores, so it spoils only the rows that see it.
+                is_spoiled = any_along(~is_finite(v), 1)
+                products = tl.where(is_spoiled[None, :], float("nan"), products)
+                v = only_rows(v, ~is_spoiled)
+            logits = form_logits(inputs, products, visible, bias)[0]
+            tile_max = tl.max(logits, 1)
+            new_max = tl.where(tile_max > row_max, tile_max, row_max)
+            weights, correction = weigh(logits, new_max[:, None]), weigh(row_max, new_max)
+            row_max, row_sum = new_max, tl.fma(row_sum, correction, tl.sum(weights, 1))
+            dropped = tl.where(keep, weights, 0.0)
+            total = add_weighted_rows(total * correction[:, None], dropped, v, STORED, FORM)
 
     sees = row_sum != 0
     share = tl.full((FORM.queries,), inputs.keep_scale, tl.float32)

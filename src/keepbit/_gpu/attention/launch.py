@@ -33,7 +33,8 @@ class _Call:
         q, k, v = (arrays[name] for name in "qkv")
         self.queries, self.keys = options.scores[-2:]
         self.sheets = sheets = Sheets(options.scores, k.shape)
-        self.tiles = choose_tiles(self.queries, max(q.shape[-1], v.shape[-1]), q.itemsize)
+        has_gaps = any(name in arrays for name in ("where", "bias", *BOUNDS))
+        self.tiles = choose_tiles(self.queries, max(q.shape[-1], v.shape[-1]), q.itemsize, has_gaps)
         self.rows: dict[str, Rows] = {}
         # Beside the arrays' offsets, the largest numbers are a place in scratch and a position plus a limit.
         wide = is_wide(max(3 * sheets.count * self.queries, 2 * (self.queries + self.keys)))
@@ -114,7 +115,7 @@ def attention_backward(
     sheets, tiles = call.sheets, call.tiles
     query_tiles = ceil_div(call.queries, tiles.dq.queries)
     row_terms, reaches = stats.new_empty((sheets.count, 3, call.queries)), None
-    if call.form["has_bounds"]:
+    if call.form["has_bounds"] or "where" in arrays:
         reaches = stats.new_empty((sheets.count, query_tiles, 2), dtype=torch.int64)
     scratch = {"row_terms": row_terms, "reaches": reaches}
     yield call.launch(

@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 
 from keepbit._gpu.attention.plan import SHORTEST_SIDE
-from keepbit._gpu.floats import narrow, store_float, widen
+from keepbit._gpu.floats import is_finite, narrow, round_to_tf32, store_float, widen
 from keepbit._gpu.launch import INTERPRETED
-from keepbit._gpu.walks import Rows, offset_of
+from keepbit._gpu.walks import Rows, in_units, places
 
 
 class Matrix(NamedTuple):
@@ -25,7 +25,7 @@ def padded(size: int) -> int:
 @triton.jit
 def matrix_of(rows: Rows, sheet: tl.tensor) -> Matrix:
     walk = rows.walk
-    return Matrix(rows.pointer + offset_of(sheet, walk.sheets), walk.row_stride, walk.column_stride)
+    return Matrix(places(rows, sheet, 0, 0), in_units(walk.row_stride, walk.unit), walk.column_stride)
 
 
 @triton.jit
@@ -63,20 +63,22 @@ def only_rows(values: tl.tensor, wanted: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def is_finite(values: tl.tensor) -> tl.tensor:
-    return tl.abs(values) < float("inf")
-
-
-@triton.jit
 def only_finite(values: tl.tensor) -> tl.tensor:
     """For a factor whose NaN or infinity has shown in the logits already, where hiding removes it."""
     return tl.where(is_finite(values), values, 0.0)
 
 
 @triton.jit
+def _product(left: tl.tensor, right: tl.tensor, total: tl.tensor | None, FORM: tl.constexpr) -> tl.tensor:
+    if FORM.precision == "tf32":  # tensor cores would cut off the last bits, and so shrink every product
+        left, right = round_to_tf32(left), round_to_tf32(right)
+    return tl.dot(left, right, total, input_precision=FORM.precision)
+
+
+@triton.jit
 def row_products(down: tl.tensor, across: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
     """Of each row of `down` with each row of `across`, in float32."""
-    return tl.dot(down, tl.trans(across), input_precision=FORM.precision)
+    return _product(down, tl.trans(across), None, FORM)
 
 
 @triton.jit
@@ -87,4 +89,4 @@ def add_weighted_rows(
     weights = narrow(weights, STORED)
     if INTERPRETED:
         weights = widen(weights, tl.float32)
-    return tl.dot(weights, rows, total, input_precision=FORM.precision)
+    return _product(weights, rows, total, FORM)

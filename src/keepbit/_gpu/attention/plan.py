@@ -10,7 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from keepbit._contract.arrays import Shape
-from keepbit._gpu.walks import RowWalk, Strides, Walk, shortest_walk
+from keepbit._gpu.launch import has_warp_groups
+from keepbit._gpu.walks import RowWalk, Strides, Walk, row_walk, shortest_walk
 from keepbit._operators.attention import AttentionOptions
 from keepbit._strides.axes import pick, row_major_strides
 
@@ -61,17 +62,20 @@ HALF_TILES = {
     256: Tiles(Tile(64, 32, 4, 2), Tile(32, 32, 4, 2), Tile(32, 32, 8, 2)),
 }
 FLOAT32_TILES = {
-    64: Tiles(Tile(64, 32, 4, 2), Tile(64, 32, 8, 2), Tile(32, 64, 8, 2)),
+    64: Tiles(Tile(32, 32, 4, 2), Tile(64, 32, 8, 2), Tile(32, 64, 8, 2)),
     128: Tiles(Tile(32, 32, 4, 2), Tile(32, 32, 8, 2), Tile(16, 32, 8, 2)),
 }
 
 
-def choose_tiles(queries: int, head_size: int, item_size: int) -> Tiles:
+def choose_tiles(queries: int, head_size: int, item_size: int, has_gaps: bool) -> Tiles:
     table = HALF_TILES if item_size == 2 else FLOAT32_TILES
     tiles = next(tiles for widest, tiles in table.items() if head_size <= widest)
-    if queries > SHORTEST_SIDE:
-        return tiles
-    return Tiles(*(Tile(SHORTEST_SIDE, min(tile.keys, 64), 4, tile.stages) for tile in tiles))
+    if queries <= SHORTEST_SIDE:
+        return Tiles(*(Tile(SHORTEST_SIDE, min(tile.keys, 64), 4, tile.stages) for tile in tiles))
+    # Each of these takes registers, and any two would spill them.
+    if sum([head_size > 64, has_gaps, not has_warp_groups()]) >= 2:
+        return Tiles(tiles.forward._replace(keys=32), tiles.dq._replace(keys=32), tiles.dk_dv)
+    return tiles
 
 
 def _padded(shape: Shape, rank: int) -> Shape:
@@ -115,7 +119,7 @@ class Sheets:
         """`strides` are for `rank` axes, of which the third from the end is heads, or else groups."""
         *batch, head, row, column = strides
         heads = (head, 0) if by_group else (head * self.shape[-1], head)
-        return RowWalk(shortest_walk(self.shape, (*batch, *heads)), row, column)
+        return row_walk(shortest_walk(self.shape, (*batch, *heads)), row, column)
 
     def sharing(self, shape: Shape, by_group: bool = False) -> Sharing:
         """For the gradient of an operand of `shape`."""

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from keepbit._gpu.attention.scores import Inputs, QuerySpans, any_along, read_masks
+
 
 class Sweep(NamedTuple):
     first: tl.tensor  # nothing is visible before this position, or from `end` on
@@ -39,12 +41,24 @@ def plan_sweep(
 
 
 @triton.jit
-def sweep_keys(
-    start: tl.tensor, stop: tl.tensor, is_query: tl.tensor, keys: tl.tensor, FORM: tl.constexpr
-) -> Sweep:
-    """For a tile's queries, each of which sees the keys from its `start` up to its `stop`."""
-    sees = start < stop
+def _is_hidden(inputs: Inputs, span: QuerySpans, key: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """Whether the masks hide the whole tile that holds `key`."""
+    keys = key // FORM.keys * FORM.keys + tl.arange(0, FORM.keys)
+    return ~any_along(read_masks(inputs, span, keys, True, FORM)[0], None)
+
+
+@triton.jit
+def sweep_keys(inputs: Inputs, span: QuerySpans, FORM: tl.constexpr) -> Sweep:
+    """For a tile's queries."""
+    start, stop, keys = span.start, span.stop, inputs.keys
+    sees, is_query = start < stop, span.query < inputs.queries
     first, end = tl.min(tl.where(sees, start, keys)), tl.max(tl.where(sees, stop, 0))
+    if inputs.where is not None:
+        # Only the ends are trimmed. Loads under an `if` in the loop itself could not be asynchronous.
+        while (first < end) & _is_hidden(inputs, span, first, FORM):
+            first = (first // FORM.keys + 1) * FORM.keys
+        while (first < end) & _is_hidden(inputs, span, tl.maximum(end - 1, 0), FORM):
+            end = (end - 1) // FORM.keys * FORM.keys
     full_first, full_end = tl.max(tl.where(is_query, start, 0)), tl.min(tl.where(is_query, stop, keys))
     return plan_sweep(first, end, full_first, full_end, FORM.keys, FORM.has_masks)
 

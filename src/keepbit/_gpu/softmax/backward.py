@@ -3,25 +3,20 @@
 import triton
 import triton.language as tl
 
-from keepbit._gpu.floats import load_float, store_float
-from keepbit._gpu.softmax.rows import locate_tile, sum_rows
-from keepbit._gpu.walks import Rows, places
+from keepbit._gpu.floats import from_pattern, widen
+from keepbit._gpu.softmax.rows import TileSpan, in_rows, load_tile, open_span, store_tile
+from keepbit._gpu.sums import add_sums, empty_sum, sum_rows
+from keepbit._gpu.walks import Rows
 
 
 @triton.jit
 def _load_visible(
-    y: Rows,
-    dy: Rows,
-    sheet: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
-    in_bounds: tl.tensor,
-    LOG: tl.constexpr,
-    COMPUTE: tl.constexpr,
+    y: Rows, dy: Rows, span: TileSpan, first: tl.tensor, LOG: tl.constexpr, COMPUTE: tl.constexpr
 ) -> tl.tuple:
     """Which elements are visible, `y` and `dy`, and the terms of the sum that each row shares."""
-    results = load_float(places(y, sheet, row, column), in_bounds, COMPUTE)
-    gradients = load_float(places(dy, sheet, row, column), in_bounds, COMPUTE)
+    in_bounds = in_rows(span, first)
+    results = widen(load_tile(y, span, first, in_bounds), COMPUTE)
+    gradients = widen(load_tile(dy, span, first, in_bounds), COMPUTE)
     visible = in_bounds & (results != (float("-inf") if LOG else 0.0))
     return visible, results, gradients, tl.where(visible, gradients if LOG else gradients * results, 0.0)
 
@@ -36,12 +31,11 @@ def _gradient(
     STEP: tl.constexpr,
     LOG: tl.constexpr,
 ) -> tl.tensor:
-    row_sum = row_sum.to(y.dtype)
     dlogits = tl.fma(tl.exp(y), -row_sum, dy) if LOG else y * (dy - row_sum)
     return tl.where(visible, dlogits * STEP * STEP * factor, 0.0)
 
 
-@triton.jit(do_not_specialize=["first_program"])
+@triton.jit(do_not_specialize=["first_program", "factor"])
 def softmax_backward_kernel(
     first_program: tl.int64,
     y: Rows,
@@ -49,7 +43,8 @@ def softmax_backward_kernel(
     out: Rows,
     row_count: tl.tensor,
     length: tl.tensor,
-    factor: tl.float64,
+    factor: tl.int64,
+    UNIT: tl.constexpr,
     STEP: tl.constexpr,
     LOG: tl.constexpr,
     WHOLE: tl.constexpr,
@@ -59,26 +54,21 @@ def softmax_backward_kernel(
     COMPUTE: tl.constexpr,
 ) -> None:
     STORED: tl.constexpr = y.pointer.dtype.element_ty
-    factor = tl.full((), factor, COMPUTE)
-    sheet, row, column = locate_tile(first_program, row_count, ROWS, COLUMNS, INDEX, STORED)
+    factor = from_pattern(factor, COMPUTE)
+    span = open_span(first_program, y, row_count, length, UNIT, ROWS, COLUMNS, INDEX)
     if WHOLE:
-        in_bounds = (row < row_count) & (column < length)
-        visible, results, gradients, terms = _load_visible(y, dy, sheet, row, column, in_bounds, LOG, COMPUTE)
-        dx = _gradient(visible, results, gradients, sum_rows(terms, STORED), factor, STEP, LOG)
-        store_float(places(out, sheet, row, column), dx, in_bounds)
+        visible, results, gradients, terms = _load_visible(y, dy, span, 0, LOG, COMPUTE)
+        dx = _gradient(visible, results, gradients, sum_rows(terms, STORED).high, factor, STEP, LOG)
+        store_tile(out, span, 0, dx)
     else:
-        row_sum = tl.zeros((ROWS, 1), tl.float64)
+        row_sum = empty_sum(span.row.to(COMPUTE))
         for writing in tl.static_range(2):
             first = tl.full((), 0, INDEX)
-            while first < length:
-                step = first + column
-                in_bounds = (row < row_count) & (step < length)
-                visible, results, gradients, terms = _load_visible(
-                    y, dy, sheet, row, step, in_bounds, LOG, COMPUTE
-                )
+            while first < length + span.lead:
+                visible, results, gradients, terms = _load_visible(y, dy, span, first, LOG, COMPUTE)
                 if writing:
-                    dx = _gradient(visible, results, gradients, row_sum, factor, STEP, LOG)
-                    store_float(places(out, sheet, row, step), dx, in_bounds)
+                    dx = _gradient(visible, results, gradients, row_sum.high, factor, STEP, LOG)
+                    store_tile(out, span, first, dx)
                 else:
-                    row_sum += sum_rows(terms, STORED)
+                    row_sum = add_sums(row_sum, sum_rows(terms, STORED))
                 first += COLUMNS

@@ -1,24 +1,14 @@
 """Masked softmax and its log form. A hidden element's logit is -inf, whatever it held."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
-from keepbit._gpu.exp import Rate, exp_below, exponent_below, make_rate
-from keepbit._gpu.floats import HIDDEN, load_float, lowest, store_float
-from keepbit._gpu.softmax.rows import locate_tile, sum_rows
+from keepbit._gpu.exp import RATE_PARAMETERS, Rate, exp_below, exponent_below, make_rate
+from keepbit._gpu.floats import HIDDEN, divide, from_pattern, lowest, widen
+from keepbit._gpu.softmax.rows import TileSpan, columns_at, load_tile, open_span, store_tile
+from keepbit._gpu.sums import Sum, add_sums, empty_sum, sum_rows, times
 from keepbit._gpu.visibility import load_where, visible_span
-from keepbit._gpu.walks import Rows, places
-
-
-class TileSpan(NamedTuple):
-    """A tile's rows, and the columns from `start` up to `stop` that its bounds and band let each see."""
-
-    sheet: tl.tensor
-    row: tl.tensor
-    start: tl.tensor
-    stop: tl.tensor
+from keepbit._gpu.walks import Rows
 
 
 @triton.jit
@@ -28,36 +18,25 @@ def load_logits(
     bias: Rows | None,
     scale: tl.tensor,
     span: TileSpan,
-    column: tl.tensor,
-    length: tl.tensor,
+    first: tl.tensor,
     PACKED: tl.constexpr,
 ) -> tl.tensor:
+    column = columns_at(span, first)
     # What the span hides is not read, in groups of 16 columns so that the loads stay vectors.
     near = (column >= span.start // 16 * 16) & (column < (span.stop + 15) // 16 * 16)
-    in_bounds = near & (column < length)
-    values = load_float(places(x, span.sheet, span.row, column), in_bounds, scale.dtype)
+    in_bounds = near & (column < span.length)
+    values = widen(load_tile(x, span, first, in_bounds), scale.dtype)
     visible = (column >= span.start) & (column < span.stop) & (values != HIDDEN)
     logits = values * scale
-    if where is not None:
+    if PACKED:
         visible &= load_where(where, span.sheet, span.row, column, in_bounds, PACKED)
+    elif where is not None:
+        visible &= load_tile(where, span, first, in_bounds) != 0
     if bias is not None:
-        addend = load_float(places(bias, span.sheet, span.row, column), in_bounds, scale.dtype)
+        addend = widen(load_tile(bias, span, first, in_bounds), scale.dtype)
         visible &= addend != HIDDEN
         logits += addend
     return tl.where(visible, logits, HIDDEN)
-
-
-@triton.jit
-def _sum_weights(weights: tl.tensor, STORED: tl.constexpr) -> tl.tuple:
-    """Each row's sum as two terms, whose errors lie far below the last place of `STORED`."""
-    if STORED.is_fp64():
-        # No type is wider. But multiples of 2**-26 add up exactly, and what they leave over is small.
-        coarse = (weights + 2.0**26) - 2.0**26
-        row_sum, rest = sum_rows(coarse, STORED), sum_rows(weights - coarse, STORED)
-    else:
-        row_sum = sum_rows(weights, STORED)
-        rest = tl.zeros_like(row_sum)
-    return row_sum, rest
 
 
 @triton.jit
@@ -65,18 +44,18 @@ def _normalize(
     logits: tl.tensor,
     weights: tl.tensor,
     row_max: tl.tensor,
-    row_sum: tl.tensor,
+    row_sum: Sum,
     rate: Rate,
     LOG: tl.constexpr,
 ) -> tl.tensor:
     if LOG:
-        results = exponent_below(logits, row_max, rate) - tl.log(row_sum.to(logits.dtype))
+        results = exponent_below(logits, row_max, rate) - tl.log(row_sum.high)
     else:
-        results = weights * (1.0 / row_sum).to(logits.dtype)
+        results = weights * divide(tl.full((), 1, logits.dtype), row_sum.high)
     return tl.where(logits == HIDDEN, HIDDEN if LOG else 0.0, results)
 
 
-@triton.jit(do_not_specialize=["first_program", "low", "high"])
+@triton.jit(do_not_specialize=["first_program", "low", "high", "scale", *RATE_PARAMETERS])
 def softmax_kernel(
     first_program: tl.int64,
     x: Rows,
@@ -89,9 +68,10 @@ def softmax_kernel(
     length: tl.tensor,
     low: tl.int64,
     high: tl.int64,
-    scale: tl.float64,
-    rate_high: tl.float64,
-    rate_low: tl.float64,
+    scale: tl.int64,
+    rate_high: tl.int64,
+    rate_low: tl.int64,
+    UNIT: tl.constexpr,
     STEP: tl.constexpr,
     LOG: tl.constexpr,
     BANDED: tl.constexpr,
@@ -103,33 +83,22 @@ def softmax_kernel(
     COMPUTE: tl.constexpr,
 ) -> None:
     STORED: tl.constexpr = out.pointer.dtype.element_ty
-    scale = tl.full((), scale, COMPUTE)
-    rate = make_rate(rate_high, rate_low, STEP, COMPUTE)
-    sheet, row, column = locate_tile(first_program, row_count, ROWS, COLUMNS, INDEX, STORED)
-
-    start, stop = visible_span(lengths, starts, sheet, row, row_count, length, low, high, BANDED)
-    span = TileSpan(sheet, row, start, stop)
-
-    row_max = lowest(row, COMPUTE)
+    scale, rate = from_pattern(scale, COMPUTE), make_rate(rate_high, rate_low, STEP, COMPUTE)
+    own = open_span(first_program, x, row_count, length, UNIT, ROWS, COLUMNS, INDEX)
+    start, stop = visible_span(lengths, starts, own.sheet, own.row, row_count, length, low, high, BANDED)
+    span = TileSpan(own.sheet, own.row, own.is_row, own.lanes, own.lead, own.length, start, stop)
     if WHOLE:
-        logits = load_logits(x, where, bias, scale, span, column, length, PACKED)
-        row_max = tl.maximum(row_max, tl.max(logits, 1, keep_dims=True))
+        logits = load_logits(x, where, bias, scale, span, 0, PACKED)
+        row_max = tl.maximum(lowest(span.row, COMPUTE), tl.max(logits, 1, keep_dims=True))
         weights = exp_below(logits, row_max, rate, STORED)
-        row_sum, rest = _sum_weights(weights, STORED)
-        results = _normalize(logits, weights, row_max, row_sum + rest, rate, LOG)
-        store_float(places(out, sheet, row, column), results, (row < row_count) & (column < length))
+        store_tile(out, span, 0, _normalize(logits, weights, row_max, sum_rows(weights, STORED), rate, LOG))
     else:
-        row_max, row_sum = scan_rows(
-            x, where, bias, scale, rate, span, column, length, row_max, PACKED, STORED
-        )
+        row_max, row_sum = scan_rows(x, where, bias, scale, rate, span, PACKED, STORED)
         first = tl.full((), 0, INDEX)
-        while first < length:
-            step = first + column
-            logits = load_logits(x, where, bias, scale, span, step, length, PACKED)
-            results = _normalize(
-                logits, exp_below(logits, row_max, rate, STORED), row_max, row_sum, rate, LOG
-            )
-            store_float(places(out, sheet, row, step), results, (row < row_count) & (step < length))
+        while first < length + span.lead:
+            logits = load_logits(x, where, bias, scale, span, first, PACKED)
+            weights = exp_below(logits, row_max, rate, STORED)
+            store_tile(out, span, first, _normalize(logits, weights, row_max, row_sum, rate, LOG))
             first += COLUMNS
 
 
@@ -141,30 +110,29 @@ def scan_rows(
     scale: tl.tensor,
     rate: Rate,
     span: TileSpan,
-    column: tl.tensor,
-    length: tl.tensor,
-    row_max: tl.tensor,
     PACKED: tl.constexpr,
     STORED: tl.constexpr,
 ) -> tl.tuple:
-    """The maximum and the sum of weights of rows that are longer than the tile."""
-    COLUMNS: tl.constexpr = column.shape[1]
-    begin, end = tl.min(span.start) // COLUMNS * COLUMNS, tl.max(span.stop)
-    if STORED.is_fp64():
-        # Each rise of the maximum rounds the sum, which only a narrower type can afford.
-        first = begin
-        while first < end:
-            logits = load_logits(x, where, bias, scale, span, first + column, length, PACKED)
-            row_max = tl.maximum(row_max, tl.max(logits, 1, keep_dims=True))
-            first += COLUMNS
-    row_sum, rest = tl.zeros(row_max.shape, tl.float64), tl.zeros(row_max.shape, tl.float64)
-    wide_rate = rate.high.to(tl.float64) + rate.low.to(tl.float64)
-    first = begin
+    """The maximum and the sum of weights of rows that are longer than the tile.
+
+    To shrink the sum at each rise of the maximum would round it again and again. So it is kept relative to an
+    earlier maximum, its `base`, until one step outweighs it all.
+    """
+    COLUMNS: tl.constexpr = span.lanes.shape[1]
+    first, end = tl.min(span.start) // COLUMNS * COLUMNS, tl.max(span.stop) + span.lead
+    row_max = lowest(span.row, scale.dtype)
+    base, total = row_max, empty_sum(row_max)
     while first < end:
-        logits = load_logits(x, where, bias, scale, span, first + column, length, PACKED)
-        new_max = tl.maximum(row_max, tl.max(logits, 1, keep_dims=True))
-        shrink = tl.exp((row_max.to(tl.float64) - new_max.to(tl.float64)) * rate.step * rate.step * wide_rate)
-        step_sum, step_rest = _sum_weights(exp_below(logits, new_max, rate, STORED), STORED)
-        row_max, row_sum, rest = new_max, row_sum * shrink + step_sum, rest + step_rest
+        logits = load_logits(x, where, bias, scale, span, first, PACKED)
+        row_max = tl.maximum(row_max, tl.max(logits, 1, keep_dims=True))
+        step = sum_rows(exp_below(logits, row_max, rate, STORED), STORED)
+        shrink = exp_below(base, row_max, rate, STORED)
+        if STORED.primitive_bitwidth == 16:  # float32 has digits to spare
+            base, total = row_max, Sum(tl.fma(total.high, shrink, step.high), total.low)
+        else:
+            moves = (total.high * shrink < step.high) | (shrink < 2.0**-30)  # or else it could overflow
+            growth = divide(tl.full((), 1, shrink.dtype), tl.where(moves, 1.0, shrink))
+            base = tl.where(moves, row_max, base)
+            total = add_sums(times(total, tl.where(moves, shrink, 1.0)), times(step, growth))
         first += COLUMNS
-    return row_max, row_sum + rest
+    return row_max, times(total, exp_below(base, row_max, rate, STORED))

@@ -8,6 +8,7 @@ from keepbit._contract.arrays import type_name
 from keepbit._contract.masks import Band
 from keepbit._contract.scalars import fitted_factor, split_temperature
 from keepbit._gpu.exp import split_rate
+from keepbit._gpu.floats import to_pattern
 from keepbit._gpu.launch import Launch
 from keepbit._gpu.softmax.backward import softmax_backward_kernel
 from keepbit._gpu.softmax.forward import softmax_kernel
@@ -39,7 +40,7 @@ def softmax(
         where_shape=options.where_shape,
         low=low,
         high=high,
-        scale=fitted_factor(options.scale, type_name(x)),
+        scale=to_pattern(fitted_factor(options.scale, type_name(x)), x.dtype),
         **split_rate(options.temperature, x.dtype),
         LOG=options.log,
         BANDED=banded,
@@ -53,7 +54,7 @@ def softmax_backward(options: SoftmaxOptions, *, dy: Tensor, y: Tensor, out: Ten
         softmax_backward_kernel,
         {"y": y, "dy": dy, "out": out},
         options.axis,
-        factor=fitted_factor(options.scale / temperature, type_name(y)),
+        factor=to_pattern(fitted_factor(options.scale / temperature, type_name(y)), y.dtype),
         STEP=step,
         LOG=options.log,
     )

@@ -4,8 +4,10 @@ import functools
 import math
 from typing import NamedTuple
 
+import triton.language as tl
+
 from keepbit._contract.arrays import Shape
-from keepbit._gpu.walks import RowWalk, Strides, needs_wide, shortest_walk
+from keepbit._gpu.walks import RowWalk, Strides, needs_wide, row_walk, shortest_walk
 from keepbit._strides.axes import memory_order, merge_axes, pick
 
 
@@ -33,8 +35,29 @@ def plan_rows(shape: Shape, operands: tuple[Strides, ...], axis: int, banded: bo
     elif not sizes:
         sizes, steps = (1,), [(0,)] * len(operands)
     walks = tuple(
-        RowWalk(shortest_walk(sizes[:-1], own[:-1]), own[-1], strides[axis])
+        row_walk(shortest_walk(sizes[:-1], own[:-1]), own[-1], strides[axis])
         for own, strides in zip(steps, operands, strict=True)
     )
     across = sizes[-1] > 1 and 0 < walks[0].row_stride < walks[0].column_stride
     return RowPlan(math.prod(sizes[:-1]), sizes[-1], shape[axis], walks, across, needs_wide(shape, operands))
+
+
+def in_vectors(plan: RowPlan, vector: int) -> RowPlan:
+    """For long rows that start or end inside a `vector` of elements, as those of 50,257 do.
+
+    Their tiles begin where that vector does. This marks the operands for which such tiles are aligned.
+    """
+
+    def phases(walk: RowWalk) -> tuple[Shape, list[int]]:
+        return walk.sheets.sizes, [stride % vector for stride in (*walk.sheets.strides, walk.row_stride)]
+
+    first = plan.walks[0]
+    if first.column_stride != 1 or not (plan.length % vector or any(phases(first)[1])):
+        return plan
+    marked = (
+        walk._replace(vector=tl.constexpr(vector))
+        if walk.column_stride == 1 and phases(walk) == phases(first)
+        else walk
+        for walk in plan.walks
+    )
+    return plan._replace(walks=tuple(marked))

@@ -9,10 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from keepbit._contract.arrays import Shape
-from keepbit._gpu.floats import kernel_compute_type
+from keepbit._contract.masks import BOUNDS
+from keepbit._gpu.floats import kernel_compute_type, store_float
 from keepbit._gpu.launch import Launch, index_type, program_index
-from keepbit._gpu.softmax.plan import RowPlan, plan_rows
-from keepbit._gpu.walks import Rows, strides_in
+from keepbit._gpu.softmax.plan import RowPlan, in_vectors, plan_rows
+from keepbit._gpu.walks import Rows, common_unit, in_units, offsets, places, strides_in
 from keepbit._strides.axes import row_major_strides
 
 # Elements of a tile: the fewest worth a program, those of one step along long rows, and the most that the
@@ -25,6 +26,19 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     warps: int
+
+
+class TileSpan(NamedTuple):
+    """A program's rows, and the columns from `start` up to `stop` that each may see."""
+
+    sheet: tl.tensor
+    row: tl.tensor
+    is_row: tl.tensor
+    lanes: tl.tensor  # counts a tile's columns from 0
+    lead: tl.tensor  # by how many columns the first tile begins before its row
+    length: tl.tensor
+    start: tl.tensor
+    stop: tl.tensor
 
 
 def _choose_tile(plan: RowPlan, capacity: int) -> Tile:
@@ -64,8 +78,11 @@ def launch_rows(
             given[name] = numbers
             strides.append(row_major_strides((*rows, numbers.numel() // rows.numel())))
     plan = plan_rows(tuple(data.shape), tuple(strides), axis, banded=arguments.get("BANDED", False))
-    operands = {name: Rows(given[name], walk) for name, walk in zip(given, plan.walks, strict=True)}
     tile = _choose_tile(plan, STEP_TILE if data.dtype == torch.float64 or plan.across else capacity)
+    skips = arguments.get("BANDED") or any(name in given for name in BOUNDS)
+    if tile.rows == 1 and tile.columns < plan.length and not skips:
+        plan = in_vectors(plan, 16 // data.itemsize)
+    operands = {name: Rows(given[name], walk) for name, walk in zip(given, plan.walks, strict=True)}
     if "WHOLE" in kernel.arg_names:
         arguments["WHOLE"] = tile.columns >= plan.length
     yield Launch(
@@ -75,6 +92,7 @@ def launch_rows(
         **arguments,
         row_count=plan.rows,
         length=plan.length,
+        UNIT=common_unit(plan.length),
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         INDEX=index_type(plan.wide),
@@ -108,8 +126,64 @@ def locate_tile(
 
 
 @triton.jit
-def sum_rows(values: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
-    """Each row's sum, in more digits than the `STORED` type has where there is such a type."""
-    if STORED.primitive_bitwidth > 16:
-        values = values.to(tl.float64)
-    return tl.sum(values, 1, keep_dims=True)
+def open_span(
+    first_program: tl.tensor,
+    x: Rows,
+    row_count: tl.tensor,
+    length: tl.tensor,
+    UNIT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> TileSpan:
+    """Of whole rows. `length` is a multiple of `UNIT`."""
+    STORED: tl.constexpr = x.pointer.dtype.element_ty
+    sheet, row, lanes = locate_tile(first_program, row_count, ROWS, COLUMNS, INDEX, STORED)
+    lead, length, is_row = tl.full((), 0, INDEX), in_units(length, UNIT), row < row_count
+    if x.walk.vector > 1:  # the tile has one row
+        lead = tl.sum(offsets(x.walk, sheet, row, 0)) % x.walk.vector
+    start = tl.zeros_like(row)
+    return TileSpan(sheet, row, is_row, lanes, lead, length, start, tl.where(is_row, start + length, 0))
+
+
+@triton.jit
+def columns_at(span: TileSpan, first: tl.tensor) -> tl.tensor:
+    """Of the tile that begins `first` columns after the first tile does."""
+    return first - span.lead + span.lanes
+
+
+@triton.jit
+def in_rows(span: TileSpan, first: tl.tensor) -> tl.tensor:
+    column = columns_at(span, first)
+    return span.is_row & (column >= 0) & (column < span.length)
+
+
+@triton.jit
+def _tile_places(rows: Rows, span: TileSpan, first: tl.tensor) -> tl.tuple:
+    """And whether they can be read or written as vectors with no mask, which would split those up."""
+    if rows.walk.vector == 1:
+        pointers = (
+            places(rows, span.sheet, span.row, first - span.lead) + span.lanes * rows.walk.column_stride
+        )
+        is_full = False
+    else:
+        offset = in_units(tl.sum(offsets(rows.walk, span.sheet, span.row, first)), rows.walk.vector)
+        pointers = rows.pointer + offset + span.lanes
+        is_full = (first >= span.lead) & (first - span.lead + span.lanes.shape[1] <= span.length)
+    return pointers, is_full
+
+
+@triton.jit
+def load_tile(rows: Rows, span: TileSpan, first: tl.tensor, in_bounds: tl.tensor) -> tl.tensor:
+    """Lanes out of bounds hold anything."""
+    pointers, is_full = _tile_places(rows, span, first)
+    return tl.load(pointers) if is_full else tl.load(pointers, mask=in_bounds)
+
+
+@triton.jit
+def store_tile(rows: Rows, span: TileSpan, first: tl.tensor, values: tl.tensor) -> None:
+    pointers, is_full = _tile_places(rows, span, first)
+    if is_full:
+        store_float(pointers, values, None)
+    else:
+        store_float(pointers, values, in_rows(span, first))

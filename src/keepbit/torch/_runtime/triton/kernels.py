@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from triton import OutOfResources
 
 from keepbit._contract.kernel import Kernel
 from keepbit._gpu import OPERATORS
@@ -15,6 +16,7 @@ from keepbit.torch._runtime.formulas import kernels as formulas
 from keepbit.torch._runtime.triton.binding import Run, bind
 
 _MADE_WITH_TF32: WeakKeyDictionary[torch.UntypedStorage, bool] = WeakKeyDictionary()  # of forward's `stats`
+_TOO_LARGE: set[tuple[torch.device, torch.dtype, int, int]] = set()  # with the sizes of the heads
 
 
 def allows_tf32() -> bool:
@@ -43,14 +45,32 @@ def _bind_float32(plan: Callable[..., Any], names: tuple[str, ...]) -> Run:
     return run
 
 
+def _bind_attention(plan: Callable[..., Any], by_formulas: Any, arrays: Mapping[str, Tensor]) -> Run:
+    """Once a kernel does not fit, neither pass is fused: the formulas leave backward no `stats`."""
+    q, v = arrays["q"], arrays["v"]
+    fused = _bind_float32(plan, tuple(arrays)) if q.dtype == torch.float32 else bind(plan, arrays)
+    device, heads = q.device, (q.device, q.dtype, q.shape[-1], v.shape[-1])
+
+    def run(seed: int | Tensor, *tensors: Tensor) -> None:
+        if not (_TOO_LARGE and heads in _TOO_LARGE):
+            try:
+                return fused(seed, *tensors)
+            except OutOfResources:
+                _TOO_LARGE.add(heads)
+            formulas.warn_once(device, "a kernel does not fit this GPU")
+        return by_formulas(seed, list(tensors))
+
+    return run
+
+
 def _bind_to(kernel: Kernel, options: Any, arrays: Mapping[str, Tensor]) -> Run:
     plan = partial(getattr(OPERATORS[kernel.operator], kernel.name), options)
     if kernel.operator != "attention":
         return bind(plan, arrays)
-    if not is_fused(options, arrays):
-        by_blocks = partial(formulas.run, kernel, options, tuple(arrays))
-        return lambda seed, *tensors: by_blocks(seed, list(tensors))
-    return _bind_float32(plan, tuple(arrays)) if arrays["q"].dtype == torch.float32 else bind(plan, arrays)
+    by_formulas = partial(formulas.run, kernel, options, tuple(arrays))
+    if is_fused(options, arrays):
+        return _bind_attention(plan, by_formulas, arrays)
+    return lambda seed, *tensors: by_formulas(seed, list(tensors))
 
 
 def _run(bound: list[Run], kernel: Kernel, options: Any, names: Any, seed: Any, arrays: list[Tensor]) -> None:
