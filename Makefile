@@ -12,9 +12,10 @@ BIN := $(VENV)/bin
 test: $(VENV)/dev-installed
 	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
-# One at a time, since some measure time and memory. The property tests run too, on fresh examples.
+# One at a time, since some measure time and memory. The property tests run too, on fresh examples,
+# and so does every case of the GPU kernels, in the simulator.
 stress: $(VENV)/dev-installed
-	$(BIN)/python -m pytest -m "stress or hypothesis" \
+	$(BIN)/python -m pytest -m "stress or hypothesis or compiles" \
 		--hypothesis-profile=fresh --hypothesis-seed=$(SEED) $(ARGS)
 
 # The tests on the oldest versions that pyproject.toml declares, and on the newest. It downloads gigabytes.

@@ -21,17 +21,28 @@ from keepbit._gpu.launch import Launch
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_86": GPUTarget("cuda", 86, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-# What one program may have. Devices of sm_86 and sm_89 run sm_80's code, and have less than its own 163 KB.
-SHARED_BYTES = {"sm_80": 99 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
+# What one program may have.
+SHARED_BYTES = {"sm_80": 163 * 1024, "sm_86": 99 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
 DRAWN_SEED = torch.empty((), dtype=torch.int64, device="meta")
 
 
 class Compiled(NamedTuple):
     kernel: Any  # Triton's CompiledKernel
     arguments: dict[str, Any]
+
+
+def posing_as(target: str) -> contextlib.AbstractContextManager[Any]:
+    # Triton keeps compiled kernels by device, so each target poses as a device of its own.
+    driver = SimpleNamespace(
+        get_current_device=lambda: target,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: TARGETS[target],
+    )
+    return mock.patch.object(triton.runtime.driver, "_active", driver)
 
 
 def compile_launches(launches: Iterable[Launch], target: str, seed: Any = DRAWN_SEED) -> list[Compiled]:
@@ -44,14 +55,8 @@ def compile_launches(launches: Iterable[Launch], target: str, seed: Any = DRAWN_
             raise triton.OutOfResources(kernel.metadata.shared, SHARED_BYTES[target], "shared memory")
         compiled.append(Compiled(kernel, arguments))
 
-    # Triton keeps compiled kernels by device, so each target poses as a device of its own.
-    driver = SimpleNamespace(
-        get_current_device=lambda: target,
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: TARGETS[target],
-    )
-    triton.runtime.driver.set_active(driver)
     with (
+        posing_as(target),
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(torch.cuda, "device", contextlib.nullcontext),
     ):
@@ -72,6 +77,23 @@ def registers_and_spills(kernel: Any) -> tuple[int, int]:
     """A thread's registers, and the bytes of its stack, which is where spills go."""
     usage = dict(re.findall(r"\b(REG|STACK|LOCAL):(\d+)", _cuobjdump(kernel, "--dump-resource-usage")))
     return int(usage["REG"]), int(usage["STACK"]) + int(usage["LOCAL"])
+
+
+def widest_load(kernel: Any) -> int:
+    """In bytes, of the loads from global memory into registers."""
+    loads = re.findall(r"\bld\.global\S*?(?:\.v(\d))?\.[bsuf](\d+)\s", kernel.asm["ptx"])
+    return max(int(count or 1) * int(bits) // 8 for count, bits in loads)
+
+
+def asynchronous_bytes(kernel: Any) -> int:
+    """The narrowest asynchronous load, or 0 if any loop waits for a tile of a half type."""
+    copies = re.findall(r"\bcp\.async\.c[ag]\.shared\.global.*\], (\w+)", kernel.asm["ptx"])
+    waits = re.search(r"^ {6,}%.* = tt\.load .*x!tt\.ptr<b?f16>", kernel.asm["ttgir"], re.MULTILINE)
+    return 0 if waits or not copies else min(int(size, 0) for size in copies)
+
+
+def float64_instructions(kernel: Any) -> int:
+    return len(re.findall(r"^.*\.f64\b", kernel.asm["ptx"], re.MULTILINE))
 
 
 def instructions(kernel: Any) -> list[str]:

@@ -1,5 +1,6 @@
-"""Registers, spills and instructions of the main Triton kernels, compiled for an H100. It needs no GPU."""
+"""Registers, spills, loads and instructions of the main Triton kernels, as compiled. It needs no GPU."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -9,13 +10,25 @@ import torch
 from keepbit._contract.arrays import ArrayInfo
 from keepbit._contract.dropout import DropoutOptions, MaskOptions, check_mask_box
 from keepbit._gpu.attention.launch import attention, attention_backward
+from keepbit._gpu.choice.launch import choice, choice_backward, sample
 from keepbit._gpu.dropout.launch import apply_mask, dropout, keep_mask
 from keepbit._gpu.launch import Launch
 from keepbit._gpu.softmax.launch import softmax, softmax_backward
 from keepbit._operators.attention import check_attention
+from keepbit._operators.choice import ChoiceOptions
 from keepbit._operators.softmax import SoftmaxOptions
 
-from ._gpu_compile import compile_launches, instructions, instructions_run, registers_and_spills, tile_loop
+from ._gpu_compile import (
+    asynchronous_bytes,
+    compile_launches,
+    float64_instructions,
+    instructions,
+    instructions_run,
+    posing_as,
+    registers_and_spills,
+    tile_loop,
+    widest_load,
+)
 from .harness import Figure, Report, at_least, at_most
 
 P = 0.1
@@ -25,6 +38,9 @@ PHILOX_CALLS = 4
 TARGETED = "dropout, bfloat16"
 MOST_INSTRUCTIONS = 30
 HEAD_SIZES = (64, 128)
+CARDS = ("sm_86", "sm_90")  # as in an RTX 3090 and an H100
+EVERY_HEAD_SIZE = (40, 64, 72, 80, 128)
+WHERE_SHAPES = {"no mask": None, "padding": (4, 1, 1, 2048), "a whole mask": (4, 1, 2048, 2048)}
 
 Plan = Callable[[], Iterable[Launch]]
 
@@ -37,6 +53,10 @@ class Cost(NamedTuple):
 
 def meta(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def main_calls() -> Iterator[tuple[str, Plan]]:
@@ -72,13 +92,42 @@ def cost_of(call: Plan) -> Cost:
     )
 
 
-def attention_launches(head_size: int, p: float) -> dict[str, Launch]:
-    x, stats = meta((4, 16, 2048, head_size), torch.bfloat16), meta((4, 16, 2048, 2), torch.float32)
+def attention_launches(
+    head_size: int,
+    p: float,
+    target: str = "sm_90",
+    dtype: torch.dtype = torch.bfloat16,
+    where: tuple[int, ...] | None = None,
+) -> dict[str, Launch]:
+    x, stats = meta((4, 16, 2048, head_size), dtype), meta((4, 16, 2048, 2), torch.float32)
     info = ArrayInfo(tuple(x.shape), "bfloat16")
     options = check_attention(info, info, info, {}, True, None, None, p, (), True, None)
     arrays = {"q": x, "k": x, "v": x, "out": x, "stats": stats}
-    launches = (*attention(options, **arrays), *attention_backward(options, **arrays, dy=x, dq=x, dk=x, dv=x))
-    return dict(zip(("forward", "dq", "dk and dv"), launches, strict=True))
+    if where is not None:
+        arrays["where"] = meta(where, torch.bool)
+    with posing_as(target):
+        backward = attention_backward(options, **arrays, dy=x, dq=x, dk=x, dv=x)
+        return dict(
+            zip(("forward", "dq", "dk and dv"), (*attention(options, **arrays), *backward), strict=True)
+        )
+
+
+def row_calls(length: int, dtype: torch.dtype) -> dict[str, Plan]:
+    x, numbers, index = (
+        meta((512, length), dtype),
+        partial(meta, dtype=torch.float32),
+        meta((512,), torch.int64),
+    )
+    plain, options = SoftmaxOptions(axis=1, scale=0.125, temperature=1.0), ChoiceOptions(0.7)
+    picked = {"x": x, "index": index, "stats": numbers((512, 4))}
+    each = numbers((512,))
+    return {
+        "softmax": partial(softmax, plain, x=x, out=x),
+        "softmax backward": partial(softmax_backward, plain, dy=x, y=x, out=x),
+        "log-probability": partial(choice, options, **picked, log_prob=each, entropy=each),
+        "log-probability backward": partial(choice_backward, options, **picked, dlog_prob=each, out=x),
+        "sampling": partial(sample, options, x=x, u=numbers((512, 2)), index=index),
+    }
 
 
 def tile_cost(launch: Launch) -> tuple[Cost, int]:
@@ -137,6 +186,55 @@ def elementwise_table(report: Report) -> None:
             )
 
 
+def attention_on_cards_table(report: Report) -> None:
+    table = report.table(
+        "Attention's loads and spills",
+        ["kernel", *(f"{card}: {what}" for card in CARDS for what in ("load bytes", "spilled bytes"))],
+        f"With p={P}, on 2,048 tokens. A load's bytes are those of the narrowest asynchronous one, and 0 if "
+        "a loop waits for a tile. Padding is a `where` with one row for each sequence.",
+    )
+    halves = itertools.product([torch.bfloat16], EVERY_HEAD_SIZE, WHERE_SHAPES)
+    others = [
+        (torch.float16, 72, "a whole mask"),
+        (torch.float32, 64, "no mask"),
+        (torch.float32, 64, "padding"),
+    ]
+    for (dtype, head_size, mask), name in itertools.product(
+        [*halves, *others], ("forward", "dq", "dk and dv")
+    ):
+        if table.wants(label := f"{name}, {type_name(dtype)}, heads of {head_size}, {mask}"):
+            figures = []
+            for card in CARDS:
+                launch = attention_launches(head_size, P, card, dtype, WHERE_SHAPES[mask])[name]
+                ((kernel, _),) = compile_launches([launch], card)
+                figures += [
+                    Figure(asynchronous_bytes(kernel), target=at_least(16)) if dtype.itemsize == 2 else None,
+                    Figure(registers_and_spills(kernel)[1], target=at_most(0) if name == "forward" else None),
+                ]
+            table.add(label, *figures)
+
+
+def rows_on_cards_table(report: Report) -> None:
+    table = report.table(
+        "Rows' loads and float64",
+        ["kernel", *(f"{card}: {what}" for card in CARDS for what in ("load bytes", "float64 instructions"))],
+        "The widest load, and all the instructions of the PTX that touch a float64.",
+    )
+    for length, dtype in itertools.product((1000, 50257), (torch.bfloat16, torch.float32)):
+        for name, call in row_calls(length, dtype).items():
+            if table.wants(label := f"{name}, rows of {length:,}, {type_name(dtype)}"):
+                figures = []
+                for card in CARDS:
+                    ((kernel, _),) = compile_launches(call(), card)
+                    figures += [
+                        Figure(widest_load(kernel), target=at_least(16)),
+                        Figure(float64_instructions(kernel), target=at_most(0)),
+                    ]
+                table.add(label, *figures)
+
+
 def run(report: Report) -> None:
     elementwise_table(report)
     attention_table(report)
+    attention_on_cards_table(report)
+    rows_on_cards_table(report)

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
+from unittest import mock
 
 import torch
 
 import keepbit.torch as kb
+from keepbit.torch._runtime import launch
+from tests import gpusim
+from tests.gpusim.for_keepbit import gpu_back_end
 
-from ._gpu_stub import on_a_stub_driver
-from .harness import Figure, Report, at_most, race
+from .harness import Figure, Report, Skip, at_most, in_fresh_process, race
 
 P = 0.1
 MOST_MICROSECONDS = 40
@@ -35,6 +38,14 @@ def seconds() -> dict[str, list[float]]:
     return found
 
 
+def seconds_on_an_idle_driver() -> dict[str, list[float]]:
+    if obstacle := gpusim.obstacle():
+        raise Skip(obstacle)
+    as_on_a_device = mock.patch.object(launch, "empty_on_cpu", partial(launch._empty_on, torch.device("cpu")))
+    with gpusim.simulate(capability=90, idle=1), gpu_back_end(), as_on_a_device:
+        return seconds()
+
+
 def backward(node: torch.autograd.graph.Node, dy: torch.Tensor) -> None:
     with torch.no_grad():
         node.apply(dy, *[None] * (len(node._input_metadata) - 1))
@@ -44,11 +55,11 @@ def run(report: Report) -> None:
     table = report.table(
         "The host's time for a call",
         ["operator", "forward", "forward, recorded for autograd", "backward"],
-        "From the public function, or from backward's node, through Triton's launcher, into a stub of the "
-        "CUDA driver that returns at once. The tensors are on the CPU and the seed is a tensor that is "
+        "From the public function, or from backward's node, through Triton's launcher, into the simulator's "
+        "driver, set to return at once. The tensors are on the CPU and the seed is a tensor that is "
         "given. So a device adds its driver's time, any difference in its allocator's, and with `seed=None` "
         "one `torch.randint`.",
     )
-    for name, timings in on_a_stub_driver(seconds).items():
+    for name, timings in in_fresh_process(seconds_on_an_idle_driver).items():
         if table.wants(name):
             table.add(name, *(Figure(each * 1e6, " µs", at_most(MOST_MICROSECONDS)) for each in timings))

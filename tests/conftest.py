@@ -15,8 +15,6 @@ os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
 # Workers share the cores, so a thread that spins while it waits only slows the other worker.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-# Triton reads this when it is first imported, which any use of torch._dynamo does.
-os.environ.setdefault("TRITON_INTERPRET", "1")
 
 if find_spec("hypothesis"):  # `make gpu-check` installs nothing
     from hypothesis import HealthCheck, settings

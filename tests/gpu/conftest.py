@@ -5,14 +5,51 @@ import numpy as np
 import pytest
 
 from tests.cases.tensors import to_tensor, to_tensors
-from tests.gpu.device import DEVICE, INTERPRETED, cpu_tensors_go_to
+from tests.gpu.device import DEVICE, INTERPRETED, SIMULATED, cpu_tensors_go_to
 from tests.operators.front_ends import TorchFrontEnd
+
+CAPABILITIES = {"sm_80": 80, "sm_86": 86, "sm_90": 90}
+
+
+def pytest_configure(config):
+    for marker in (
+        "compiles: the simulator runs it for each capability, and only in `make stress` unless it is quick",
+        "quick(*names): `make test` runs it compiled, for these or for sm_80 and sm_90, at 2 s a kernel",
+        "interpreted: `make test` runs it in Triton's interpreter, where a new kernel costs nothing",
+    ):
+        config.addinivalue_line("markers", marker)
+
+
+def pytest_generate_tests(metafunc):
+    if SIMULATED and metafunc.definition.get_closest_marker("compiles"):
+        metafunc.parametrize("simulator", CAPABILITIES, indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not (SIMULATED and item.get_closest_marker("compiles")):
+            continue
+        quick = item.get_closest_marker("quick")
+        if not quick or item.callspec.params["simulator"] not in (quick.args or ("sm_80", "sm_90")):
+            item.add_marker(pytest.mark.stress)
 
 
 @pytest.fixture(autouse=True)
-def triton_backend():
-    with cpu_tensors_go_to("triton" if INTERPRETED else ""):
-        yield
+def simulator(request):
+    """Sends CPU tensors to the GPU back end, unless there is a device. It is None outside the simulator."""
+    from tests import gpusim
+    from tests.gpusim.for_keepbit import gpu_back_end
+
+    if not SIMULATED:
+        with cpu_tensors_go_to("triton" if INTERPRETED else ""):
+            yield None
+    elif gpusim.obstacle():
+        pytest.skip(gpusim.obstacle())
+    else:
+        capability = CAPABILITIES[getattr(request, "param", "sm_90")]
+        with gpusim.simulate(capability=capability) as device, gpu_back_end(), cpu_tensors_go_to("triton"):
+            yield device
 
 
 @pytest.fixture(autouse=True)
@@ -69,7 +106,7 @@ def rng():
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The names of the kernels that have been launched, in order."""
+    """The names of the kernels that have gone through Triton's own entry, as a first call's do."""
     from keepbit._gpu.dropout import kernels  # this file is loaded without Triton too
 
     names = []

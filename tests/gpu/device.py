@@ -1,4 +1,4 @@
-"""Where these tests run: on CUDA under `TRITON_INTERPRET=0`, and otherwise in Triton's interpreter."""
+"""These tests run in Triton's interpreter if it is set, or else on CUDA, or else in the simulator."""
 
 import contextlib
 import os
@@ -16,9 +16,11 @@ from tests.cases.tensors import to_array, to_tensor, to_tensors
 from tests.gpu import half_products
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-DEVICE = "cpu" if INTERPRETED else "cuda"
+DEVICE = "cuda" if not INTERPRETED and torch.cuda.is_available() else "cpu"
+SIMULATED = DEVICE == "cpu" and not INTERPRETED
 
-needs_cuda = pytest.mark.skipif(INTERPRETED, reason="needs a CUDA device; run `make gpu-check` on one")
+needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="needs a CUDA device; run `make gpu-check` on one")
+needs_simulator = pytest.mark.skipif(not SIMULATED, reason="only the GPU simulator shows this")
 both_forms = pytest.mark.parametrize("log", [False, True], ids=["plain", "log"])
 
 
@@ -35,22 +37,26 @@ def cpu_tensors_go_to(backend):
             replay.forget()
 
 
-def for_each(case_list, quick_step=1):
-    """Parametrize a test by the list's quick cases, or by all under `KEEPBIT_ALL_CASES=1`.
+def for_each(case_list, few=2):
+    """Parametrize by the list's quick cases, or by all in the simulator or under `KEEPBIT_ALL_CASES=1`.
 
-    The interpreter leaves all but every `quick_step`-th of the quick ones to `-m stress`.
+    `make test` has time to compile only a `few`, which are spread over the quick ones.
     """
-    everything = os.environ.get("KEEPBIT_ALL_CASES") == "1"
     no_type = pytest.mark.skipif(not find_spec("ml_dtypes"), reason="NumPy has no bfloat16 without ml_dtypes")
+    quick = cases.quick(case_list)
+    sampled = {id(quick[(2 * at + 1) * len(quick) // (2 * few)]) for at in range(few)}
 
-    def marked(number, case):
-        is_left = INTERPRETED and not everything and number % quick_step != 0
-        return pytest.param(
-            case, marks=[no_type] * ("bfloat16" in str(case)) + [pytest.mark.stress] * is_left
-        )
+    def marked(case):
+        marks = [no_type] * ("bfloat16" in str(case)) + [pytest.mark.quick] * (id(case) in sampled)
+        return pytest.param(case, marks=marks)
 
-    chosen = case_list if everything else cases.quick(case_list)
-    return pytest.mark.parametrize("case", [marked(*each) for each in enumerate(chosen)], ids=str)
+    chosen = case_list if SIMULATED or os.environ.get("KEEPBIT_ALL_CASES") == "1" else quick
+    return pytest.mark.parametrize("case", [marked(case) for case in chosen], ids=str)
+
+
+def quick_for(values, *quick):
+    """Parameters, of which only the `quick` ones are for `make test`."""
+    return [pytest.param(value, marks=[pytest.mark.stress] * (value not in quick)) for value in values]
 
 
 def _each(convert, value):

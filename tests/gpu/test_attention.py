@@ -14,6 +14,8 @@ from tests.cases.attention import DROP, attention_case, sized_logits
 from tests.cases.case import mask
 from tests.gpu.device import DEVICE, INTERPRETED, check_attention
 
+pytestmark = [pytest.mark.compiles, pytest.mark.interpreted]
+
 FORWARD, BACKWARD = ["attention_kernel"], ["attention_dq_kernel", "attention_dk_dv_kernel"]
 ONE_HEAD = {"heads": (), "sizes": (5, 3)}
 TILED = {
@@ -77,7 +79,7 @@ def test_several_tiles(small_tiles, launches, name):
         ([(3, 257)] * 3, torch.float16, 0.0, []),
         ([(3, 4), (3, 4), (3, 129)], torch.float32, 0.0, []),
         ([(3, 4)] * 3, torch.float64, 0.0, []),
-        ([(3, 4)] * 3, torch.float32, 1.0, ["keep_mask_kernel"] * 2),
+        ([(3, 4)] * 3, torch.float32, 1.0, []),
         ([(1, 1, 3, 4), (2, 1, 3, 4), (2, 1, 3, 4)], torch.float32, 0.0, FORWARD),
         ([(2, 1, 3, 4), (1, 1, 3, 4), (2, 1, 3, 4)], torch.float32, 0.0, FORWARD),
     ],

@@ -17,6 +17,8 @@ def call_once(contenders, **options):
     return Race({name: [1.0] for name in contenders})
 
 
+@pytest.mark.compiles
+@pytest.mark.interpreted
 def test_every_table_fills_and_its_contenders_agree(monkeypatch):
     small = {"DEVICE": DEVICE, "TENSOR_BYTES": 2048, "WIDTH": 64, "ROW_LENGTHS": (32,), "QUEUED_CALLS": 1}
     for name, value in {**small, "race": call_once, "compiled": lambda function: function}.items():
@@ -27,6 +29,8 @@ def test_every_table_fills_and_its_contenders_agree(monkeypatch):
     assert [len(table.rows) for table in report.tables] == [4, 2, 2]
 
 
+@pytest.mark.compiles
+@pytest.mark.interpreted
 def test_the_attention_table_passes_over_a_back_end_that_refuses(monkeypatch):
     small = {"DEVICE": DEVICE, "TOKENS": (8,), "BATCH_TOKENS": 8, "HEADS": 1, "QUEUED_CALLS": 1}
     back_ends = {"refuses": SDPBackend.OVERRIDEABLE, gpu.FLASH: SDPBackend.MATH}

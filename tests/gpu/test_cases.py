@@ -1,13 +1,17 @@
 """The case lists that every back end runs, through the Triton kernels."""
 
+import pytest
+
 import keepbit.torch
 from tests import cases, reference
 from tests.cases import assert_same_bits
 from tests.cases.tensors import to_array
 from tests.gpu.device import DEVICE, both_forms, check_attention, check_softmax, differentiate, for_each
 
+pytestmark = pytest.mark.compiles
 
-@for_each(cases.KEEP_MASK)
+
+@for_each(cases.KEEP_MASK, few=1)
 def test_keep_mask(case):
     arguments = case.arguments()
     cases.check_bits(to_array(keepbit.torch.keep_mask(**arguments, device=DEVICE).bits), arguments)
@@ -24,7 +28,7 @@ def test_dropout(case):
         cases.check_bits(to_array(keep.bits), arguments)
 
 
-@for_each(cases.DROPOUT_ADD)
+@for_each(cases.DROPOUT_ADD, few=0)
 def test_dropout_add(case):
     arguments = case.arguments()
     y, backward = differentiate("dropout_add", arguments, ["x"])
@@ -33,7 +37,7 @@ def test_dropout_add(case):
     assert_same_bits(*backward(y), dx.astype(arguments["x"].dtype))
 
 
-@for_each(cases.APPLY_MASK)
+@for_each(cases.APPLY_MASK, few=1)
 def test_apply_mask(case):
     arguments = case.arguments()
     y, backward = differentiate("apply_mask", arguments, ["x"])
@@ -42,11 +46,11 @@ def test_apply_mask(case):
 
 
 @both_forms
-@for_each(cases.SOFTMAX)
+@for_each(cases.SOFTMAX, few=0)
 def test_softmax(case, log):
     check_softmax(case.arguments(), log)
 
 
-@for_each(cases.ATTENTION, quick_step=6)
+@for_each(cases.ATTENTION, few=0)
 def test_attention(case):
     check_attention(case.arguments())

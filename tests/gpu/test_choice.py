@@ -11,16 +11,19 @@ from keepbit.torch._runtime.launch import prepare
 from keepbit.torch._runtime.signatures import layouts_of, signature
 from tests.cases import choice
 from tests.cases.choice import choice_case
-from tests.gpu.device import DEVICE, INTERPRETED, for_each
+from tests.gpu.device import DEVICE, for_each
 from tests.operators.test_choice import check_entropy_alone, check_everything
 
+pytestmark = pytest.mark.compiles
 
-@for_each(choice.CHOICE, quick_step=2)
+
+@for_each(choice.CHOICE, few=0)
 def test_values_gradients_and_samples(front, case):
     check_everything(front, case.arguments())
 
 
-@for_each(choice.CHOICE[:1])
+@for_each(choice.CHOICE[:1], few=0)
+@pytest.mark.interpreted
 def test_entropy_alone(front, case):
     check_entropy_alone(front, choice.without_index(case.arguments()))
 
@@ -41,6 +44,7 @@ def test_samples_are_the_cpus_under_a_number_or_a_tensor(seed):
 @pytest.mark.parametrize(
     ("parts", "expected"), [((0, 0), 1), ((1 - 2**-24, 2**-24 - 2**-48), 4500), ((1, 0.5), 4500)]
 )
+@pytest.mark.interpreted
 def test_the_lowest_and_the_highest_number_find_a_visible_position(parts, expected):
     x, position = torch.zeros(5000, device=DEVICE), torch.arange(5000, device=DEVICE)
     operands = {"x": x, "where": (position > 0) & (position <= 4500), "u": x.new_tensor(parts)}
@@ -51,8 +55,9 @@ def test_the_lowest_and_the_highest_number_find_a_visible_position(parts, expect
     )
 
 
+@pytest.mark.interpreted
 def test_too_large_an_index_gives_nan_and_no_gradient(monkeypatch):
-    if INTERPRETED:  # as on a device, whose index the host cannot see
+    if DEVICE == "cpu":  # as on a device, whose index the host cannot see
         monkeypatch.setattr("keepbit.torch._functions.choice.checked", lambda name, index, *_: index)
     x = torch.zeros(3, 5, device=DEVICE, requires_grad=True)
     log_prob = keepbit.torch.masked_log_prob(x, torch.tensor([5, 2**40, 4], device=DEVICE))

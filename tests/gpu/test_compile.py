@@ -1,19 +1,17 @@
 """Every kernel compiles ahead of time, with no GPU."""
 
-import multiprocessing
-import os
 import re
-from concurrent.futures import ProcessPoolExecutor
-from importlib.metadata import version
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
+from benchmarks import gpu_kernels
 from benchmarks._gpu_compile import TARGETS, instructions_run, tile_loop
 from benchmarks.gpu_kernels import HEAD_SIZES, MOST_INSTRUCTIONS, TARGETED
+from benchmarks.harness import Report
 from keepbit import _gpu
 from tests.gpu import variants
+from tests.gpu.device import INTERPRETED
 
 SOURCE = "".join(path.read_text() for path in Path(_gpu.__file__).parent.rglob("*.py"))
 KERNELS = set(re.findall(r"^def (\w+_kernel)\(", SOURCE, re.MULTILINE))
@@ -29,68 +27,73 @@ def fuses(assembly):
     return any(FUSED.search(line) and not HARMLESS.search(line) for line in assembly.splitlines())
 
 
-@pytest.fixture(scope="module")
-def compiler():
-    """Calls a function in a process that has Triton's compiler in place of its interpreter."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
-            process.submit(os.getpid).result()  # starts it
-        yield lambda function, *args: process.submit(function, *args).result()
+@pytest.fixture(autouse=True)
+def simulator():
+    """Nothing runs here, so this takes the simulator's place."""
+    if INTERPRETED:
+        pytest.skip("Triton's interpreter compiles nothing")
 
 
-def quick_for(values, *quick):
-    return [pytest.param(value, marks=[pytest.mark.stress] * (value not in quick)) for value in values]
-
-
-@pytest.mark.parametrize("target", quick_for(TARGETS, "sm_90"))
-def test_all_but_attention_compile_and_dropout_fuses_nothing(compiler, target):
-    compiled = compiler(variants.compile_all, target)
+@pytest.mark.stress
+@pytest.mark.parametrize("target", TARGETS)
+def test_all_but_attention_compile_and_dropout_fuses_nothing(target):
+    compiled = variants.compile_all(target)
     assert {name for name, _, size in compiled if size > 0} == KERNELS - ATTENTION_KERNELS
     fusing = {name for name, assembly, _ in compiled if fuses(assembly)}
     assert "softmax_kernel" in fusing and not fusing & {"dropout_kernel", "apply_mask_kernel"}
 
 
-@pytest.mark.parametrize("target", quick_for(TARGETS, "sm_90"))
-def test_each_of_attentions_kernels_compiles(compiler, target):
-    assert {
-        name for name, _, size in compiler(variants.compile_attention, target) if size
-    } == ATTENTION_KERNELS
+@pytest.mark.stress
+@pytest.mark.parametrize("target", TARGETS)
+def test_each_of_attentions_kernels_compiles(target):
+    assert {name for name, _, size in variants.compile_attention(target) if size} == ATTENTION_KERNELS
 
 
 @pytest.mark.stress
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", variants.ATTENTION)
-def test_every_variant_of_attention_fits_shared_memory_and_has_no_atomics(compiler, name, target):
-    compiled = compiler(variants.compile_attention, target, name)
+def test_every_variant_of_attention_fits_shared_memory_and_has_no_atomics(name, target):
+    compiled = variants.compile_attention(target, name)
     assert len(compiled) >= 3
     for _, assembly, _ in compiled:
         assert not ATOMIC.search(assembly)
         assert bool(TENSOR_CORES.search(assembly)) == ("float32" not in name or target == "gfx942")
 
 
-@pytest.mark.parametrize("head_size", quick_for(HEAD_SIZES, 128))
-@pytest.mark.parametrize("kernel", quick_for(["forward", "dq", "dk and dv"], "forward"))
-def test_attention_uses_tensor_cores_and_draws_each_word_once(compiler, kernel, head_size):
-    cost, tensor_core_instructions = compiler(variants.attention_cost, head_size, kernel)
+@pytest.mark.stress
+@pytest.mark.parametrize("head_size", HEAD_SIZES)
+@pytest.mark.parametrize("kernel", ["forward", "dq", "dk and dv"])
+def test_attention_uses_tensor_cores_and_draws_each_word_once(kernel, head_size):
+    cost, tensor_core_instructions = variants.attention_cost(head_size, kernel)
     assert tensor_core_instructions > 0
     assert cost.spilled_bytes == 0 or kernel != "forward"
     # Left to itself, the compiler draws a word in each of the 4 or more threads that need it: 56 and up.
     assert cost.instructions < (50 if kernel == "dk and dv" else 32)
 
 
-def test_the_main_bfloat16_kernels_spill_nothing_and_dropout_is_short(compiler):
-    costs = compiler(variants.main_costs)
+@pytest.mark.stress
+def test_the_main_bfloat16_kernels_spill_nothing_and_dropout_is_short():
+    costs = variants.main_costs()
     spilled = {label: cost.spilled_bytes for label, cost in costs.items() if cost.spilled_bytes}
-    if version("triton").startswith(("3.6.", "3.7.")):  # a limit that docs/guides/gpu.md gives
-        spilled.pop("masked softmax, rows of 32,768, bfloat16", None)
     assert spilled == {}
     assert (
         costs["dropout backward, bfloat16"].instructions < costs[TARGETED].instructions <= MOST_INSTRUCTIONS
     )
 
 
-def test_a_new_p_seed_start_scale_or_window_compiles_nothing(compiler):
-    assert compiler(variants.kernels_for_many_values) == 3
+@pytest.mark.stress
+@pytest.mark.parametrize("rows", ["loads and spills", "loads and float64"])
+def test_loads_spills_and_float64_meet_their_targets(rows):
+    report = Report([rows])
+    gpu_kernels.attention_on_cards_table(report)
+    gpu_kernels.rows_on_cards_table(report)
+    assert any(table.rows for table in report.tables)
+    assert "MISS" not in str(report)
+
+
+@pytest.mark.stress
+def test_a_new_p_seed_start_scale_or_window_compiles_nothing():
+    assert variants.kernels_for_many_values() == 3
 
 
 def test_counting_instructions_follows_loops_and_jumps():

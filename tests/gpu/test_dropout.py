@@ -14,6 +14,8 @@ from keepbit._gpu.dropout.launch import dropout
 from tests import cases, reference
 from tests.gpu.device import DEVICE, cpu_tensors_go_to
 
+pytestmark = pytest.mark.compiles
+
 every_type = pytest.mark.parametrize("dtype", [getattr(torch, name) for name in reference.FLOATS], ids=str)
 
 
@@ -84,6 +86,7 @@ def test_shared_masks_and_boxes_of_several_blocks_equal_the_cpus(rng, options, o
 
 
 @pytest.mark.parametrize(("seed", "p", "index", "expected"), cases.KNOWN_MASKS)
+@pytest.mark.interpreted
 def test_known_masks(seed, p, index, expected):
     keep = kb.keep_mask((64,), p, seed=seed, shard=Shard((2**41,), (index,)), device=DEVICE)
     assert bytes(keep.bits.tolist()).hex(" ") == expected
@@ -101,6 +104,7 @@ def test_any_box_of_a_huge_whole(number):
 
 
 @pytest.mark.parametrize("number", [2**31, 2**32 - 1, 2**63])
+@pytest.mark.interpreted
 def test_arguments_at_the_edges_of_the_integer_types(number):
     # The number is the seed, the threshold and nearly the first index.
     arguments = {"shape": (70,), "seed": number, "shard": Shard((2**63 - 1,), (min(number, 2**63 - 71),))}
@@ -110,6 +114,7 @@ def test_arguments_at_the_edges_of_the_integer_types(number):
 
 
 @pytest.mark.parametrize("above", [False, True])
+@pytest.mark.interpreted
 def test_an_element_that_ties_with_the_threshold_is_decided_by_its_late_bits(above):
     # A draw that starts with 11 zeros is a float64, so `p` can meet it exactly.
     index = int(np.argmin(reference.keep_at(np.arange(2**15), 2.0**-11, 3)))
@@ -119,6 +124,7 @@ def test_an_element_that_ties_with_the_threshold_is_decided_by_its_late_bits(abo
 
 
 @pytest.mark.parametrize("seed", [5, -5, -(2**63)])
+@pytest.mark.interpreted
 def test_a_seed_tensor_means_its_number(seed):
     x = torch.ones(100, device=DEVICE)
     assert torch.equal(kb.dropout(x, seed=torch.tensor(seed, device=DEVICE)), kb.dropout(x, seed=seed))
@@ -158,17 +164,20 @@ def test_nothing_is_written_beside_unaligned_outputs(shape, shared_axes):
     ],
     ids=["plain", "in place", "shared", "box", "add"],
 )
+@pytest.mark.interpreted
 def test_a_contiguous_tensor_takes_one_launch_each_way(launches, call):
     x = torch.ones(3, 40, device=DEVICE, requires_grad=True)
     call(x).backward(torch.ones_like(x))
     assert launches == ["dropout_kernel", "apply_mask_kernel"]
 
 
+@pytest.mark.interpreted
 def test_a_mask_shared_along_an_empty_axis_still_has_bits():
     _, keep = kb.dropout(torch.ones(0, 40, device=DEVICE), seed=1, shared_axes=0, return_mask=True)
     assert keep.bits.tolist() == reference.pack(reference.keep_mask((1, 40), 0.5, seed=1)).tolist()
 
 
+@pytest.mark.interpreted
 def test_threads_do_not_disturb_each_other():
     x = torch.ones(2 * 4096, device=DEVICE)
     with ThreadPoolExecutor(3) as pool:

@@ -8,7 +8,10 @@ import triton.language as tl
 import keepbit.torch as kb
 from keepbit._gpu import launch
 from keepbit._gpu.softmax.rows import locate_tile
+from keepbit._strides import replay
 from tests.gpu.device import DEVICE
+
+pytestmark = pytest.mark.compiles
 
 FAR = 2**31 + 5
 
@@ -32,6 +35,7 @@ def storage():
 
 
 @pytest.mark.parametrize("strides", [(FAR, 1), (1, FAR // 19 + 1)], ids=["far rows", "far columns"])
+@pytest.mark.interpreted
 def test_offsets_past_2_to_the_31(rng, storage, strides):
     values = torch.from_numpy(rng.standard_normal((2, 20))).to(storage)
     spread = storage.as_strided(values.shape, strides).copy_(values)
@@ -44,12 +48,14 @@ def _store_first_row(out, first_program: tl.int64, row_count, ROWS: tl.constexpr
     tl.store(out, sheet * row_count + tl.min(row))
 
 
+@pytest.mark.interpreted
 def test_the_last_tile_of_just_under_2_to_the_31_rows():
     out, rows = torch.zeros((), dtype=torch.int64, device=DEVICE), 1024
     _store_first_row[(1,)](out, 2**31 // rows - 1, 2**31 - 1, rows)
     assert out.item() == 2**31 - rows
 
 
+@pytest.mark.interpreted
 def test_a_grid_beyond_the_limit_takes_several_launches(rng, monkeypatch, launches):
     x = torch.from_numpy(rng.standard_normal((3, 3000))).to(DEVICE, torch.float32).requires_grad_()
 
@@ -60,5 +66,6 @@ def test_a_grid_beyond_the_limit_takes_several_launches(rng, monkeypatch, launch
     expected = results()
     assert len(launches) == 5
     monkeypatch.setattr(launch, "MAX_PROGRAMS", 2)
+    replay.forget()
     torch.testing.assert_close(results(), expected, rtol=0, atol=0)
     assert len(launches) == 5 + 10

@@ -12,7 +12,7 @@ from keepbit.torch._functions.choice import SAMPLE
 from keepbit.torch._runtime.namespace import XP
 from keepbit.torch._runtime.operator import Operator
 from tests.cases.softmax import EXTREMES, extreme_rows
-from tests.gpu.device import DEVICE, check_softmax, cpu_tensors_go_to
+from tests.gpu.device import DEVICE, SIMULATED, check_softmax, cpu_tensors_go_to
 from tests.operators.test_choice import check_everything
 from tests.reference.choice import uniform
 
@@ -20,7 +20,11 @@ THIRD, HIDDEN = 1 / 3, -math.inf
 CAPPED = 1 / (2 + math.exp(-2))
 
 
-@pytest.fixture(params=["Triton", "the CPU's kernels", "the formulas"])
+# To compile these would take long, so in the simulator they are for `make stress`.
+TRITON = pytest.param("Triton", marks=[pytest.mark.interpreted] + [pytest.mark.stress] * SIMULATED)
+
+
+@pytest.fixture(params=[TRITON, "the CPU's kernels", "the formulas"])
 def device(request):
     if request.param == "Triton":
         yield DEVICE

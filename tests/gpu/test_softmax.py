@@ -9,6 +9,8 @@ from tests import cases
 from tests.cases.softmax import SoftmaxCase
 from tests.gpu.device import DEVICE, both_forms, check_softmax, differentiate
 
+pytestmark = [pytest.mark.compiles, pytest.mark.interpreted]
+
 both_types = pytest.mark.parametrize("dtype", ["float32", "float64"])
 
 
