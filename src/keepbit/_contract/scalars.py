@@ -59,6 +59,12 @@ def check_probability(name: str, value: Any) -> float:
     return p
 
 
+def check_live_probability(name: str, p: Any, training: Any) -> float:
+    """0 in eval."""
+    p = check_probability(name, p)
+    return p if check_flag("training", training) else 0.0
+
+
 def check_positive(name: str, value: Any) -> float:
     wanted = "a finite number above 0"
     number = check_real(name, value, wanted)

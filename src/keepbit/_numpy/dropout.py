@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from keepbit._contract.arrays import ArrayInfo, Axes, check_accumulate, check_float
-from keepbit._contract.bitmask import BitMask, check_bits, rebuild_bitmask
+from keepbit._contract.bitmask import BitMask, rebuild_bitmask
 from keepbit._contract.dropout import DropoutOptions, MaskOptions, check_mask_box
 from keepbit._contract.scalars import check_flag, check_probability, check_shape
 from keepbit._contract.shard import Shard
@@ -24,7 +24,14 @@ from keepbit._numpy.arrays import (
 )
 from keepbit._numpy.launch import launch
 from keepbit._numpy.seeds import Seed, resolve_seed
-from keepbit._operators.dropout import APPLY_MASK, DROPOUT, KEEP_MASK, check_addends, check_keep
+from keepbit._operators.dropout import (
+    APPLY_MASK,
+    DROPOUT,
+    KEEP_MASK,
+    check_addends,
+    check_keep,
+    check_packed_keep,
+)
 
 
 def _dropout(
@@ -144,8 +151,7 @@ def keep_mask(
 
 def _as_bitmask(keep: Any, data: Array) -> BitMask:
     if isinstance(keep, BitMask):
-        check_keep(ArrayInfo(keep.shape, "bool"), data.shape)
-        check_bits(keep.bits, keep.shape)
+        check_packed_keep(keep, data.shape)
         return keep
     array = as_input("keep", keep)
     check_keep(info(array), data.shape)

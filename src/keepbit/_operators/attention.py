@@ -20,8 +20,8 @@ from keepbit._contract.kernel import Result, Results
 from keepbit._contract.masks import Band, Infos, check_band, check_masks, mask_operands
 from keepbit._contract.scalars import (
     check_flag,
+    check_live_probability,
     check_positive,
-    check_probability,
 )
 from keepbit._contract.shard import check_shard
 from keepbit._formulas.namespace import Array, Named, Namespace
@@ -131,9 +131,7 @@ def check_attention(
         # A larger cap changes no logit that the type can tell apart, but `scale / softcap` would underflow.
         softcap = min(check_positive("softcap", softcap), 2.0**500 if q.dtype == "float64" else 2.0**60)
     with_lse = check_flag("return_lse", return_lse)
-    p = check_probability("dropout_p", dropout_p)
-    if not check_flag("training", training):
-        p = 0.0
+    p = check_live_probability("dropout_p", dropout_p, training)
     scale = max(q.shape[-1], 1) ** -0.5 if scale is None else check_positive("scale", scale)
     box = check_mask_box(scores, shared_axes, shard)
     whole, query_start = (scores, 0) if shard is None else (shard.shape, shard.start[-2])

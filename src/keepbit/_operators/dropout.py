@@ -11,6 +11,7 @@ from keepbit._contract.arrays import (
     promoted_type,
     type_name,
 )
+from keepbit._contract.bitmask import BitMask, check_bits
 from keepbit._contract.dropout import (
     DropoutOptions,
     MaskOptions,
@@ -36,7 +37,7 @@ def _sum_type(*terms: ArrayInfo | None) -> str:
 
 
 def check_keep(keep: ArrayInfo, shape: Shape) -> None:
-    """Check a given mask against the data's shape. A `BitMask` counts as bool."""
+    """Check a given mask against the data's shape."""
     if keep.dtype != "bool":
         raise TypeError(
             f"keep has type {keep.dtype}; it must be a BitMask, None or a bool array, as `keep != 0` is"
@@ -48,6 +49,11 @@ def check_keep(keep: ArrayInfo, shape: Shape) -> None:
             f"keep has shape {tuple(keep.shape)}, but the data has {tuple(shape)}; it must have "
             "as many axes, each of the data's size or 1"
         )
+
+
+def check_packed_keep(keep: BitMask, shape: Shape) -> None:
+    check_bits(keep.bits, keep.shape)  # a pytree's leaves may be anything, and an array may be resized
+    check_keep(ArrayInfo(keep.shape, "bool"), shape)
 
 
 def apply_mask(xp: Namespace, x: Array, keep: Array | None, p: float) -> Array:

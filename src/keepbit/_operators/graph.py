@@ -21,9 +21,8 @@ from keepbit._contract.arrays import (
 )
 from keepbit._contract.kernel import Result, Results
 from keepbit._contract.scalars import (
-    check_flag,
     check_integer,
-    check_probability,
+    check_live_probability,
     is_fixed,
 )
 from keepbit._formulas.namespace import Array, Named, Namespace
@@ -93,9 +92,8 @@ def check_graph_attention(
         raise ValueError(
             f"scores has shape {tuple(scores.shape)}; it must be {wanted}: (E, H), for edges and values"
         )
-    p = check_probability("dropout_p", dropout_p)
     count = values.shape[0] if num_targets is None else check_count("num_targets", num_targets)
-    return count, p if check_flag("training", training) else 0.0
+    return count, check_live_probability("dropout_p", dropout_p, training)
 
 
 def gains_by_copy(strides: Shape, item_size: int) -> bool:

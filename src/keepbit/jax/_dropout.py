@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from keepbit._contract.arrays import ArrayInfo, Axes, Shape, check_float
-from keepbit._contract.bitmask import BitMask, check_bits, rebuild_bitmask
+from keepbit._contract.arrays import Axes, Shape, check_float
+from keepbit._contract.bitmask import BitMask, rebuild_bitmask
 from keepbit._contract.dropout import DropoutOptions, MaskOptions, check_mask_box
-from keepbit._contract.scalars import check_flag, check_probability, check_shape
+from keepbit._contract.scalars import check_live_probability, check_probability, check_shape
 from keepbit._contract.shard import Shard
 from keepbit._operators import dropout as operators
 from keepbit._operators.dropout import check_addends, check_keep
@@ -31,9 +31,7 @@ jax.tree_util.register_pytree_with_keys(
 def _check_mask(
     shape: Shape, p: Any, seed: Any, shared_axes: Any, training: Any, shard: Any
 ) -> tuple[DropoutOptions, Operands]:
-    p = check_probability("p", static("p", p))
-    if not check_flag("training", static("training", training)):
-        p = 0.0
+    p = check_live_probability("p", static("p", p), static("training", training))
     box = check_mask_box(shape, static("shared_axes", shared_axes), shard)
     return DropoutOptions(box.resized(shape), p), stream_operands(box, seed_words("seed", seed, p, shard))
 
@@ -118,8 +116,7 @@ def apply_mask(x: ArrayLike, keep: BitMask | ArrayLike | None, p: float) -> jax.
     if keep is None:
         return jnp.asarray(x)
     if isinstance(keep, BitMask):
-        check_bits(keep.bits, keep.shape)
-        check_keep(ArrayInfo(keep.shape, "bool"), x.shape)
+        operators.check_packed_keep(keep, x.shape)
         bits = jnp.asarray(given("keep.bits", keep.bits))
         return run(
             Task(operators.APPLY_MASK, MaskOptions(keep.shape, p)), {"x": jnp.asarray(x), "bits": bits}

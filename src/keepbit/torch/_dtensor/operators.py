@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
 from keepbit._contract.arrays import ArrayInfo
-from keepbit._contract.bitmask import BitMask, check_bits
+from keepbit._contract.bitmask import BitMask
 from keepbit._contract.dropout import DropoutOptions, MaskBox
 from keepbit._contract.masks import Band
 from keepbit._operators.attention import ATTENTION, AttentionOptions
-from keepbit._operators.dropout import check_keep
+from keepbit._operators.dropout import check_keep, check_packed_keep
 from keepbit._operators.linear import DROPOUT_LINEAR, LinearOptions
 from keepbit._operators.softmax import SOFTMAX, SoftmaxOptions
 from keepbit.torch._dtensor.cuts import Operand
@@ -81,8 +81,7 @@ def apply_mask(apply: Callable[..., Tensor], input: Tensor, keep: Any, p: float)
     if isinstance(keep, BitMask) and keep._box is not None:
         _check_own_mask(split, MaskBox(keep.shape, *keep._box), input)
     if isinstance(keep, BitMask) and not _covers(keep, piece):
-        check_keep(ArrayInfo(keep.shape, "bool"), tuple(input.shape))
-        check_bits(keep.bits, keep.shape)
+        check_packed_keep(keep, tuple(input.shape))
         mask = Operand("keep", torch.as_tensor(keep.to_bool(), device=input.device), data.axes)
     keep = keep if mask.tensor is None else split.local(mask)
     return split.join(apply(piece, keep, p), data.axes, input)

@@ -9,7 +9,7 @@ from keepbit._contract.arrays import ArrayInfo, Axes, check_float
 from keepbit._contract.bitmask import BitMask
 from keepbit._contract.dropout import DropoutOptions, check_mask_box
 from keepbit._contract.masks import Infos
-from keepbit._contract.scalars import as_tuple, check_flag, check_probability
+from keepbit._contract.scalars import as_tuple, check_flag, check_live_probability, check_probability
 from keepbit._contract.shard import Shard
 from keepbit._operators import dropout as definitions
 from keepbit._operators.dropout import check_addends
@@ -56,11 +56,6 @@ def namesake_probability(name: str, p: Any) -> float:
     return check_probability(name, p)
 
 
-def live_probability(p: Any, training: Any) -> float:
-    p = check_probability("p", p)
-    return p if check_flag("training", training) else 0.0
-
-
 def mask_options(x: ArrayInfo, p: float, shared_axes: Any, shard: Any, seed_is_given: bool) -> DropoutOptions:
     return DropoutOptions(check_mask_box(x.shape, shared_axes, shard), p, seed_is_given=seed_is_given)
 
@@ -80,7 +75,7 @@ def _check_live(operands: Infos, p: Any, *settings: Any) -> DropoutOptions | Non
 
 def _check_add(operands: Infos, p: Any, training: Any, *settings: Any) -> DropoutOptions:
     check_addends("input", operands["x"], operands["residual"], operands.get("bias"))
-    return mask_options(operands["x"], live_probability(p, training), *settings)
+    return mask_options(operands["x"], check_live_probability("p", p, training), *settings)
 
 
 @overload

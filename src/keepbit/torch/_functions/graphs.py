@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from keepbit._contract.scalars import check_live_probability
 from keepbit._operators import graph
 from keepbit._operators.graph import EdgeOptions
 from keepbit.torch._arguments.indices import checked
@@ -15,7 +16,7 @@ from keepbit.torch._arguments.tensors import (
     info,
     optional_info,
 )
-from keepbit.torch._functions.dropout import draw_for, drop, live_probability
+from keepbit.torch._functions.dropout import draw_for, drop
 from keepbit.torch._functions.observers import adjusted, count_modes
 from keepbit.torch._runtime.launch import Launcher, Layouts, must_pack, prepare
 from keepbit.torch._runtime.namespace import XP
@@ -112,6 +113,6 @@ def graph_attention(
     weights = edge_weights(scores, values, sources, targets, count)
     if count_modes():
         dropout_p, training, seed = adjusted("graph_attention", weights, dropout_p, training, seed)
-    draw, seed = draw_for(weights, live_probability(dropout_p, training), seed, (), None)
+    draw, seed = draw_for(weights, check_live_probability("dropout_p", dropout_p, training), seed, (), None)
     weights = drop(draw, seed, weights) if draw.p > 0.0 else weights
     return EDGE_SUM(EdgeOptions(count), values=values, weights=weights, sources=sources, targets=targets)[0]

@@ -12,6 +12,7 @@ from torch import Tensor
 from keepbit._contract.arrays import Axes
 from keepbit._contract.dropout import MaskOptions
 from keepbit._contract.masks import Infos
+from keepbit._contract.scalars import check_live_probability
 from keepbit._contract.shard import Shard
 from keepbit._operators import dropout, linear
 from keepbit._operators.definition import Needs
@@ -28,7 +29,7 @@ from keepbit.torch._arguments.tensors import (
     product_type,
 )
 from keepbit.torch._functions.distributed import on_dtensors
-from keepbit.torch._functions.dropout import live_probability, mask_options
+from keepbit.torch._functions.dropout import mask_options
 from keepbit.torch._functions.observers import adjusted, count_modes
 from keepbit.torch._private.dispatch import is_transformed
 from keepbit.torch._runtime import launch
@@ -166,7 +167,9 @@ def _check_linear(
     product = product_type(weight.dtype, autocast)
     if bias is not None and product_type(bias.dtype, autocast) != product:
         raise TypeError(f"bias has type {bias.dtype}; it must be {weight.dtype}, like weight")
-    return LinearOptions(mask_options(x, live_probability(p, training), *settings), weight.dtype, product)
+    return LinearOptions(
+        mask_options(x, check_live_probability("p", p, training), *settings), weight.dtype, product
+    )
 
 
 def dropout_linear(

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from keepbit._contract.arrays import ArrayInfo, Axes, check_float
+from keepbit._contract.arrays import Axes, check_float
 from keepbit._contract.bitmask import BitMask, check_not_stretched, from_tree
 from keepbit._contract.dropout import DropoutOptions, MaskOptions, check_mask_box
 from keepbit._contract.scalars import check_probability, check_shape
 from keepbit._contract.shard import Shard
 from keepbit._operators import dropout as definitions
-from keepbit._operators.dropout import check_keep
+from keepbit._operators.dropout import check_keep, check_packed_keep
 from keepbit.torch._arguments.seeds import Seed, resolve_seed
 from keepbit.torch._arguments.tensors import (
     check_beside,
@@ -77,7 +77,7 @@ def apply_mask(input: Tensor, keep: BitMask | Tensor | None, p: float) -> Tensor
         return on_dtensors().apply_mask(apply_mask, input, keep, p)
     if isinstance(keep, Tensor):
         keep = BitMask.from_bool(without_broadcast(keep))
-    check_keep(ArrayInfo(keep.shape, "bool"), tuple(input.shape))
+    check_packed_keep(keep, tuple(input.shape))
     check_not_stretched("keep", keep, tuple(input.shape))
     bits = bits_beside("keep", input, keep)
     check_beside("input", input, keep=bits)
