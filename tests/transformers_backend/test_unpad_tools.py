@@ -321,7 +321,8 @@ def test_compile(name, implementation, head, fullgraph):
         batch = text(*rows)
         if head == "ForCausalLM":
             batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
-        check(compiled, stock, batch)
+        with ThreadPoolExecutor(1) as fresh:  # in which no model has run
+            fresh.submit(check, compiled, stock, batch).result()
     shapes = set()
     with torch.autograd.graph.saved_tensors_hooks(lambda x: shapes.add(x.shape) or x, lambda x: x):
         compiled(**BATCH | ({"labels": BATCH["input_ids"] * 0 - 100} if head == "ForCausalLM" else {}))

@@ -19,7 +19,8 @@ _SETTINGS_THAT_MIX = ("trigram_input", "keep_window_size")
 
 
 class _Receipt(threading.local):
-    arrived = False  # whether offsets have reached attention, since a model was last given some
+    def __init__(self) -> None:
+        self.arrived = False  # whether offsets have reached attention, since a model was last given some
 
 
 _RECEIPT = _Receipt()

@@ -20,7 +20,8 @@ STOCK = "_keepbit_stock_attention"  # on each module whose config `patch` has ch
 
 
 class _Request(threading.local):
-    stock: str | None = None  # who is to serve the call in hand, if not keepbit
+    def __init__(self) -> None:
+        self.stock: str | None = None  # who is to serve the call in hand, if not keepbit
 
 
 REQUEST = _Request()

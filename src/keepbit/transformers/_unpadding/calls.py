@@ -46,7 +46,8 @@ class Call:
 
 
 class _Running(threading.local):
-    call: Call | None = None
+    def __init__(self) -> None:  # The compiler's guards fail on a default in the class.
+        self.call: Call | None = None
 
 
 RUNNING = _Running()
@@ -55,6 +56,11 @@ RUNNING = _Running()
 def _innermost_checkpoint() -> Any:
     """Each is an autograd function, or has saved-tensor hooks. The compiler traces one only once."""
     return None if is_dynamo_compiling() else (is_in_autograd_function(), saved_tensor_hooks())
+
+
+def _has_entered_checkpoint(call: Call) -> bool:
+    """Its replay would come after the call, and so run padded."""
+    return not is_dynamo_compiling() and call.checkpoint not in (None, _innermost_checkpoint())
 
 
 def _has_cache(arguments: Kwargs) -> bool:
@@ -174,7 +180,7 @@ def _choose_plan(call: Call, plans: tuple[Plan, ...], layer: nn.Module, operands
         return "a hook or a replaced forward inside a layer would see its tokens rearranged"
     if is_dynamo_compiling():
         return plan if plan.route == "packed" else "groups of rows cannot be compiled"
-    if call.checkpoint not in (None, _innermost_checkpoint()):
+    if _has_entered_checkpoint(call):
         return "a checkpoint lies round a layer; use the model's own"
     return plan
 
@@ -215,7 +221,7 @@ def _before_logits(linear: nn.Module, args: Args) -> Args:
         return args
     is_alone = [len(table) for table in hooks_of(linear)] == [1, 1, 0, 0]
     is_padded = len(args) == 1 and args[0].shape[:-1] == call.batch.tokens.shown.shape
-    if not (is_alone and is_padded and call.checkpoint in (None, _innermost_checkpoint())):
+    if not (is_alone and is_padded) or _has_entered_checkpoint(call):
         return args
     call.projected = call.batch.tokens
     return (call.projected.pack(args[0])[None],)
