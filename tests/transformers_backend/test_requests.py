@@ -31,7 +31,7 @@ def assert_each_alone(together, eager, documents):
     torch.testing.assert_close(together.flatten(0, 1)[: len(alone)], alone)
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt2", "opt", "bert", "modernbert"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt2", "opt", "bert", "modernbert", "deepseek_v32"])
 def test_a_flattened_batch(name):
     (model, eager), documents = pair(name), tokens(1, 12)[0].split([5, 1, 6])
     assert_each_alone(model(**flattened(*documents))[0], eager, documents)
@@ -76,7 +76,7 @@ def test_a_vision_tower_passes_over_the_offsets():
     ("name", "why"),
     [
         *((name, "encoder's or the decoder's") for name in zoo.ENCODER_DECODERS),
-        *((name, "outside attention") for name in ("lfm2", "mobilebert", "deepseek_v32", "doge")),
+        *((name, "outside attention") for name in ("lfm2", "mobilebert", "doge")),
         *((name, "does not pass them on") for name in ("stablelm", "fnet")),
     ],
 )

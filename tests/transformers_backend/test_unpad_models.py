@@ -247,6 +247,11 @@ def test_output_attentions_gives_the_weights(name, unpad):
         torch.testing.assert_close(actual, expected)
 
 
+def test_a_model_with_an_indexer_keeps_its_attention():
+    model, stock = pair("deepseek_v32", head="ForCausalLM")
+    check(model, stock, labelled("ForCausalLM", text(*LEFT)))
+
+
 def test_generate_and_the_cache():
     (model, stock), batch = pair("llama", head="ForCausalLM"), padded(*LEFT)
     for use_cache in (True, False):

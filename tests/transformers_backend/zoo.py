@@ -53,7 +53,7 @@ MIX_TOKENS = {
     "mobilebert": _SIZES | {"embedding_size": 16, "intra_bottleneck_size": 16},
 }
 _LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
-_INDEXER = {"index_topk": 3, "index_n_heads": 2, "index_head_dim": 16}
+_INDEXER = {"index_topk": 3, "index_n_heads": 16, "index_head_dim": 16}
 OTHERS = {
     "opt": {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "ffn_dim": 24},
     "stablelm": _SIZES | {"num_key_value_heads": 2},  # keeps its keywords from its layers

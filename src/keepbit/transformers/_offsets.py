@@ -13,7 +13,8 @@ from keepbit.transformers._kinds import Kwargs, is_tower, parameters_of
 from keepbit.transformers._ranges import Range
 
 _OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k")
-_PLAIN_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
+# An indexer reads the offsets itself.
+_PLAIN_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "indexed_attention")
 # With these, an embedding holds its neighbours, or all the keys compete to be seen.
 _SETTINGS_THAT_MIX = ("trigram_input", "keep_window_size")
 

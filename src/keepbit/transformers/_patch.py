@@ -148,7 +148,9 @@ def _stocks(model: nn.Module) -> dict[int, str]:
         is_clear = stock == "sdpa" or (
             stock == "eager" and all(len(eager_functions(type(each))) < 2 for each in modules)
         )
-        if is_clear and not has_own_attention(type(part)):
+        # An indexer makes a dense mask, in the form that suits the implementation's name.
+        has_indexer = "indexed_attention" in (getattr(part.config, "layer_types", None) or ())
+        if is_clear and not (has_indexer or has_own_attention(type(part))):
             stocks |= dict.fromkeys(map(id, modules), stock)
     return stocks
 
