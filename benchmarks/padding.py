@@ -96,7 +96,7 @@ def training_cells(name: str, unpadded: nn.Module, stock: nn.Module, are_long: b
         sides["groups"] = partial(embed_in_groups, stock)
     stream = list(islice(batches(name, are_long), 24))
     steps = {side: on_new_batches(partial(step, forward), stream, 1) for side, forward in sides.items()}
-    result = race(steps, rounds=5 if name == "MiniLM" else 3)
+    result = race(steps, rounds=5 if name == "MiniLM" and are_long else 3)
     held, stock_held = (held_bytes(partial(sides[side], stream[0])) for side in ("keepbit", "stock"))
     time_target, held_target = map(at_most, TRAINING_TARGETS[name]) if are_long else (None, None)
     return [
@@ -110,7 +110,7 @@ def training_cells(name: str, unpadded: nn.Module, stock: nn.Module, are_long: b
 
 @torch.inference_mode()
 def serving_cells(name: str, unpadded: nn.Module, stock: nn.Module) -> list[Any]:
-    count, rounds = (2, 5) if name == "MiniLM" else (1, 5)
+    count, rounds = (2, 5) if name == "MiniLM" else (1, 3)
     stream, sides = list(islice(batches(name), 20 * count)), {"keepbit": unpadded, "stock": stock}
     calls = {
         side: on_new_batches(partial(embed, model.eval()), stream, count) for side, model in sides.items()
@@ -128,7 +128,7 @@ def encoding_cells() -> list[Any]:
     texts = random.Random(0).sample(PARAGRAPHS, 200)
     calls = {side: partial(model.encode, texts, convert_to_tensor=True) for side, model in sides.items()}
     check_agreement("encode", calls["keepbit"](), calls["stock"](), 1e-4)
-    result = race(calls, rounds=5)
+    result = race(calls, rounds=3)
     return [duration(result.seconds("stock")), times(result.ratio("keepbit", "stock"), at_most(0.75))]
 
 

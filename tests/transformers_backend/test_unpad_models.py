@@ -260,6 +260,8 @@ def test_generate_and_the_cache():
     assert model(**batch).cache is not None
     assert model.train()(**batch).cache is None
     assert model(**batch, use_cache=True).cache is not None
+    model.eval().config.use_cache = False
+    assert work(model, **batch) < 0.6 * work(stock, **batch)
 
 
 def test_a_layer_that_numbers_its_own_tokens_keeps_their_numbers():

@@ -14,6 +14,8 @@ import pytest
 import torch
 from accelerate.hooks import ModelHook, add_hook_to_module
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
@@ -290,17 +292,39 @@ def test_backward_keeps_nothing_for_the_padding():
     assert held[1] < held[0] + 1.2 * one_state
 
 
-def test_ddp(tmp_path):
-    model, stock = pair("bert", **NO_DROPOUT)
+@pytest.fixture
+def one_rank(tmp_path):
     torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        wrapped = nn.parallel.DistributedDataParallel(model.train())
-        for each in (wrapped, stock.train()):
-            for rows in (RIGHT, HOLES):
-                each(**text(*rows)).pooler_output.sum().backward()
-    finally:
-        torch.distributed.destroy_process_group()
+    yield init_device_mesh("cpu", (1,))
+    torch.distributed.destroy_process_group()
+
+
+def test_ddp(one_rank):
+    model, stock = pair("bert", **NO_DROPOUT)
+    for each in (nn.parallel.DistributedDataParallel(model.train()), stock.train()):
+        for rows in (RIGHT, HOLES):
+            each(**text(*rows)).pooler_output.sum().backward()
     assert_same(*(({}, [each.grad for each in side.parameters()]) for side in (model, stock)))
+
+
+def test_patch_before_sharding(one_rank):
+    (model, stock), late = pair("llama"), build("llama", None, "")
+    for module in (*model.layers, model, late):
+        fully_shard(module, mesh=one_rank)
+    assert "patch it before that" in verdict(kt.patch(late, unpad=True), BATCH)[1]
+    torch.testing.assert_close(model(**BATCH)[0], stock(**BATCH)[0] * BATCH["attention_mask"][..., None])
+
+
+@pytest.mark.stress
+def test_a_pickle_is_patched_again_and_compiled_with_checkpoints(monkeypatch):
+    monkeypatch.setattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True)
+    model, stock = pair("llama", num_hidden_layers=1)
+    model = kt.patch(pickle.loads(pickle.dumps(model)), unpad=True).train()
+    model.activation_checkpointing_enable({"use_reentrant": False})
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
+    check(compiled, stock, BATCH)
+    assert not compiled(**BATCH)[0][BATCH["attention_mask"] == 0].any()
 
 
 @pytest.mark.parametrize(

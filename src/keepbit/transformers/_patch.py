@@ -139,7 +139,7 @@ def _models_in(model: nn.Module) -> list[Any]:
 
 def _stocks(model: nn.Module) -> dict[int, str]:
     """By id, the modules that have or can take the back end from `patch`, and the attention that they had."""
-    stocks = {}
+    stocks: dict[int, str] = {}
     for part in _models_in(model):
         stock = part.config._attn_implementation
         stock = vars(part).get(STOCK) if stock == NAME else stock

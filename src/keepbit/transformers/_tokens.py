@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from keepbit._contract.bitmask import BitMask
+from keepbit.torch._private.compiler import assume
 from keepbit.transformers._mask import CompactMask
 from keepbit.transformers._mask_builder import can_read
 from keepbit.transformers._ranges import Range, span_of
@@ -33,7 +34,7 @@ class Tokens:
         self.shown = shown  # (B, L)
         self.index = shown.flatten().nonzero()[:, 0]
         if torch.compiler.is_dynamo_compiling():
-            torch._check(self.index.shape[0] >= 2)
+            assume(self.index.shape[0] >= 2)
 
     def pack(self, padded: Tensor) -> Tensor:
         """From `(B or 1, L, ...)` to `(T, ...)`."""

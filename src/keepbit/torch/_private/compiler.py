@@ -17,6 +17,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 TRACED_CHECKPOINT = tag_activation_checkpoint  # what the compiler calls in the place of `checkpoint`
 
+assume = torch._check  # tells the compiler something of a size that depends on data
 is_fx_symbolic_tracing = _symbolic_trace.is_fx_symbolic_tracing
 
 

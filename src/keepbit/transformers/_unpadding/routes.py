@@ -111,7 +111,7 @@ def find_plans(trials: Trials, records: list[Record], expected: list[Tensor]) ->
         records = records + trials.records
     operands = [operands_of(record.args, record.kwargs) for record in records]
     handed_on = {id(value) for each in operands for value in each.values()}
-    kinds = {}
+    kinds: dict[tuple[str, ...], Record] = {}
     for record, places in zip(records, operands, strict=True):
         kinds.setdefault((record.name, *places), record)
     plans: Plans = dict.fromkeys(trials.layers, ())
