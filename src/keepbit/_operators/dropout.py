@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from keepbit._contract.arrays import (
     ArrayInfo,
     Shape,
+    broadcasts_to,
     check_addend,
     check_float,
     compute_type,
@@ -42,9 +43,7 @@ def check_keep(keep: ArrayInfo, shape: Shape) -> None:
         raise TypeError(
             f"keep has type {keep.dtype}; it must be a BitMask, None or a bool array, as `keep != 0` is"
         )
-    if len(keep.shape) != len(shape) or any(
-        own != size and own != 1 for own, size in zip(keep.shape, shape, strict=True)
-    ):
+    if len(keep.shape) != len(shape) or not broadcasts_to(keep.shape, shape):
         raise ValueError(
             f"keep has shape {tuple(keep.shape)}, but the data has {tuple(shape)}; it must have "
             "as many axes, each of the data's size or 1"

@@ -1,7 +1,7 @@
 """Swaps a model's attention layers, in place."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 from torch_geometric.nn import MessagePassing
@@ -9,9 +9,7 @@ from torch_geometric.nn import MessagePassing
 import keepbit.torch
 from keepbit.pyg._fusing import Fusing, needs_general_code
 from keepbit.pyg._layers import GATConv, GATv2Conv, TransformerConv
-from keepbit.torch._patching.roles import check_model, role_of, stock_class
-
-Model = TypeVar("Model", bound=nn.Module)
+from keepbit.torch._patching.roles import Model, check_model, role_of, stock_class
 
 _LAYERS = (GATConv, GATv2Conv, TransformerConv)
 

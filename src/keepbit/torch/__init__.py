@@ -67,7 +67,7 @@ __all__ = [
     "varlen_attn",
 ]
 
-# A model may hold one of the functions, and its pickle then names the function's module.
+# A pickle names the module of each class and function that it holds, and only this one will never move.
 for _name in __all__:
     if globals()[_name].__module__.startswith(f"{__name__}._"):
         globals()[_name].__module__ = __name__

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
-from keepbit._contract.arrays import ArrayInfo
+from keepbit._contract.arrays import ArrayInfo, broadcasts_to
 from keepbit._contract.bitmask import BitMask
 from keepbit._contract.dropout import DropoutOptions, MaskBox
 from keepbit._contract.masks import Band
@@ -56,9 +56,7 @@ def check_in_place(input: Any) -> None:
 
 
 def _covers(keep: BitMask, piece: Tensor) -> bool:
-    return len(keep.shape) == piece.ndim and all(
-        own == 1 or own == size for own, size in zip(keep.shape, piece.shape, strict=True)
-    )
+    return len(keep.shape) == piece.ndim and broadcasts_to(keep.shape, piece.shape)
 
 
 def _check_own_mask(split: Split, drawn: MaskBox, input: Any) -> None:

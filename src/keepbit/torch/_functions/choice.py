@@ -11,6 +11,7 @@ from keepbit._contract.arrays import ArrayInfo, Shape
 from keepbit._contract.bitmask import BitMask, check_bits
 from keepbit._contract.masks import BIT, Infos, mask_infos, mask_operands
 from keepbit._contract.scalars import check_flag
+from keepbit._formulas.namespace import Named
 from keepbit._operators import choice as definitions
 from keepbit._operators.choice import ChoiceOptions, UniformOptions, check_choice
 from keepbit._strides.results import dense
@@ -19,7 +20,7 @@ from keepbit.torch._arguments.seeds import Seed
 from keepbit.torch._arguments.tensors import check_tensor, check_whole_tensors, info, optional_info
 from keepbit.torch._arguments.visibility import given_masks, split_mask
 from keepbit.torch._runtime import launch
-from keepbit.torch._runtime.launch import Launcher, Layouts, Named, Results
+from keepbit.torch._runtime.launch import Launcher, Layouts, Results
 from keepbit.torch._runtime.operator import Operator
 
 Where = Tensor | BitMask | None

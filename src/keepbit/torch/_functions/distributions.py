@@ -73,8 +73,6 @@ class MaskedCategorical(Categorical):
             a GPU to check that too, and makes `log_prob` refuse a negative value that `sample` cannot give.
     """
 
-    __module__ = "keepbit.torch"  # pickles name the public path
-
     def __init__(
         self,
         logits: Tensor,

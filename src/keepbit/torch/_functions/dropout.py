@@ -11,6 +11,7 @@ from keepbit._contract.dropout import DropoutOptions, check_mask_box
 from keepbit._contract.masks import Infos
 from keepbit._contract.scalars import as_tuple, check_flag, check_live_probability, check_probability
 from keepbit._contract.shard import Shard
+from keepbit._formulas.namespace import Named
 from keepbit._operators import dropout as definitions
 from keepbit._operators.dropout import check_addends
 from keepbit.torch._arguments.seeds import Seed, resolve_seed
@@ -28,7 +29,6 @@ from keepbit.torch._functions.in_place import check_in_place, dropout_in_place
 from keepbit.torch._functions.namesakes import left_to_pytorch
 from keepbit.torch._functions.observers import adjusted, count_modes, note_call
 from keepbit.torch._private.dispatch import FunctionalTensor
-from keepbit.torch._runtime.launch import Named
 from keepbit.torch._runtime.masks import draw_bits
 from keepbit.torch._runtime.operator import Operator
 from keepbit.torch._runtime.recompute import mark_dropped_copy

@@ -14,6 +14,7 @@ from keepbit._contract.dropout import MaskOptions
 from keepbit._contract.masks import Infos
 from keepbit._contract.scalars import check_live_probability
 from keepbit._contract.shard import Shard
+from keepbit._formulas.namespace import Named
 from keepbit._operators import dropout, linear
 from keepbit._operators.definition import Needs
 from keepbit._operators.linear import LinearOptions, check_linear
@@ -33,7 +34,7 @@ from keepbit.torch._functions.dropout import mask_options
 from keepbit.torch._functions.observers import adjusted, count_modes
 from keepbit.torch._private.dispatch import is_transformed
 from keepbit.torch._runtime import launch
-from keepbit.torch._runtime.launch import Launcher, Layouts, Named, Results
+from keepbit.torch._runtime.launch import Launcher, Layouts, Results
 from keepbit.torch._runtime.masks import apply_bits, bool_mask, packed
 from keepbit.torch._runtime.namespace import XP
 from keepbit.torch._runtime.operator import Operator

@@ -1,4 +1,4 @@
-"""The dropout modules. Each names its public path as its module, so that pickles do too."""
+"""The dropout modules."""
 
 import functools
 from collections.abc import Callable
@@ -31,8 +31,6 @@ def _fx_leaf(forward: Callable[[Any, Tensor], Tensor]) -> Callable[[Any, Tensor]
 class Dropout(nn.Dropout):
     """`torch.nn.Dropout` at one bit an element. The mask is shared along `shared_axes`."""
 
-    __module__ = "keepbit.torch"
-
     shared_axes: tuple[int, ...] = ()
 
     def __init__(self, p: float = 0.5, inplace: bool = False, *, shared_axes: Axes = ()) -> None:
@@ -53,8 +51,6 @@ class Dropout(nn.Dropout):
 class Dropout1d(nn.Dropout1d):
     """`torch.nn.Dropout1d` at one bit a channel."""
 
-    __module__ = "keepbit.torch"
-
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         namesake_probability("p", p)
         super().__init__(p, inplace)
@@ -66,8 +62,6 @@ class Dropout1d(nn.Dropout1d):
 
 class Dropout2d(nn.Dropout2d):
     """`torch.nn.Dropout2d` at one bit a channel."""
-
-    __module__ = "keepbit.torch"
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         namesake_probability("p", p)
@@ -81,8 +75,6 @@ class Dropout2d(nn.Dropout2d):
 class Dropout3d(nn.Dropout3d):
     """`torch.nn.Dropout3d` at one bit a channel."""
 
-    __module__ = "keepbit.torch"
-
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         namesake_probability("p", p)
         super().__init__(p, inplace)
@@ -94,8 +86,6 @@ class Dropout3d(nn.Dropout3d):
 
 class DropPath(nn.Module):
     """Stochastic depth: in training, drops whole samples with chance `p`. See `drop_path`."""
-
-    __module__ = "keepbit.torch"
 
     def __init__(self, p: float = 0.0, scale_by_keep: bool = True) -> None:
         super().__init__()

@@ -15,8 +15,14 @@ from keepbit.torch._patching import watches
 from keepbit.torch._patching.classes.subclasses import ROLE_LOCK, change_role
 from keepbit.torch._patching.code import allows_subclass
 from keepbit.torch._patching.interrupts import Undoing
-from keepbit.torch._patching.patch import Model
-from keepbit.torch._patching.roles import check_model, descends_from, has_own_forward, may_drop, stock_class
+from keepbit.torch._patching.roles import (
+    Model,
+    check_model,
+    descends_from,
+    has_own_forward,
+    may_drop,
+    stock_class,
+)
 from keepbit.torch._patching.sampling import report, traits
 from keepbit.torch._patching.sampling.seeds import SeedStream
 

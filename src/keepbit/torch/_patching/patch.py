@@ -1,13 +1,9 @@
 """`patch` and `unpatch`."""
 
-from typing import Literal, TypeVar
-
-from torch import nn
+from typing import Literal
 
 from keepbit.torch._patching.classes.subclasses import change_role
-from keepbit.torch._patching.roles import check_model
-
-Model = TypeVar("Model", bound=nn.Module)
+from keepbit.torch._patching.roles import Model, check_model
 
 
 def patch(model: Model, *, attention: Literal["dropout", "always"] = "dropout") -> Model:

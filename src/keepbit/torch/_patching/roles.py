@@ -1,12 +1,14 @@
 """What keepbit is doing with a module: its class says whether it is patched, and whether it is sampled."""
 
 import inspect
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
 from keepbit.torch._patching.code import allows_subclass
 from keepbit.torch._private.modules import DropoutLayer
+
+Model = TypeVar("Model", bound=nn.Module)
 
 _CONTAINERS = ("torch.nn.modules.container", "torch.nn.modules.transformer")
 _CLASSES_THAT_DROP = (DropoutLayer, nn.MultiheadAttention)

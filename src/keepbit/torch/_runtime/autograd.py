@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from keepbit._contract.arrays import ArrayInfo
+from keepbit._formulas.namespace import Named
 from keepbit._strides.replay import prepared
 from keepbit.torch._arguments.tensors import DTYPES
 from keepbit.torch._private.autograd import OneLevelFunction, count_of_writes, forward_mode
 from keepbit.torch._private.dispatch import are_bare, is_traced, signatures_check
 from keepbit.torch._runtime.backend import thread_counts
-from keepbit.torch._runtime.launch import Launcher, Named, Operands, Results
+from keepbit.torch._runtime.launch import Launcher, Operands, Results
 from keepbit.torch._runtime.signatures import bare_signatures, device_of, layouts_of
 
 

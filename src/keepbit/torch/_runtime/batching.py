@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from keepbit.torch._runtime.launch import Named, Results
+from keepbit._formulas.namespace import Named
+from keepbit.torch._runtime.launch import Results
 
 
 def batched_call(

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from keepbit._formulas.namespace import Named
 from keepbit._strides.replay import prepared
 from keepbit.torch._private.autograd import below_autograd, forward_mode_is_enabled, one_transform_level
 from keepbit.torch._private.compiler import exports_plainly
@@ -14,7 +15,7 @@ from keepbit.torch._runtime.autograd import make_step
 from keepbit.torch._runtime.backend import thread_counts
 from keepbit.torch._runtime.batching import batched_call
 from keepbit.torch._runtime.flops import teach_counters
-from keepbit.torch._runtime.launch import Launcher, Named, Results
+from keepbit.torch._runtime.launch import Launcher, Results
 from keepbit.torch._runtime.recompute import check_seed
 from keepbit.torch._runtime.schema import Schema
 from keepbit.torch._runtime.signatures import device_of, layouts_of, signature

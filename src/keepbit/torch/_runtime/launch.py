@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from keepbit._contract.kernel import Kernel, Result
+from keepbit._formulas.namespace import Named
 from keepbit._strides.axes import ITEM_SIZES, Strided, is_contiguous
 from keepbit._strides.replay import prepared
 from keepbit._strides.results import dense, result_layouts
@@ -17,7 +18,6 @@ from keepbit.torch._private.modes import has_function_modes, without_function_mo
 from keepbit.torch._runtime.backend import backend_for, thread_counts
 from keepbit.torch._runtime.signatures import device_of, layouts_of, signature
 
-Named = dict[str, Any]  # operands, results or gradients, without those that are absent
 Operands = tuple[Any, ...]  # in a given order, with None for those that are absent
 Results = tuple[Any, ...]  # in the kernel's order, with None for those that are not wanted
 Layouts = Mapping[str, Strided | None]  # of the operands but the seed, in order

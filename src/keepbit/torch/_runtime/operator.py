@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from keepbit._formulas.namespace import Named
 from keepbit._operators.definition import Definition, Gradient, Needs
 from keepbit.torch._arguments.seeds import resolve_seed
 from keepbit.torch._private.compiler import exports_plainly
 from keepbit.torch._runtime import eager, launch
 from keepbit.torch._runtime.autograd import Recorded
 from keepbit.torch._runtime.dispatcher import DispatcherRoute
-from keepbit.torch._runtime.launch import Launcher, Layouts, Named, Results
+from keepbit.torch._runtime.launch import Launcher, Layouts, Results
 from keepbit.torch._runtime.masks import bool_mask, packed
 from keepbit.torch._runtime.namespace import OPERATORS, XP
 from keepbit.torch._runtime.plain import pull_back, without_autocast

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from keepbit._formulas.namespace import Named
 from keepbit.torch._arguments.tensors import autocast_device
 from keepbit.torch._private.dispatch import are_bare, is_bare_call
-
-Named = dict[str, Any]
 
 
 def without_autocast(like: Tensor) -> AbstractContextManager[Any]:

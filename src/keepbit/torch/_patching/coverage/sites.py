@@ -22,9 +22,6 @@ class Site(NamedTuple):
     reason: str
 
 
-Site.__module__ = "keepbit.torch"  # pickles name the public path
-
-
 class Sites(list[Site]):
     """A list that prints as a table."""
 
