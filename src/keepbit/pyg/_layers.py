@@ -13,8 +13,8 @@ from keepbit._contract.arrays import FLOATS, INTEGERS
 from keepbit.pyg._edges import UNCOVERED, Edges, is_plain
 from keepbit.pyg._fusing import Fusing, Operands, steps_of
 from keepbit.torch._arguments.indices import checked
+from keepbit.torch._arguments.tensors import without_autocast
 from keepbit.torch._patching.roles import stock_class
-from keepbit.torch._runtime.plain import without_autocast
 
 _HAS_FEATURES = "the edges have features"
 

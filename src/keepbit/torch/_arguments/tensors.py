@@ -1,6 +1,7 @@
-"""Which tensors the kernels cover, and what the checks may know of them."""
+"""Which tensors the kernels cover, what the checks may know of them, and their types under autocast."""
 
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -133,7 +134,7 @@ def check_whole_tensors(name: str, data: Any, **others: Any) -> None:
     check_beside(name, data, **others)
 
 
-def autocast_device(tensor: Tensor) -> str:
+def _autocast_device(tensor: Tensor) -> str:
     return "cpu" if tensor.is_cpu or tensor.is_meta else tensor.device.type
 
 
@@ -141,7 +142,7 @@ def autocast_target(tensor: Any) -> str | None:
     """Autocast's type, if that is on for the tensor's device."""
     if not (isinstance(tensor, Tensor) and (is_autocasting() or tensor.is_mps)):  # which leaves Apple's out
         return None
-    device = autocast_device(tensor)
+    device = _autocast_device(tensor)
     return dtype_name(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None
 
 
@@ -152,6 +153,11 @@ def product_type(dtype: str, target: str | None) -> str:
 
 def autocast_type(tensor: Tensor) -> torch.dtype:
     return DTYPES.get(product_type(type_name(tensor), autocast_target(tensor)), tensor.dtype)
+
+
+def without_autocast(like: Tensor) -> AbstractContextManager[Any]:
+    device = _autocast_device(like)
+    return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
 
 
 def memory_order(tensor: Tensor) -> list[int]:

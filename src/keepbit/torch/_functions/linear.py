@@ -28,6 +28,7 @@ from keepbit.torch._arguments.tensors import (
     infos,
     is_dtensor,
     product_type,
+    without_autocast,
 )
 from keepbit.torch._functions.distributed import on_dtensors
 from keepbit.torch._functions.dropout import mask_options
@@ -38,7 +39,6 @@ from keepbit.torch._runtime.launch import Launcher, Layouts, Results
 from keepbit.torch._runtime.masks import apply_bits, bool_mask, packed
 from keepbit.torch._runtime.namespace import XP
 from keepbit.torch._runtime.operator import Operator
-from keepbit.torch._runtime.plain import without_autocast
 from keepbit.torch._runtime.schema import BOX
 
 
@@ -137,7 +137,7 @@ class _Backward(_Linear):
                 return launch.overwrite(dropout.APPLY_MASK, given, x=values, bits=named["bits"])[0]
             return apply_bits(options.dropout, values, named["bits"])
 
-        found = map(_gradients(options, named, mask).get, self.kernel.results)
+        found = map(_gradients(options, named, mask).get, self.results)
         return tuple(None if gradient is None else gradient.contiguous() for gradient in found)
 
     def formula(self, options: LinearOptions, **operands: Any) -> Named:

@@ -51,7 +51,7 @@ def make_step(
 ) -> Step:
     """The eager route gives the operands' `infos`. Only the dispatcher's may meet tangents."""
     own_options, saved = operator.saves(options, needs) if needs else (options, ())
-    names, results = (*operator.operands, *operator.kernel.results), operator.node_results(options)
+    names, results = (*operator.operands, *operator.results), operator.node_results(options)
     expected = None
     if infos is not None:
         known = {"seed": ArrayInfo((), "int64"), **infos, **operator.kernel.describe(own_options, **infos)}
@@ -97,7 +97,7 @@ def _prepare_backward(
     given = [signatures[places[name]] if name in places else None for name in backward.tensors]
     launcher = backward.prepare(gradient.options, device_of(given), layouts_of(backward.tensors, given))
     pick_operands = picker([places.get(name, absent) for name in backward.operands])
-    places |= {name: absent + 1 + place for place, name in enumerate(backward.kernel.results)}
+    places |= {name: absent + 1 + place for place, name in enumerate(backward.results)}
     found = [places[gradient.found[name]] if name in needs else absent for name in operator.operands]
     return launcher, pick_operands, picker([absent, *found])
 
@@ -195,7 +195,7 @@ def _restore_seed_and_results(ctx: Any, step: Step, saved: Named) -> Named:
     rest = _named(["seed"], [ctx.number]) if "seed" in step.saved else {}
     if ctx.watch is not None and ctx.watch.has_seen_a_write():
         with torch.no_grad():
-            rest |= _named(step.operator.kernel.results, step.operator(step.options, **saved, **rest))
+            rest |= _named(step.operator.results, step.operator(step.options, **saved, **rest))
     return rest
 
 
@@ -223,14 +223,14 @@ class Recorded(OneLevelFunction):
         operator.note_backward(ctx, saved)
         if not step.is_plain:
             saved |= _restore_seed_and_results(ctx, step, saved)
-        found = operator.backward(step.options, step.needs, saved, _named(operator.kernel.results, grads))
+        found = operator.backward(step.options, step.needs, saved, _named(operator.results, grads))
         return None, *[found.get(name) if name in step.needs else None for name in operator.operands]
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
         operator, saved = ctx.step.operator, ctx.saved_tensors
         operands = _named(operator.operands, saved) | _named(["seed"], [ctx.number])
-        results = _named(operator.kernel.results, saved[len(tangents) :])
+        results = _named(operator.results, saved[len(tangents) :])
         # PyTorch turns forward mode off here, which would make `jvp` of `jvp` zero.
         with forward_mode(True):
             found = operator.jvp(ctx.step.options, operands, results, _named(operator.operands, tangents))

@@ -14,9 +14,9 @@ def batched_call(
     operator: Any, options: Any, operands: Named, dims: Mapping[str, int], size: int
 ) -> tuple[Results, Collection[str]]:
     """The results with the batch axis first, and the names of those that have none."""
-    kernel, is_packed = operator.kernel, getattr(options, "where_shape", None) is not None
-    unbatchable = (*kernel.unbatchable, "where") if is_packed else kernel.unbatchable
-    if not kernel.is_batched or any(name in dims for name in unbatchable):
+    definition, is_packed = operator.kernel, getattr(options, "where_shape", None) is not None
+    unbatchable = (*definition.unbatchable, "where") if is_packed else definition.unbatchable
+    if not definition.is_batched or any(name in dims for name in unbatchable):
         return _one_by_one(operator, options, operands, dims, size), ()
     data = operator.tensors[0]
     rank = operands[data].ndim - (data in dims)
@@ -24,7 +24,7 @@ def batched_call(
         name: value if name in unbatchable else _batch_first(value, dims.get(name), size, rank)
         for name, value in operands.items()
     }
-    return operator.dispatcher.call(kernel.batched(options, size), folded), ("bits",)
+    return operator.dispatcher.call(definition.batched(options, size), folded), ("bits",)
 
 
 def _batch_first(tensor: Tensor, dim: int | None, size: int, rank: int) -> Tensor:

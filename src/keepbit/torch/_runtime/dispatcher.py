@@ -16,7 +16,7 @@ from keepbit.torch._runtime.backend import thread_counts
 from keepbit.torch._runtime.batching import batched_call
 from keepbit.torch._runtime.flops import teach_counters
 from keepbit.torch._runtime.launch import Launcher, Results
-from keepbit.torch._runtime.recompute import check_seed
+from keepbit.torch._runtime.recompute import refuse_redrawn_seed
 from keepbit.torch._runtime.schema import Schema
 from keepbit.torch._runtime.signatures import device_of, layouts_of, signature
 
@@ -51,18 +51,14 @@ class DispatcherRoute:
         results = schema.op(*schema.flatten(options, operands))
         results = results if schema.result_count > 1 else (results,)
         wanted = launch.describe(self.operator.kernel, options, operands)
-        return tuple(
-            results[at] if name in wanted else None for at, name in enumerate(self.operator.kernel.results)
-        )
+        return tuple(results[at] if name in wanted else None for at, name in enumerate(self.operator.results))
 
     def _as_returned(self, schema: Schema, results: Results, operands: Named) -> Any:
         """A schema has no absent result, so an empty one stands for it."""
         first = operands[self.operator.tensors[0]]
         returned = [
             first.new_empty(0, dtype=torch.uint8 if name == "bits" else None) if result is None else result
-            for name, result in zip(
-                self.operator.kernel.results[: schema.result_count], results, strict=False
-            )
+            for name, result in zip(self.operator.results[: schema.result_count], results, strict=False)
         ]
         return tuple(returned) if schema.result_count > 1 else returned[0]
 
@@ -83,7 +79,7 @@ class DispatcherRoute:
         if exports_plainly():  # of a program that was exported before
             return self.operator.by_formula(options, named)
         if isinstance(named.get("seed"), FunctionalTensor):
-            check_seed(named["seed"])
+            refuse_redrawn_seed(named["seed"])
         modes = torch.is_grad_enabled(), forward_mode_is_enabled()
 
         def run(options: Any, *operands: Any) -> Results:
@@ -107,6 +103,6 @@ class DispatcherRoute:
             if name in operands and in_dims[at] is not None
         }
         results, unbatched = batched_call(self.operator, options, operands, dims, info.batch_size)
-        pairs = zip(self.operator.kernel.results[: schema.result_count], results, strict=False)
+        pairs = zip(self.operator.results[: schema.result_count], results, strict=False)
         out_dims = tuple(None if result is None or name in unbatched else 0 for name, result in pairs)
         return self._as_returned(schema, results, operands), out_dims if len(out_dims) > 1 else out_dims[0]

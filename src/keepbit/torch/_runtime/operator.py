@@ -15,6 +15,7 @@ from torch.autograd.forward_ad import unpack_dual
 from keepbit._formulas.namespace import Named
 from keepbit._operators.definition import Definition, Gradient, Needs
 from keepbit.torch._arguments.seeds import resolve_seed
+from keepbit.torch._arguments.tensors import without_autocast
 from keepbit.torch._private.compiler import exports_plainly
 from keepbit.torch._runtime import eager, launch
 from keepbit.torch._runtime.autograd import Recorded
@@ -22,7 +23,7 @@ from keepbit.torch._runtime.dispatcher import DispatcherRoute
 from keepbit.torch._runtime.launch import Launcher, Layouts, Results
 from keepbit.torch._runtime.masks import bool_mask, packed
 from keepbit.torch._runtime.namespace import OPERATORS, XP
-from keepbit.torch._runtime.plain import pull_back, without_autocast
+from keepbit.torch._runtime.pull_back import pull_back
 from keepbit.torch._runtime.schema import Schema
 
 
@@ -36,18 +37,18 @@ class Operator:
     remakes_results = False
     saves_seed = False  # backward draws the mask again
 
-    def __init__(self, kernel: Definition, schema: str, **with_more_results: str) -> None:
+    def __init__(self, definition: Definition, schema: str, **with_more_results: str) -> None:
         """Each keyword names a flag among the options, and gives the schema of the calls that set it."""
-        self.kernel, self.constant_results = kernel, kernel.constant_results
-        self.saves, self.aligned = kernel.saves, kernel.aligned
-        self.schemas = [Schema(schema, kernel.options_type)] + [
-            Schema(text, kernel.options_type, **{flag: True}) for flag, text in with_more_results.items()
+        self.kernel, self.saves, self.aligned = definition, definition.saves, definition.aligned
+        self.results, self.constant_results = definition.results, definition.constant_results
+        self.schemas = [Schema(schema, definition.options_type)] + [
+            Schema(text, definition.options_type, **{flag: True}) for flag, text in with_more_results.items()
         ]
         self.tensors = tuple(name for name in self.schemas[0].places if name != "seed")
         self.operands = (*self.tensors, "seed") if "seed" in self.schemas[0].places else self.tensors
-        function = Recorded.named(type(kernel).__name__)
+        function = Recorded.named(type(definition).__name__)
         self.apply, self.node_type = function.apply, function.node_type()
-        self.dispatcher, OPERATORS[kernel.name] = DispatcherRoute(self), self
+        self.dispatcher, OPERATORS[definition.name] = DispatcherRoute(self), self
 
     def formula(self, options: Any, **operands: Any) -> Named:
         """The results from plain PyTorch operators."""
@@ -86,7 +87,7 @@ class Operator:
 
     def node_results(self, options: Any) -> tuple[str, ...]:
         """Those that the caller asked for. `saves` may add more, such as bits for backward."""
-        return self.kernel.results[: self.schema_for(options).result_count]
+        return self.results[: self.schema_for(options).result_count]
 
     def schema_for(self, options: Any) -> Schema:
         last = self.schemas[-1]
@@ -116,11 +117,11 @@ class Operator:
         return self.by_formula(options, named) if exports_plainly() else self.dispatcher.call(options, named)
 
     def by_formula(self, options: Any, operands: Named) -> Results:
-        return tuple(map(self.formula(options, **operands).get, self.kernel.results))
+        return tuple(map(self.formula(options, **operands).get, self.results))
 
     def all_results(self, results: Results) -> Results:
         """An autograd node leaves out the last results if they are not wanted."""
-        return results + (None,) * (len(self.kernel.results) - len(results))
+        return results + (None,) * (len(self.results) - len(results))
 
 
 def _tangent(dual: Tensor) -> Tensor:

@@ -57,8 +57,8 @@ def _is_drawn_anew(seed: fx.Node) -> bool:
     return False
 
 
-def check_seed(seed: Tensor) -> None:
-    """Call this as an operator's forward is traced. `_budget` has warned of a draw inside a transform."""
+def refuse_redrawn_seed(seed: Tensor) -> None:
+    """Call this as an operator's forward is traced. `draw_seed` has warned of a draw inside a transform."""
     node = traced_node(seed)
     if node is None or not (
         torch.is_grad_enabled() and checkpoints_are_allowed() and may_recompute_anything()

@@ -18,17 +18,17 @@ from keepbit.torch._private.modes import has_function_modes, without_function_mo
 
 
 @dataclass(frozen=True, eq=False)
-class Kind:
+class TensorKind:
     dtype: torch.dtype
     device: torch.device
     requires_grad: bool
 
 
-Signature = tuple[Kind, Shape, tuple[int, ...]]  # with its strides
+Signature = tuple[TensorKind, Shape, tuple[int, ...]]  # with its strides
 Signatures = tuple[Any, ...]  # one for each tensor, or None where that is absent
 
-_kind = functools.cache(Kind)  # so that kinds compare by identity
-_checks_by_rank: defaultdict[int, list[tuple[Callable[[Tensor], bool], Kind]]] = defaultdict(list)
+_kind = functools.cache(TensorKind)  # so that kinds compare by identity
+_checks_by_rank: defaultdict[int, list[tuple[Callable[[Tensor], bool], TensorKind]]] = defaultdict(list)
 
 
 def signature(tensor: Tensor | None) -> Signature | None:
@@ -63,7 +63,7 @@ def bare_signatures(tensors: Sequence[Any]) -> Signatures | None:
     return tuple(found)
 
 
-def _layout(kind: Kind, shape: Shape, strides: tuple[int, ...]) -> Strided:
+def _layout(kind: TensorKind, shape: Shape, strides: tuple[int, ...]) -> Strided:
     return Strided(
         dtype_name(kind.dtype), tuple(shape), tuple(each * kind.dtype.itemsize for each in strides)
     )

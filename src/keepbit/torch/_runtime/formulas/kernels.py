@@ -15,9 +15,9 @@ from keepbit._formulas.namespace import Named
 from keepbit._operators.choice import UNIFORM
 from keepbit._operators.definition import Definition
 from keepbit._operators.graph import EDGE_DOT, EDGE_SUM
+from keepbit.torch._arguments.tensors import without_autocast
 from keepbit.torch._runtime.formulas import attention, stream
 from keepbit.torch._runtime.namespace import XP
-from keepbit.torch._runtime.plain import without_autocast
 
 _BLOCK_ELEMENTS = 2**24  # of the edges' rows that a formula holds at one time
 

@@ -1,20 +1,14 @@
-"""The shared formulas on PyTorch's operators, and their derivatives by autograd."""
+"""A formula's gradients by autograd, for an operator whose definition gives none."""
 
 from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from keepbit._formulas.namespace import Named
-from keepbit.torch._arguments.tensors import autocast_device
+from keepbit.torch._arguments.tensors import without_autocast
 from keepbit.torch._private.dispatch import are_bare, is_bare_call
-
-
-def without_autocast(like: Tensor) -> AbstractContextManager[Any]:
-    device = autocast_device(like)
-    return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
 
 
 def pull_back(
