@@ -4,25 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from keepbit._contract.arrays import (
-    ArrayInfo,
-    Shape,
-    check_float,
-    compute_type,
-)
-from keepbit._contract.dropout import (
-    DropoutOptions,
-    MaskBox,
-    check_mask_box,
-    check_shared_axes,
-)
+from keepbit._contract.arrays import ArrayInfo, Shape, check_float, compute_type
+from keepbit._contract.dropout import DropoutOptions, MaskBox, check_mask_box, check_shared_axes
 from keepbit._contract.kernel import Result, Results
 from keepbit._contract.masks import Band, Infos, check_band, check_masks, mask_operands
-from keepbit._contract.scalars import (
-    check_flag,
-    check_live_probability,
-    check_positive,
-)
+from keepbit._contract.scalars import check_flag, check_live_probability, check_positive
 from keepbit._contract.shard import check_shard
 from keepbit._formulas.namespace import Array, Named, Namespace
 from keepbit._formulas.visibility import restrict

@@ -8,18 +8,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from keepbit._contract.arrays import (
-    ArrayInfo,
-    Shape,
-    check_float,
-    check_integers,
-    compute_type,
-)
+from keepbit._contract.arrays import ArrayInfo, Shape, check_float, check_integers, compute_type
 from keepbit._contract.kernel import Result, Results
 from keepbit._contract.masks import Infos, check_masks
-from keepbit._contract.scalars import (
-    check_positive,
-)
+from keepbit._contract.scalars import check_positive
 from keepbit._formulas.namespace import Array, Named, Namespace
 from keepbit._formulas.visibility import restrict
 from keepbit._operators.definition import Definition, Gradient, Needs, Saves

@@ -13,12 +13,7 @@ from keepbit._contract.arrays import (
     type_name,
 )
 from keepbit._contract.bitmask import BitMask, check_bits
-from keepbit._contract.dropout import (
-    DropoutOptions,
-    MaskOptions,
-    describe_bits,
-    keep_scale,
-)
+from keepbit._contract.dropout import DropoutOptions, MaskOptions, describe_bits, keep_scale
 from keepbit._contract.kernel import Result, Results
 from keepbit._formulas.namespace import Array, Named, Namespace
 from keepbit._operators.definition import Definition, Gradient, Needs, Saves

@@ -20,11 +20,7 @@ from keepbit._contract.arrays import (
     type_name,
 )
 from keepbit._contract.kernel import Result, Results
-from keepbit._contract.scalars import (
-    check_integer,
-    check_live_probability,
-    is_fixed,
-)
+from keepbit._contract.scalars import check_integer, check_live_probability, is_fixed
 from keepbit._formulas.namespace import Array, Named, Namespace
 from keepbit._operators.definition import Definition, Gradient, Needs, Saves
 

@@ -7,15 +7,8 @@ has it, and its formulas are there, since they are autocast's products. A back e
 import math
 from typing import NamedTuple
 
-from keepbit._contract.arrays import (
-    ArrayInfo,
-    check_addend,
-    check_float,
-)
-from keepbit._contract.dropout import (
-    DropoutOptions,
-    describe_bits,
-)
+from keepbit._contract.arrays import ArrayInfo, check_addend, check_float
+from keepbit._contract.dropout import DropoutOptions, describe_bits
 from keepbit._contract.kernel import Result, Results
 from keepbit._formulas.namespace import Named
 from keepbit._operators.definition import Definition, Gradient, Needs, Saves

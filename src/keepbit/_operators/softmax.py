@@ -4,19 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from keepbit._contract.arrays import (
-    ArrayInfo,
-    Shape,
-    check_alike,
-    check_float,
-)
+from keepbit._contract.arrays import ArrayInfo, Shape, check_alike, check_float
 from keepbit._contract.kernel import Result, Results
 from keepbit._contract.masks import Band, Infos, check_band, check_masks, mask_operands
-from keepbit._contract.scalars import (
-    check_axis,
-    check_positive,
-    split_temperature,
-)
+from keepbit._contract.scalars import check_axis, check_positive, split_temperature
 from keepbit._formulas.namespace import Array, Named, Namespace
 from keepbit._formulas.visibility import restrict
 from keepbit._operators.definition import Definition, Gradient, Needs, Saves

@@ -38,9 +38,8 @@ class Edges(NamedTuple):
 
     def sum(self, weights: Tensor, values: Tensor) -> Tensor:
         weights, options = weights.to(XP.compute_type(values)), EdgeOptions(self.num_targets)
-        return EDGE_SUM(options, values=values, weights=weights, sources=self.sources, targets=self.targets)[
-            0
-        ]
+        (out,) = EDGE_SUM(options, values=values, weights=weights, sources=self.sources, targets=self.targets)
+        return out
 
 
 def is_plain(tensor: Any, dtypes: tuple[str, ...]) -> bool:

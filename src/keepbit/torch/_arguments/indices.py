@@ -59,9 +59,8 @@ def _checked_batch(
     index = index.movedim(dims[0], 0)
     if rule in ("in range", "below", "logits"):
         return _checked_copy(index, name, count, rule), 0
-    return torch.stack([_checked_copy(each, name, count, rule) for each in index]) if len(
-        index
-    ) else index.clone(), 0
+    examples = [_checked_copy(each, name, count, rule) for each in index]
+    return torch.stack(examples) if examples else index.clone(), 0
 
 
 _checked_copy.register_fake(lambda index, *_: index.new_empty(index.shape))

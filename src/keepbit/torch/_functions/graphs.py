@@ -10,12 +10,7 @@ from keepbit._operators import graph
 from keepbit._operators.graph import EdgeOptions
 from keepbit.torch._arguments.indices import checked
 from keepbit.torch._arguments.seeds import Seed
-from keepbit.torch._arguments.tensors import (
-    check_tensor,
-    check_whole_tensors,
-    info,
-    optional_info,
-)
+from keepbit.torch._arguments.tensors import check_tensor, check_whole_tensors, info, optional_info
 from keepbit.torch._functions.dropout import draw_for, drop
 from keepbit.torch._functions.observers import adjusted, count_modes
 from keepbit.torch._runtime.launch import Launcher, Layouts, must_pack, prepare

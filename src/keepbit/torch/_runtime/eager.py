@@ -63,7 +63,7 @@ def _on_views(shapes: tuple[Shape | None, ...], launcher: Launcher, *operands: A
 
 def _check_and_prepare(operator: Any, check: Check, signatures: Any, *others: Any) -> Any:
     """The launcher, the chance to drop, whether the host draws the seed, and which settings are tuples."""
-    settings = others[3:]
+    settings = others[3:]  # after the grad mode and `thread_counts`, which only the cache needs
     if not all(type(each) in _PLAIN_SETTINGS for each in settings):
         raise TypeError("a setting may change in place, or hold memory, so the cache must not keep it")
     if len({each[0].device for each in signatures if each}) != 1 or why_no_kernel(device_of(signatures)):
@@ -106,9 +106,8 @@ def run_unchecked(
     if call is None:
         return None
     launcher, p, draws_on_host, tuples = call
-    for (
-        place
-    ) in tuples:  # To a cache, (1, 2), (1.0, 2) and (True, 2) are alike, and a replay unpacks a set too.
+    # To a cache, (1, 2), (1.0, 2) and (True, 2) are alike, and a replay unpacks a set too.
+    for place in tuples:
         if type(settings[place]) is not tuple or not _PLAIN_ITEMS.issuperset(map(type, settings[place])):
             return None
     if p is None:

@@ -37,9 +37,7 @@ def _restorers(model: nn.Module) -> list[Callable[[], Any]]:
             partial(setattr, module, "training", module.training),
             partial(set_buffers, module, buffers_of(module)),
         )
-        if any(
-            map(nn.parameter.is_lazy, module.buffers(False))
-        ):  # it will make its statistics from the trial
+        if any(map(nn.parameter.is_lazy, module.buffers(False))):  # the trial would give it its statistics
             steps.append(getattr(module, "reset_running_stats", lambda: None))
     streams = {watch.seeds for module in model.modules() for watch in watches_of(module) if watch.seeds}
     return steps + [stream.restorer() for stream in streams]
