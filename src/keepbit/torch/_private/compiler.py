@@ -12,12 +12,15 @@ from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
 from torch.fx import _symbolic_trace
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.fx.traceback import get_current_meta
+from torch.utils.checkpoint import CheckpointPolicy
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 TRACED_CHECKPOINT = tag_activation_checkpoint  # what the compiler calls in the place of `checkpoint`
 
 assume = torch._check  # tells the compiler something of a size that depends on data
+COMPILER_MARKS = "_torchdynamo"  # starts the name of each attribute that it sets on a function
+
 is_fx_symbolic_tracing = _symbolic_trace.is_fx_symbolic_tracing
 
 
@@ -74,6 +77,22 @@ def traced_node(tensor: Tensor) -> fx.Node | None:
     mode = get_proxy_mode()
     slot: Any = mode and get_proxy_slot(mb_unwrap_functional_tensor(tensor), mode.tracer, None)
     return slot.proxy.node if slot else None
+
+
+def is_of_backward(node: fx.Node) -> bool:
+    return node.meta.get("partitioner_tag") == "is_backward"
+
+
+def has_backward(graph: fx.Graph) -> bool:
+    return any(each.name.startswith("tangents") for each in graph.find_nodes(op="placeholder"))
+
+
+def is_checkpointed(node: fx.Node) -> bool:
+    return "recompute" in node.meta
+
+
+def mark_to_recompute(node: fx.Node) -> None:
+    node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
 
 
 def may_recompute_anything() -> bool:

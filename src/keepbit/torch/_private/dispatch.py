@@ -15,6 +15,8 @@ from torch.nn import Parameter
 # What compile and export put in the place of a plain tensor.
 TRACER_TYPES = (FakeTensor, FunctionalTensor)
 
+FUSED_RECURRENT_OPERATORS = ("_cudnn_rnn", "miopen_rnn")  # which draw their masks inside
+
 NATIVE_LIBRARY = torch._C.__file__  # it links PyTorch's OpenMP
 
 _guards: Any = torch._C._dynamo.guards

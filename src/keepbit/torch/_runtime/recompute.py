@@ -9,16 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils.checkpoint import CheckpointPolicy
 
-from keepbit.torch._private import nodes
+from keepbit.torch._private import compiler, nodes
 from keepbit.torch._private.autograd import checkpoints_are_allowed
-from keepbit.torch._private.compiler import may_recompute_anything, traced_node
 
 
 def _is_read_in_backward(node: fx.Node) -> bool:
     return any(
-        user.meta.get("partitioner_tag") == "is_backward"
+        compiler.is_of_backward(user)
         or (getattr(user.target, "is_view", False) and _is_read_in_backward(user))
         for user in node.users
     )
@@ -31,7 +29,7 @@ def _input_is_saved(dropout: Any) -> bool:
 
 def mark_dropped_copy(dropout: Any, bits: Tensor) -> None:
     """Call this as a dropout's backward is traced, by when its result's users have been."""
-    node = traced_node(bits)
+    node = compiler.traced_node(bits)
     if node is None or node.target is not operator.getitem:
         return
     call: Any = node.args[0]
@@ -39,16 +37,18 @@ def mark_dropped_copy(dropout: Any, bits: Tensor) -> None:
     if bias or residual or (seed and dropout.step.options.seed_is_given):
         return  # Backward would have to keep these, and the caller may write to them before then.
     copies = [result for result in call.users if result.args[1] == 0]
-    if "recompute" not in call.meta and _input_is_saved(dropout) and any(map(_is_read_in_backward, copies)):
+    if compiler.is_checkpointed(call):
+        return
+    if _input_is_saved(dropout) and any(map(_is_read_in_backward, copies)):
         for node in (call, *call.users):  # The seed is saved, so the mask is the same.
-            node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": 0}
+            compiler.mark_to_recompute(node)
 
 
 def _is_drawn_anew(seed: fx.Node) -> bool:
     """Whether it comes from a random operator whose generator the compiler would not rewind."""
     pending, seen = [seed], {seed}
     for node in pending:
-        if "recompute" in node.meta:  # It is in a checkpoint, as `draw_seed` is under a budget.
+        if compiler.is_checkpointed(node):  # as `draw_seed` is under a budget
             continue
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             return True
@@ -59,13 +59,12 @@ def _is_drawn_anew(seed: fx.Node) -> bool:
 
 def refuse_redrawn_seed(seed: Tensor) -> None:
     """Call this as an operator's forward is traced. `draw_seed` has warned of a draw inside a transform."""
-    node = traced_node(seed)
+    node = compiler.traced_node(seed)
     if node is None or not (
-        torch.is_grad_enabled() and checkpoints_are_allowed() and may_recompute_anything()
+        torch.is_grad_enabled() and checkpoints_are_allowed() and compiler.may_recompute_anything()
     ):
         return
-    has_backward = any(each.name.startswith("tangents") for each in node.graph.find_nodes(op="placeholder"))
-    if has_backward and _is_drawn_anew(node):
+    if compiler.has_backward(node.graph) and _is_drawn_anew(node):
         raise RuntimeError(
             "under activation_memory_budget < 1, backward may draw this seed again and so use another mask, "
             "because it comes from an exported program or a random function other than draw_seed; compile "

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from keepbit.torch._patching.classes.serving import serve
-from keepbit.torch._private.compiler import passes_to_compiler, with_globals
+from keepbit.torch._private.compiler import COMPILER_MARKS, passes_to_compiler, with_globals
 
 # Other libraries' wrappers take this mark on from what they wrap, with the rest of its `__dict__`.
 _MARK = "_keepbit_entry"
@@ -78,7 +78,7 @@ def _entry(stock: type, name: str) -> Any:
     own = {
         key: value
         for key, value in vars(method).items()
-        if not key.startswith(("_torchdynamo", "__wrapped__"))
+        if not key.startswith((COMPILER_MARKS, "__wrapped__"))
     }
     entry.__dict__ = _Attributes(
         own | {_MARK: True, _METHOD: method, "__signature__": inspect.signature(method)}

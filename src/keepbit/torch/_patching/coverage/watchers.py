@@ -20,6 +20,7 @@ from keepbit.torch._patching.routing import calls, checkpoints, lora
 from keepbit.torch._patching.routing.calls import Args, Kwargs
 from keepbit.torch._patching.watches import choices_of, watches_of
 from keepbit.torch._private import nodes
+from keepbit.torch._private.dispatch import FUSED_RECURRENT_OPERATORS
 from keepbit.torch._private.modes import DispatchMode
 from keepbit.torch._private.stack import running_objects
 
@@ -137,7 +138,7 @@ class MaskWatcher(DispatchMode):
             return round(1 - keep, 12) if isinstance(keep, float) else math.nan
         if name == "native_dropout":
             return args[1] if args[2] else None
-        if name in ("_cudnn_rnn", "miopen_rnn", "rand", "rand_like"):
+        if name in (*FUSED_RECURRENT_OPERATORS, "rand", "rand_like"):
             module = self.watcher.modules()[0]
             if isinstance(module, nn.RNNBase):
                 return module.dropout if module.num_layers > 1 else None
