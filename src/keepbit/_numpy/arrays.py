@@ -24,14 +24,14 @@ def _refuse_masked(name: str, value: Any) -> None:
         )
 
 
-def unbroadcast(array: Array) -> Array:
+def without_broadcast(array: Array) -> Array:
     """A view with each repeated axis cut to size 1."""
     return array[(*(slice(0, 1) if stride == 0 else slice(None) for stride in array.strides), ...)]
 
 
 def _copy(array: Array) -> Array:
     """A copy in native byte order, which repeats where the array does."""
-    copy = unbroadcast(array).astype(array.dtype.newbyteorder("="))
+    copy = without_broadcast(array).astype(array.dtype.newbyteorder("="))
     return np.broadcast_to(copy, array.shape)
 
 

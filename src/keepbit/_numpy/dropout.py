@@ -20,7 +20,7 @@ from keepbit._numpy.arrays import (
     dtype_name,
     info,
     optional_info,
-    unbroadcast,
+    without_broadcast,
 )
 from keepbit._numpy.launch import launch
 from keepbit._numpy.seeds import Seed, resolve_seed
@@ -155,7 +155,7 @@ def _as_bitmask(keep: Any, data: Array) -> BitMask:
         return keep
     array = as_input("keep", keep)
     check_keep(info(array), data.shape)
-    return BitMask.from_bool(unbroadcast(array))
+    return BitMask.from_bool(without_broadcast(array))
 
 
 def _apply(name: str, x: Any, keep: Any, p: Any, out: Any, accumulate: Any) -> Array:

@@ -58,7 +58,7 @@ def with_rank(array: Given, rank: int) -> jax.Array:
     return array if array.ndim >= rank else jnp.expand_dims(array, range(rank - array.ndim))
 
 
-def unexpanded(array: Given) -> Given:
+def without_broadcast(array: Given) -> Given:
     """Undo a host array's broadcasts, which a copy to the device would expand."""
     if isinstance(array, jax.Array) or 0 not in array.strides:
         return array
@@ -67,7 +67,7 @@ def unexpanded(array: Given) -> Given:
 
 def broadcastable(array: Given, rank: int) -> jax.Array:
     """An argument that broadcasts to data of `rank`, with that rank."""
-    return with_rank(unexpanded(array), rank)
+    return with_rank(without_broadcast(array), rank)
 
 
 def largest_int() -> int:

@@ -15,7 +15,7 @@ from keepbit._contract.arrays import Shape, broadcasts_to, check_float, check_in
 from keepbit._contract.masks import Band
 from keepbit._contract.scalars import as_tuple, check_flag, check_integer, check_positive, check_probability
 from keepbit._operators.attention import AttentionOptions, check_attention
-from keepbit.jax._arguments import Given, given, info, static, unexpanded, with_rank
+from keepbit.jax._arguments import Given, given, info, static, with_rank, without_broadcast
 from keepbit.jax._attention import attend, score_operands
 from keepbit.jax._held_scores import Einsum, HeldScores, check_einsums, sow
 from keepbit.jax._mask import Seed, seed_words
@@ -89,7 +89,7 @@ def _for_the_scores(name: str, value: Any, scores: Shape) -> Given:
             f"{name} has shape {array.shape}, which does not broadcast to the scores' (..., N, T, S), "
             f"{scores}; counted from the end, each axis must have that size or 1"
         )
-    return unexpanded(array)
+    return without_broadcast(array)
 
 
 def _bias(value: Any, scores: Shape, compute: DTypeLike) -> Given:

@@ -9,7 +9,7 @@ import numpy as np
 from keepbit._contract.arrays import Shape
 from keepbit._contract.bitmask import BitMask, check_bits
 from keepbit._contract.masks import BOUNDS, fitted_bounds
-from keepbit.jax._arguments import Given, broadcastable, given, largest_int, unexpanded, with_rank
+from keepbit.jax._arguments import Given, broadcastable, given, largest_int, with_rank, without_broadcast
 from keepbit.jax._operands import WHERE_BITS, Operands
 
 
@@ -38,9 +38,9 @@ def visibility_operands(masks: dict[str, Given], shape: Shape, axis: int, is_pac
         if name == "where" and is_packed:
             operands[WHERE_BITS] = jnp.asarray(mask)
         elif name == "where":
-            operands[name] = with_rank(unexpanded(mask).astype(bool), len(shape))
+            operands[name] = with_rank(without_broadcast(mask).astype(bool), len(shape))
         elif name in BOUNDS:
-            operands[name] = with_rank(clamped_bounds(name, unexpanded(mask), shape[axis]), len(shape))
+            operands[name] = with_rank(clamped_bounds(name, without_broadcast(mask), shape[axis]), len(shape))
         else:
             operands[name] = broadcastable(mask, len(shape))
     return operands

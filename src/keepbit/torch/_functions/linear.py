@@ -36,7 +36,7 @@ from keepbit.torch._functions.observers import adjusted, count_modes
 from keepbit.torch._private.dispatch import is_transformed
 from keepbit.torch._runtime import launch
 from keepbit.torch._runtime.launch import Launcher, Layouts, Results
-from keepbit.torch._runtime.masks import apply_bits, bool_mask, packed
+from keepbit.torch._runtime.masks import apply_bits, bool_mask, pack_bits
 from keepbit.torch._runtime.namespace import XP
 from keepbit.torch._runtime.operator import Operator
 from keepbit.torch._runtime.schema import BOX
@@ -109,7 +109,9 @@ class _Forward(_Linear):
         keep = bool_mask(options.dropout, x, operands.get("seed"))
         dropped = dropout.apply_mask(XP, x.to(DTYPES[options.weight_type]), keep, options.p)
         y = _product(options, dropped, operands["weight"], operands.get("bias"))
-        return {"y": y, "bits": packed(options.dropout, keep, x)} if options.dropout.with_bits else {"y": y}
+        if not options.dropout.with_bits:
+            return {"y": y}
+        return {"y": y, "bits": pack_bits(options.dropout, keep, x)}
 
     def backward(self, options: LinearOptions, needs: Needs, saved: Named, grads: Named) -> Named:
         dy, found = grads["y"], {}

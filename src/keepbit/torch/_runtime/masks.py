@@ -33,7 +33,7 @@ def bool_mask(options: DropoutOptions, like: Tensor, seed: Any) -> Tensor | None
     return ones == 0 if options.p == 1.0 else torch.native_dropout(ones, options.p, True)[1]
 
 
-def packed(options: DropoutOptions, keep: Tensor | None, like: Tensor) -> Tensor:
+def pack_bits(options: DropoutOptions, keep: Tensor | None, like: Tensor) -> Tensor:
     return BitMask.from_bool(
         like.new_ones(options.box.shape, dtype=torch.bool) if keep is None else keep
     ).bits

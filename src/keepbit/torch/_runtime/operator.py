@@ -21,7 +21,7 @@ from keepbit.torch._runtime import eager, launch
 from keepbit.torch._runtime.autograd import Recorded
 from keepbit.torch._runtime.dispatcher import DispatcherRoute
 from keepbit.torch._runtime.launch import Launcher, Layouts, Results
-from keepbit.torch._runtime.masks import bool_mask, packed
+from keepbit.torch._runtime.masks import bool_mask, pack_bits
 from keepbit.torch._runtime.namespace import OPERATORS, XP
 from keepbit.torch._runtime.pull_back import pull_back
 from keepbit.torch._runtime.schema import Schema
@@ -57,9 +57,9 @@ class Operator:
             operands["keep"] = bool_mask(draw, like, operands.pop("seed", None))
         with without_autocast(like) if self.kernel.has_products else nullcontext():
             results = self.kernel.formula(XP, options, **operands)
-        return (
-            results | {"bits": packed(draw, operands["keep"], like)} if draw and draw.with_bits else results
-        )
+        if draw and draw.with_bits:
+            return results | {"bits": pack_bits(draw, operands["keep"], like)}
+        return results
 
     def gradient(self, options: Any, needs: Needs) -> Gradient | None:
         gradient = self.kernel.gradient(options, needs)

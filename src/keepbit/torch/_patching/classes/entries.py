@@ -158,7 +158,7 @@ def covered(module: nn.Module, forward: Any) -> Any:
     return MethodType(cover, module)
 
 
-def uncovered(forward: Any) -> Any:
+def without_cover(forward: Any) -> Any:
     """Undo `covered`. A cover inside another library's wrapper stays, and only passes calls on."""
     if isinstance(forward, _CoveredForward):
         return forward.__wrapped__

@@ -121,7 +121,7 @@ class _Served:
         if rest and isinstance(rest[0], dict):
             rest[0] = watches.without_sampling(rest[0])
             if not role.patched and "forward" in rest[0]:
-                rest[0]["forward"] = entries.uncovered(rest[0]["forward"])
+                rest[0]["forward"] = entries.without_cover(rest[0]["forward"])
         if not role.patched:
             return make, arguments, *rest
         return _restore_patched, (make, arguments, role.serves_all_attention), *rest
@@ -227,4 +227,4 @@ def change_role(module: nn.Module, **changes: Any) -> None:
         attributes = vars(module)
         if "forward" in attributes:
             own = attributes["forward"]
-            attributes["forward"] = entries.covered(module, own) if is_served else entries.uncovered(own)
+            attributes["forward"] = entries.covered(module, own) if is_served else entries.without_cover(own)
