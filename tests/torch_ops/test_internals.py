@@ -1,9 +1,11 @@
 """Each private name of PyTorch still means what the operators take it to mean. And what gets imported."""
 
 import os
+import re
 import subprocess
 import sys
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +18,13 @@ import keepbit.torch as kt
 from keepbit.torch._private.compiler import may_recompute_anything
 from keepbit.torch._private.dispatch import are_bare, is_bare_call
 from keepbit.torch._runtime import backend
+
+
+def test_only_one_folder_names_what_is_private_in_pytorchs_modules():
+    private = re.compile(r"(?<![\w.])torch(\.\w+)*\._[A-Za-z]|^\s*from torch\S* import .*\b_[A-Za-z]", re.M)
+    package = Path(kt.__file__).parents[1]
+    folders = {path.parent for path in package.rglob("*.py") if private.search(path.read_text("utf-8"))}
+    assert folders == {package / "torch" / "_private"}
 
 
 @pytest.mark.parametrize(
