@@ -1,10 +1,12 @@
 """With `unpad=True` a model equals the stock one, or is refused."""
 
+import copy
 import pickle
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from transformers import BertPreTrainedModel
 
 import keepbit.torch as kb
@@ -212,6 +214,69 @@ def test_a_pooler_of_the_users_own(pool, unpadded):
         assert (verdict(model, batch)[0] == "keepbit") == (rows in unpadded)
 
 
+class Probed(Pooled):
+    def forward(self, input_ids, attention_mask):
+        output = self.bert(input_ids, attention_mask)
+        return self.pool(output[0].detach()), output.hidden_states
+
+
+def test_a_head_that_is_cut_off_from_the_gradient():
+    model, stock = (Probed(lambda x: x.mean(1)) for _ in range(2))
+    batch = padded(*RIGHT)
+    torch.testing.assert_close(kt.patch(model, unpad=True)(**batch)[0], stock(**batch)[0])
+    assert "no gradient" in verdict(model, batch)[1]
+
+
+class Checkpointed(Pooled):
+    def forward(self, input_ids, attention_mask):
+        def encode(x):
+            return self.bert(inputs_embeds=x, attention_mask=attention_mask)[0]
+
+        embedded = self.bert.get_input_embeddings()(input_ids)
+        return checkpoint(encode, embedded, use_reentrant=self.pool).mean(1)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_round_a_model_inside_another(reentrant):
+    model, stock = kt.patch(Checkpointed(reentrant), unpad=True), Checkpointed(reentrant)
+    for each in (model, stock):
+        each.double()(**padded(*RIGHT)).sin().sum().backward()
+    torch.testing.assert_close(*([each.grad for each in side.parameters()] for side in (model, stock)))
+
+
+def test_a_pooler_whose_forward_is_replaced():
+    model, stock = pair("bert")
+    for each in (model, stock):
+        each.pooler.forward = lambda x: x.mean(1)
+    torch.testing.assert_close(model(**text(*RIGHT))[1], stock(**text(*RIGHT))[1])
+    assert "replaced forward" in verdict(model, text(*RIGHT))[1]
+
+
+class Steered(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.direction = inner, 0.0
+
+    def forward(self, x):
+        return self.inner(x) + self.direction
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [("llama", RIGHT), ("gpt_neo", ("xxxxx", "xxxx.")), ("gpt_neo", ("xxxxx", "x...."))],
+    ids=["packed", "one group", "groups of one"],
+)
+def test_a_layer_that_is_later_given_a_vector_for_each_row(name, rows):
+    stock = build(name, None, "")
+    layer = (stock.layers if name == "llama" else stock.h)[1]
+    layer.mlp = Steered(layer.mlp)
+    model, direction = kt.patch(copy.deepcopy(stock), unpad=True), torch.randn(len(rows), 1, 32)
+    for module in (*model.modules(), layer.mlp):
+        if isinstance(module, Steered):
+            module.direction = direction
+    check(model, stock, text(*rows))
+
+
 def test_a_head_that_starts_at_zero():
     model, stock = (build("roberta", None, "ForSequenceClassification") for _ in range(2))
     nn.init.zeros_(model.classifier.out_proj.weight)
@@ -254,8 +319,8 @@ def test_a_model_with_an_indexer_keeps_its_attention():
 
 def test_generate_and_the_cache():
     (model, stock), batch = pair("llama", head="ForCausalLM"), padded(*LEFT)
-    for use_cache in (True, False):
-        settings = batch | {"min_new_tokens": 3, "max_new_tokens": 3, "use_cache": use_cache}
+    for rows, use_cache in ((LEFT, True), (LEFT, False), (RIGHT, False)):
+        settings = padded(*rows) | {"min_new_tokens": 3, "max_new_tokens": 3, "use_cache": use_cache}
         assert torch.equal(model.generate(**settings), stock.generate(**settings))
     assert model(**batch).cache is not None
     assert model.train()(**batch).cache is None

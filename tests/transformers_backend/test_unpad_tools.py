@@ -102,8 +102,8 @@ def test_offsets_are_honoured_or_refused():
     ids, offsets = tokens(1, 9), dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 4, 9]))
     model, stock = pair("llama")
     torch.testing.assert_close(model(ids, **offsets)[0][:, 4:], stock(ids[:, 4:])[0])
-    for name in ("mpnet", "stablelm"):
-        with pytest.raises(NotImplementedError, match="does not pass them on"):
+    for name in ("mpnet", "stablelm", "falcon", "fnet", "lfm2"):
+        with pytest.raises(NotImplementedError, match="cannot keep documents apart"):
             kt.patch(build(name, None)).forward(ids, **offsets)
 
 
@@ -163,19 +163,23 @@ def test_two_forward_passes_under_checkpointing(name, reentrant):
     assert verdict(model, BATCH) == UNPADDED
 
 
-def checkpointed(function, reentrant):
-    def forward(x, **kwargs):
-        x = checkpoint(lambda x: function(x, **kwargs)[0], x, use_reentrant=reentrant)
-        return BaseModelOutputWithPastAndCrossAttentions(x)
+class Checkpointed(nn.Module):
+    def __init__(self, inner, reentrant):
+        super().__init__()
+        self.inner, self.reentrant = inner, reentrant
 
-    return forward
+    def forward(self, x, **kwargs):
+        if not self.training:
+            return self.inner(x, **kwargs)
+        x = checkpoint(lambda x: self.inner(x, **kwargs)[0], x, use_reentrant=self.reentrant)
+        return BaseModelOutputWithPastAndCrossAttentions(x)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_of_the_users_own_round_a_layer(reentrant):
     model, stock = (each.double().train() for each in pair("bert", **NO_DROPOUT))
     for each in (model, stock):
-        each.encoder.forward = checkpointed(each.encoder.forward, reentrant)
+        each.encoder = Checkpointed(each.encoder, reentrant)
     assert "a checkpoint lies round a layer" in verdict(model, BATCH)[1]
     assert_same(contrastive_gradients(model), contrastive_gradients(stock))
 
@@ -231,6 +235,17 @@ def test_hooks_see_padded_tensors():
     served_by, reason = verdict(model, BATCH)
     assert shapes == [(4, 12, 32)] * 2
     assert served_by == "keepbit" and "a hook or" in reason
+
+
+def test_a_hook_on_every_module():
+    def mark_first_token(module, args, output):
+        if isinstance(module, nn.LayerNorm):
+            output[:, 0] += 1
+
+    model, stock = pair("bert")
+    with nn.modules.module.register_module_forward_hook(mark_first_token), torch.no_grad():
+        torch.testing.assert_close(model(**BATCH)[1], stock(**BATCH)[1])
+    assert verdict(model, BATCH) == UNPADDED
 
 
 @pytest.mark.parametrize("first", ["patch", "hook"])

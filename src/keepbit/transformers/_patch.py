@@ -53,6 +53,8 @@ class _AroundModel:
     def __init__(self, unpad: bool, studied: Study | None = None) -> None:
         register()
         self.unpad, self.study = unpad, studied
+        # A replay has no model round it, and must run as the call did. So all later calls run padded.
+        self.is_checkpointed = False
 
     def __reduce__(self) -> Any:
         return _AroundModel, (self.unpad,)
@@ -86,7 +88,11 @@ class _AroundModel:
             call = Call(model, "a model round this one is not unpadded")
             return call, _stock_for(model, given, must_match=False), kwargs
         kwargs = calls.without_stray_cache(model, given, args, kwargs)
-        reason = calls.obstacle_in_arguments(model, given, outer)
+        if outer is not None and calls.has_entered_checkpoint(outer):
+            self.is_checkpointed = True
+        reason = (
+            calls.CHECKPOINTED if self.is_checkpointed else calls.obstacle_in_arguments(model, given, outer)
+        )
         call = Call(model, reason) if reason else calls.start_call(model, self._studied(model), given, outer)
         # What is read at the padding is what the stock attention gives to a query that sees nothing.
         may_read = (

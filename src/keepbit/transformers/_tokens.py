@@ -100,4 +100,4 @@ def _split(spans: list[Group], call_cost: int) -> list[Group]:
     if area + call_cost < after[0]:
         return _split(spans[:cut], call_cost) + _split(spans[cut:], call_cost)
     rows, starts, ends = zip(*spans, strict=True)
-    return [Group([row for (row,) in rows], min(starts), max(ends))]
+    return [Group(sorted(row for (row,) in rows), min(starts), max(ends))]

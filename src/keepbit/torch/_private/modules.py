@@ -41,6 +41,11 @@ def hooks_of(module: nn.Module) -> tuple[dict[int, Any], ...]:
     return own[PRE_HOOKS], own["_forward_hooks"], own["_backward_pre_hooks"], own["_backward_hooks"]
 
 
+def global_forward_hooks() -> list[Any]:
+    """Those that run round every module's `forward`."""
+    return [*every_module._global_forward_pre_hooks.values(), *every_module._global_forward_hooks.values()]
+
+
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """The table itself, with the parameters that are None."""
     return module._parameters

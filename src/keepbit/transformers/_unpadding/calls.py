@@ -14,18 +14,20 @@ from keepbit.torch._private.autograd import is_in_autograd_function, saved_tenso
 from keepbit.torch._private.compiler import is_exporting, passes_to_compiler, runs_uncompiled
 from keepbit.torch._private.dispatch import is_transformed
 from keepbit.torch._private.modes import count_modes
-from keepbit.torch._private.modules import hooks_of
-from keepbit.transformers._kinds import Args, Kwargs, layers_of, parameters_of
+from keepbit.torch._private.modules import global_forward_hooks, hooks_of
+from keepbit.transformers._kinds import AROUND, Args, Kwargs, layers_of, parameters_of
 from keepbit.transformers._mask_builder import can_read
 from keepbit.transformers._tokens import Tokens
-from keepbit.transformers._unpadding.layers import Batch, Plan, fits, operands_of
+from keepbit.transformers._unpadding.layers import Batch, KeepsRows, Plan, fits, operands_of
 from keepbit.transformers._unpadding.study import Study, obstacle_by_study, reads_padding
 
 NO_PADDING = "the batch has no padding"
 CACHE = "the call has a cache; use_cache=False makes none"
+CHECKPOINTED = "a checkpoint lies between it and the model round it; use the model's own"
 # One more call of a layer costs about as much as this many tokens: it reads the weights, or launches kernels.
 _CALL_ON_CPU, _CALL_ELSEWHERE = 40, 4096
-_HARMLESS_HOOKS = ("transformers.utils.output_capturing", "keepbit.")  # by their modules
+# By their modules.
+_HARMLESS_HOOKS = ("transformers.utils.output_capturing", "keepbit.", "torch.utils.module_tracker")
 
 
 class Call:
@@ -58,7 +60,7 @@ def _innermost_checkpoint() -> Any:
     return None if is_dynamo_compiling() else (is_in_autograd_function(), saved_tensor_hooks())
 
 
-def _has_entered_checkpoint(call: Call) -> bool:
+def has_entered_checkpoint(call: Call) -> bool:
     """Its replay would come after the call, and so run padded."""
     return not is_dynamo_compiling() and call.checkpoint not in (None, _innermost_checkpoint())
 
@@ -98,8 +100,29 @@ def obstacle_in_arguments(model: Any, given: Kwargs, outer: Call | None) -> str:
     return "the model round this one was given no padding" if inherited == NO_PADDING else inherited
 
 
+def _is_harmless(hook: Any) -> bool:
+    return (getattr(hook, "__module__", None) or "").startswith(_HARMLESS_HOOKS)
+
+
+def _is_replaced(module: nn.Module) -> bool:
+    """Whether it has a `forward` that no trial ran. Accelerate's only moves tensors."""
+    return "forward" in module.__dict__ and "_hf_hook" not in module.__dict__
+
+
+def _has_replaced_part(module: nn.Module) -> bool:
+    """Its layers, and the models inside it, answer for themselves."""
+    parts = [each for each in module.children() if AROUND not in each.__dict__]
+    return any(_is_replaced(each) or _has_replaced_part(each) for each in parts)
+
+
+def _obstacle_in_code(model: nn.Module) -> str:
+    if not all(map(_is_harmless, global_forward_hooks())):
+        return "a hook on every module would see its tokens rearranged"
+    return "a replaced forward outside its layers may read padding" if _has_replaced_part(model) else ""
+
+
 def start_call(model: Any, study: Study, given: Kwargs, outer: Call | None) -> Call:
-    call = Call(model, obstacle_by_study(model, study, given))
+    call = Call(model, obstacle_by_study(model, study, given) or _obstacle_in_code(model))
     if call.reason:
         return call
     mask = given["attention_mask"]
@@ -157,12 +180,10 @@ def finish_call(call: Call, output: Any) -> Any:
 
 
 def _runs_unstudied_code(layer: nn.Module) -> bool:
-    """The layer's own hooks lie outside its `forward`. Accelerate's `forward` only moves tensors."""
+    """The layer's own hooks lie outside its `forward`."""
     modules = list(layer.modules())
-    if any("forward" in each.__dict__ and "_hf_hook" not in each.__dict__ for each in modules):
-        return True
     hooks = [hook for each in modules[1:] for table in hooks_of(each) for hook in table.values()]
-    return not all((getattr(hook, "__module__", None) or "").startswith(_HARMLESS_HOOKS) for hook in hooks)
+    return any(map(_is_replaced, modules)) or not all(map(_is_harmless, hooks))
 
 
 @runs_uncompiled
@@ -180,7 +201,7 @@ def _choose_plan(call: Call, plans: tuple[Plan, ...], layer: nn.Module, operands
         return "a hook or a replaced forward inside a layer would see its tokens rearranged"
     if is_dynamo_compiling():
         return plan if plan.route == "packed" else "groups of rows cannot be compiled"
-    if _has_entered_checkpoint(call):
+    if has_entered_checkpoint(call):
         return "a checkpoint lies round a layer; use the model's own"
     return plan
 
@@ -206,6 +227,9 @@ def call_layer(name: str, layer: nn.Module, forward: Callable[..., Any], args: A
     RUNNING.call = None  # Another library's wrapper may enter the layer twice.
     try:
         output = call.batch.run(plan, forward, args, kwargs)
+    except KeepsRows:
+        call.layer_reasons[-1] = f"{type(layer).__name__} holds something for each row of the batch"
+        return forward(*args, **kwargs)
     finally:
         RUNNING.call = call
     if call.falls_back is None:
@@ -221,7 +245,7 @@ def _before_logits(linear: nn.Module, args: Args) -> Args:
         return args
     is_alone = [len(table) for table in hooks_of(linear)] == [1, 1, 0, 0]
     is_padded = len(args) == 1 and args[0].shape[:-1] == call.batch.tokens.shown.shape
-    if not (is_alone and is_padded) or _has_entered_checkpoint(call):
+    if not (is_alone and is_padded) or has_entered_checkpoint(call):
         return args
     call.projected = call.batch.tokens
     return (call.projected.pack(args[0])[None],)

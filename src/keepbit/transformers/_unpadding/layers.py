@@ -17,6 +17,10 @@ Axes = tuple[str | int, ...]
 _PLAIN = (type(None), bool, int, float, str)
 
 
+class KeepsRows(Exception):
+    """A layer gave other rows than it took: it has broadcast them against a tensor that is no argument."""
+
+
 class Plan(NamedTuple):
     """For calls that have tensors in just these places. The first is the hidden state."""
 
@@ -92,6 +96,8 @@ class Batch:
             own = dict(zip(pieces, piece, strict=True))
             own_args, own_kwargs = replace_operands(args, kwargs, own.get)
             outputs.append(forward(*own_args, **own_kwargs))
+            if results_of(outputs[-1])[0].shape[0] != piece[0].shape[0]:
+                raise KeepsRows
         results = [
             self._joined(list(parts), plan.route)
             if source == "tokens"

@@ -63,11 +63,19 @@ def _first_call(trials: Trials) -> Any:
         return trials.call()
 
 
+def _own_results(output: Any) -> list[Tensor]:
+    """Without the tuples of states, whose first may come before any layer."""
+    results = output.values() if isinstance(output, Mapping) else results_of(output)
+    return [each for each in results if isinstance(each, Tensor) and each.is_floating_point()]
+
+
 def _conclusions(trials: Trials, subject: tuple[Any, ...]) -> Study:
     output = _first_call(trials)
     (of_tokens, others), records = trials.split(output), trials.records
     if not any(each.requires_grad for each in of_tokens + others):
         return Study(subject, "its layers do not take their tokens as (batch, tokens, ...)")
+    if any(each.ndim and not each.requires_grad for each in _own_results(output)):
+        return Study(subject, "one of its results has no gradient, so it may read padding unseen")
     has_text = trials.real.any(1, keepdim=True)  # The stock model may give NaN to the empty row.
     if (trials.reach(list(map(trials.at_real_tokens, of_tokens))) & ~trials.real & has_text).any():
         raise MixesTokens("a path that attention_mask does not close")
@@ -152,6 +160,8 @@ def reads_padding(model: Any, study: Study, given: Kwargs, real: Tensor) -> Tens
         pad, ids = _pad_token(model), given.get("input_ids")
         is_text = torch.ones_like(real) if pad is None or ids is None else ids.reshape(real.shape) != pad
         ways += [(is_text & ~real).any(), ~is_text.any(1).all()]
+    if type(kept := given.get("logits_to_keep")) is int and kept == 1:  # as `generate` asks
+        ways.append(~real[:, -1].all())
     if study.scores_tokens and "labels" in given:
         is_labelled = given["labels"].to(real.device) != -100
         ways.append((is_labelled & ~_may_be_labelled(real, study.label_lag or 0)).any())
