@@ -46,6 +46,15 @@ def test_a_model(name):
     assert_trains_as_stored(*stored("modules.pt")[name])
 
 
+def test_a_model_that_skips_its_padding():
+    pytest.importorskip("transformers")
+    model, batch, expected = stored("unpadded_model.pt")
+    logits, real = model(**batch).logits, batch["attention_mask"].bool()
+    torch.testing.assert_close(logits[real], expected[real])
+    assert not logits[~real].any()
+    assert {site[3:] for site in kb.coverage(model, **batch) if site.op == "unpad"} == {("keepbit", "")}
+
+
 def test_masks_of_tensors_and_of_jax_arrays():
     expected = keepbit.keep_mask((3, 7), 0.5, seed=1).to_bool()
     masks = pickle.loads((FOLDER / "framework_bitmasks.pickle").read_bytes())
