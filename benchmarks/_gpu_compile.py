@@ -86,10 +86,11 @@ def widest_load(kernel: Any) -> int:
 
 
 def asynchronous_bytes(kernel: Any) -> int:
-    """The narrowest asynchronous load, or 0 if any loop waits for a tile of a half type."""
-    copies = re.findall(r"\bcp\.async\.c[ag]\.shared\.global.*\], (\w+)", kernel.asm["ptx"])
-    waits = re.search(r"^ {6,}%.* = tt\.load .*x!tt\.ptr<b?f16>", kernel.asm["ttgir"], re.MULTILINE)
-    return 0 if waits or not copies else min(int(size, 0) for size in copies)
+    """The narrowest asynchronous load of a half type, or 0 if any loop waits for such a tile."""
+    code, half = kernel.asm["ttgir"], r".*x!tt\.ptr<b?f16>"
+    copies = re.findall(rf"async_copy_global_to_local(?:.*contiguity = (\d+))?{half}", code)
+    waits = re.search(rf"^ {{6,}}%.* = tt\.load {half}", code, re.MULTILINE)
+    return 0 if waits or not copies else 2 * min(int(count or 1) for count in copies)
 
 
 def float64_instructions(kernel: Any) -> int:

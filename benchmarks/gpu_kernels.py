@@ -190,8 +190,9 @@ def attention_on_cards_table(report: Report) -> None:
     table = report.table(
         "Attention's loads and spills",
         ["kernel", *(f"{card}: {what}" for card in CARDS for what in ("load bytes", "spilled bytes"))],
-        f"With p={P}, on 2,048 tokens. A load's bytes are those of the narrowest asynchronous one, and 0 if "
-        "a loop waits for a tile. Padding is a `where` with one row for each sequence.",
+        f"With p={P}, on 2,048 tokens. A load's bytes are those of the narrowest asynchronous one of `q`, "
+        "`k`, `v` or `dy`, and 0 if a loop waits for those. "
+        "Padding is a `where` with one row for each sequence.",
     )
     halves = itertools.product([torch.bfloat16], EVERY_HEAD_SIZE, WHERE_SHAPES)
     others = [

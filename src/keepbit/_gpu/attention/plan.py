@@ -74,7 +74,10 @@ def choose_tiles(queries: int, head_size: int, item_size: int, has_gaps: bool) -
         return Tiles(*(Tile(SHORTEST_SIDE, min(tile.keys, 64), 4, tile.stages) for tile in tiles))
     # Each of these takes registers, and any two would spill them.
     if sum([head_size > 64, has_gaps, not has_warp_groups()]) >= 2:
-        return Tiles(tiles.forward._replace(keys=32), tiles.dq._replace(keys=32), tiles.dk_dv)
+        tiles = Tiles(tiles.forward._replace(keys=32), tiles.dq._replace(keys=32), tiles.dk_dv)
+    if has_gaps and not has_warp_groups():
+        fewer = max(tiles.dk_dv.queries // 2, SHORTEST_SIDE)
+        tiles = tiles._replace(dk_dv=tiles.dk_dv._replace(queries=fewer))
     return tiles
 
 
