@@ -30,7 +30,7 @@ def device(request):
         yield DEVICE
     elif request.param == "the formulas":
         with (
-            mock.patch.object(Operator, "run_unchecked", lambda *_: None),
+            mock.patch.object(Operator, "run_if_plain", lambda *_: None),
             mock.patch.object(Operator, "__call__", by_formula),
         ):
             yield "cpu"

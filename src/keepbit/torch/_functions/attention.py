@@ -127,7 +127,7 @@ def attention(
         dropout_p, training, seed = adjusted("attention", q, dropout_p, training, seed)
     settings = causal, window, scale, dropout_p, shared_axes, training, shard, softcap, return_lse
     tensors = q, k, v, bias, where, lengths, starts, sinks
-    if results := ATTENTION.run_unchecked(
+    if results := ATTENTION.run_if_plain(
         _check, tensors, (autocast_target(q), seed is not None, *settings), seed
     ):
         return (results[0], results[2]) if return_lse else results[0]

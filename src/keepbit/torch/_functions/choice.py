@@ -108,7 +108,7 @@ def _check_sample(
 def _choose(x: Any, where: Any, index: Any, temperature: Any) -> tuple[Any, ...]:
     mask, mask_shape = split_mask(where)
     if (index is None or passes_quickly(index, x)) and (
-        results := CHOICE.run_unchecked(_check, (x, mask, index), (temperature, mask_shape))
+        results := CHOICE.run_if_plain(_check, (x, mask, index), (temperature, mask_shape))
     ):
         return results
     options, mask = checked_choice(x, where, index, temperature)
@@ -168,7 +168,7 @@ def masked_sample(
     samples in every front end. The other arguments are `masked_log_prob`'s.
     """
     mask, mask_shape = split_mask(where)
-    if results := SAMPLE.run_unchecked(
+    if results := SAMPLE.run_if_plain(
         _check_sample, (x, mask), (temperature, mask_shape, seed is not None), seed
     ):
         return results[0]

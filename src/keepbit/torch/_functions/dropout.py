@@ -132,7 +132,7 @@ def dropout(
         p, training, seed = adjusted("dropout", input, p, training, seed)
     if training is True and inplace is False and return_mask is False:
         settings = p, shared_axes, shard, seed is not None
-        if results := DROPOUT.run_unchecked(_check_live, (input, None, None), settings, seed):
+        if results := DROPOUT.run_if_plain(_check_live, (input, None, None), settings, seed):
             return results[0]
     p = namesake_probability("p", p)
     training, return_mask = check_flag("training", training), check_flag("return_mask", return_mask)
@@ -206,7 +206,7 @@ def dropout_add(
     if count_modes():
         p, training, seed = adjusted("dropout_add", input, p, training, seed)
     settings = p, training, shared_axes, shard, seed is not None
-    if results := DROPOUT.run_unchecked(_check_add, (input, bias, residual), settings, seed):
+    if results := DROPOUT.run_if_plain(_check_add, (input, bias, residual), settings, seed):
         return results[0]
     check_tensor("input", input)
     check_tensor("residual", residual)

@@ -198,7 +198,7 @@ def dropout_linear(
         training is True
         and type(p) is float
         and p > 0.0
-        and (results := DROPOUT_LINEAR.run_unchecked(_check_linear, (input, weight, bias), settings, seed))
+        and (results := DROPOUT_LINEAR.run_if_plain(_check_linear, (input, weight, bias), settings, seed))
     ):
         return results[0]
     check_tensor("input", input)

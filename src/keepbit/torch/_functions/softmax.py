@@ -48,7 +48,7 @@ def _check(operands: Infos, *settings: Any) -> SoftmaxOptions:
 
 
 def _softmax(x: Tensor, where: Any, lengths: Any, bias: Any, starts: Any, *settings: Any) -> Tensor:
-    if results := MASKED_SOFTMAX.run_unchecked(_check, (x, where, lengths, bias, starts), settings):
+    if results := MASKED_SOFTMAX.run_if_plain(_check, (x, where, lengths, bias, starts), settings):
         return results[0]
     check_tensor("x", x)
     given = {"x": x} | given_masks("x", x, where=where, lengths=lengths, starts=starts, bias=bias)

@@ -87,7 +87,7 @@ def _check_and_prepare(operator: Any, check: Check, signatures: Any, *others: An
     return launcher, p, p and device_of(signatures).type == "cpu" and not operator.saves_seed, tuples
 
 
-def run_unchecked(
+def run_if_plain(
     operator: Any, check: Check, tensors: Operands, settings: Any, seed: Any = None
 ) -> Results | None:
     """Run a public call, if it is plain and good. Its checks are prepared with its launcher, and so are free.

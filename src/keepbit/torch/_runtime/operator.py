@@ -107,7 +107,7 @@ class Operator:
 
     # The routes.
 
-    run_unchecked = eager.run_unchecked
+    run_if_plain = eager.run_if_plain
 
     def __call__(self, options: Any, /, **named: Any) -> Results:
         operands = tuple(map(named.get, self.operands))
