@@ -79,6 +79,10 @@ def has_warp_groups() -> bool:
     return bool(INTERPRETED) or triton.runtime.driver.active.get_current_target().arch in range(90, 120)
 
 
+def is_amd() -> bool:
+    return not INTERPRETED and triton.runtime.driver.active.get_current_target().backend == "hip"
+
+
 def index_type(wide: bool) -> tl.dtype:
     return tl.int64 if wide else tl.int32
 

@@ -15,7 +15,7 @@ from keepbit._gpu.attention.dq import attention_dq_kernel
 from keepbit._gpu.attention.forward import attention_kernel
 from keepbit._gpu.attention.plan import Form, Sheets, Tile, choose_tiles
 from keepbit._gpu.attention.scores import Inputs
-from keepbit._gpu.launch import Launch, index_type
+from keepbit._gpu.launch import Launch, index_type, is_amd
 from keepbit._gpu.philox import stream_arguments
 from keepbit._gpu.visibility import band_limits
 from keepbit._gpu.walks import Rows, is_wide, mask_strides, needs_wide, strides_in
@@ -80,7 +80,9 @@ class _Call:
         """The kernel gets the arrays that it has parameters for."""
         form = Form(tile.queries, tile.keys, keys_down=kernel is attention_dk_dv_kernel, **self.form)
         rows = {name: each for name, each in self.rows.items() if name in kernel.arg_names}
-        options = {"num_warps": tile.warps, "num_stages": tile.stages}
+        # AMD's compiler fails on a pipeline that reads `where`.
+        stages = 1 if "where" in self.rows and is_amd() else tile.stages
+        options = {"num_warps": tile.warps, "num_stages": stages}
         return Launch(kernel, programs, **self.arguments, **rows, **own, FORM=form, **options)
 
 
