@@ -29,7 +29,9 @@ class _Axis(enum.IntEnum):
     """The default: a -1 that can be told from the caller's own."""
 
     LAST = -1
-    __repr__ = int.__repr__
+
+    def __repr__(self) -> str:
+        return "-1"
 
 
 _LAST = _Axis.LAST
