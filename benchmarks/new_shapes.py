@@ -3,6 +3,7 @@
 import copy
 import random
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -53,13 +54,13 @@ def encoder_layer() -> tuple[Race, int]:
     return training_race(stock, kb.patch(shared_copy(stock)), [(torch.randn(8, n, 64),) for n in lengths])
 
 
-def gat_layer() -> tuple[Race, int]:
+def gat_layer(degree: int) -> tuple[Race, int]:
     from torch_geometric.nn import GATConv
 
     import keepbit.pyg
 
     stock, sizes = GATConv(32, 16, heads=4, dropout=P), range(570, 630, 2)
-    graphs = [(torch.randn(n, 32), torch.randint(n, (2, 2 * n + n % 7))) for n in sizes]
+    graphs = [(torch.randn(n, 32), torch.randint(n, (2, degree * n + n % 7))) for n in sizes]
     return training_race(stock, keepbit.pyg.patch(shared_copy(stock)), graphs)
 
 
@@ -90,7 +91,8 @@ def generation() -> tuple[Race, int]:
 
 WORK = {
     "a patched encoder layer of width 64, 8 rows of 16 to 64 tokens": (encoder_layer, 1.4),
-    "`GATConv` on about 600 nodes": (gat_layer, 1.1),
+    "`GATConv` on about 600 nodes, 2 edges a node": (partial(gat_layer, 2), 1.1),
+    "`GATConv` on about 600 nodes, 5 edges a node": (partial(gat_layer, 5), 1.1),
     "one query against a cache that grows from 1,000 keys, forward": (growing_cache, 1.5),
     '`generate` with SmolLM2-135M, beside `"sdpa"`': (generation, 1.0),
 }

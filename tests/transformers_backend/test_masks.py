@@ -104,3 +104,9 @@ def test_it_stays_compact_when_it_moves():
     assert mask.to("cpu", non_blocking=True) is mask
     moved = mask.to("meta")
     assert moved.holes.bits.is_meta and moved.seen.start.is_meta and moved.seen.end.is_meta
+
+
+@pytest.mark.parametrize(("q_offset", "visible"), [(4, 5), (2, 3)])
+def test_one_query_sees_every_key_only_if_it_is_the_last(q_offset, visible):
+    mask = build_mask(1, 1, 5, q_offset=q_offset, attention_mask=torch.ones(1, 5))
+    assert (mask.dense() == 0).sum() == visible and mask.hides_nothing == (visible == 5)

@@ -98,7 +98,8 @@ def attention_forward(
         query, scaling = query * scaling, 1.0
 
     dtype = autocast_type(value)
-    if not autocast_type(query) == autocast_type(key) == dtype:  # some models keep q and k in float32
+    is_one_type = query.dtype == key.dtype == value.dtype  # some models keep q and k in float32
+    if not (is_one_type or autocast_type(query) == autocast_type(key) == dtype):
         widest = torch.promote_types(torch.promote_types(query.dtype, key.dtype), value.dtype)
         query, key, value = query.to(widest), key.to(widest), value.to(widest)
     out = attention(

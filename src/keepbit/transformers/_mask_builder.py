@@ -70,6 +70,9 @@ def build_mask(
         return attention_mask
     padding = None if attention_mask is None else _padding_of_keys(attention_mask, kv_length, kv_offset)
     may_skip = allow_is_bidirectional_skip and (local_size is None or kv_length < local_size)
+    if mask_function is masking_utils.causal_mask_function and not torch.compiler.is_compiling():
+        # In decoding, the first query may lie at the last key.
+        may_skip = may_skip or (type(q_offset) is int and q_offset >= kv_offset + kv_length - 1)
     shape = (batch_size, 1, q_length, kv_length)
     if may_skip and (padding is None or (can_read(padding) and padding.all())):
         # None, as "eager" gets, would leave the last word to a layer's `is_causal`, which may be stray.

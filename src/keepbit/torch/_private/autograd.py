@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 forward_mode = forward_ad._set_fwd_grad_enabled
 forward_mode_is_enabled = torch._C._is_fwd_grad_enabled
 checkpoints_are_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
+_top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 one_transform_level = enable_single_level_autograd_function
 
 
@@ -25,7 +26,7 @@ def is_in_autograd_function() -> bool:
 
 def saved_tensor_hooks() -> Any:
     """The innermost pair, or None."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return _top_hooks(True)
 
 
 def has_saved_tensor_hooks() -> bool:
@@ -34,7 +35,7 @@ def has_saved_tensor_hooks() -> bool:
 
 def may_run_again() -> bool:
     """Whether a checkpoint may be running. Each is an autograd function, or has saved-tensor hooks."""
-    return is_in_autograd_function() or has_saved_tensor_hooks()
+    return _top_hooks(True) is not None or (not forward_mode_is_enabled() and is_in_autograd_function())
 
 
 class OneLevelFunction(torch.autograd.function._SingleLevelFunction):

@@ -39,7 +39,7 @@ class Step(NamedTuple):
     is_plain: bool  # it keeps nothing but the tensors that it saves
     # The types and shapes of what is saved, and then of the results. None on the dispatcher's route.
     expected: tuple[Any, ...] | None
-    last_backward: list[Any]  # what it ran, and a quick check that the next one is given the like
+    backwards: list[Any]  # the last two that it prepared, each with a quick check of its tensors
 
 
 def make_step(
@@ -72,7 +72,7 @@ def make_step(
         pick_results,
         is_plain,
         expected,
-        [None] * 4,
+        [],
     )
 
 
@@ -112,26 +112,18 @@ def _launch_backward(ctx: Any, step: Step, saved: Operands, grads: Operands) -> 
     if is_grad_enabled() or is_traced():
         return None
     tensors = saved + grads
-    classes, check, pick_given, call = step.last_backward
-    if (*map(type, tensors),) != classes or not check(*pick_given(tensors)):
+    classes = (*map(type, tensors),)
+    for own_classes, check, pick_given, call in step.backwards:  # noqa: B007
+        if classes == own_classes and check(*pick_given(tensors)):
+            break
+    else:
         if (signatures := bare_signatures(tensors)) is None:
             return None
-        call = prepared(
-            _prepare_backward,
-            step.operator,
-            step.needs,
-            step.options,
-            step.expected,
-            signatures,
-            *thread_counts(),
-        )
+        known = step.operator, step.needs, step.options, step.expected
+        call = prepared(_prepare_backward, *known, signatures, *thread_counts())
         pick_given = picker([place for place, each in enumerate(signatures) if each])
-        step.last_backward[:] = (
-            (*map(type, tensors),),
-            signatures_check(pick_given(tensors)),
-            pick_given,
-            call,
-        )
+        latest = classes, signatures_check(pick_given(tensors)), pick_given, call
+        step.backwards[:] = latest, *step.backwards[:1]
     if call is None:
         return None
     launcher, pick_operands, pick_gradients = call

@@ -16,7 +16,7 @@ from keepbit.torch._patching.routing.router import Router
 from keepbit.torch._patching.routing.scopes import run_under
 from keepbit.torch._patching.sampling import nested
 from keepbit.torch._patching.sampling.router import SamplingRouter
-from keepbit.torch._private.autograd import may_run_again
+from keepbit.torch._private.autograd import is_in_backward, may_run_again
 from keepbit.torch._private.compiler import is_exporting, passes_to_compiler, runs_uncompiled
 
 Method = Callable[..., Any]
@@ -68,7 +68,7 @@ def _route(
             lora.warn_of_late_layers(module, "In a model that is in eval mode, their dropout is PyTorch's")
         # Any function mode turns off the fast path of torch.nn's transformers, and so changes bits.
         return None, method
-    if not traced and checkpoints.repeats_stock_run():  # as when the model was patched since
+    if not traced and is_in_backward() and checkpoints.repeats_stock_run():  # it was patched since
         return None, method
     if (shortcut := shortcuts.find(module, role, method, args, kwargs, traced)) is None:
         return Router(module, from_graph), method

@@ -11,7 +11,7 @@ from typing import Any
 
 from keepbit.torch._patching.routing.scopes import run_under
 from keepbit.torch._private import stack
-from keepbit.torch._private.autograd import is_in_backward, may_run_again
+from keepbit.torch._private.autograd import may_run_again
 from keepbit.torch._private.compiler import constant_when_traced
 
 
@@ -52,7 +52,7 @@ def is_any_in_scope() -> bool:
 
 def repeats_stock_run() -> bool:
     """Whether a checkpoint is running its function again, and keepbit served nothing in it the first time."""
-    function = stack.function_run_again() if is_in_backward() else None
+    function = stack.function_run_again()
     return function is not None and not isinstance(function, _Replay)
 
 
