@@ -1,5 +1,6 @@
 """What the dispatcher would do with a call, and so whether keepbit may go round it."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -68,7 +69,10 @@ def are_bare(tensors: Sequence[Tensor | None]) -> bool:
 
 
 def signatures_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """As `kind_check`, of shapes and strides too. A tensor that is given twice fails it."""
+    """As `kind_check`, of shapes and strides too."""
+    if len(set(map(id, tensors))) < len(tensors):  # One check of them all refuses a tensor that comes twice.
+        checks = [signatures_check([each]) for each in tensors]
+        return lambda *given: all(map(operator.call, checks, given))
     return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
