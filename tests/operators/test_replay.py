@@ -107,3 +107,14 @@ def test_a_result_has_no_negative_stride(operator):
     for size in (4, 5, 6):
         x = np.ones((1, size), np.float32)
         assert np.array_equal(torch.from_numpy(operator(x[::-1])), operator(x))
+
+
+def test_sizes_that_take_ever_new_branches_are_seldom_traced():
+    calls = []
+
+    def function(subject, sizes):
+        calls.append(None)
+        return len(range(sizes[0]))
+
+    assert all(replay.prepared(function, None, (size,)) == size for size in range(1000))
+    assert len(calls) < 1100

@@ -8,7 +8,7 @@ from transformers import masking_utils as hf
 import keepbit.torch as kb
 from keepbit.transformers._mask_builder import build_mask
 from tests.models.observing import assert_same_step, output, saved_tensors
-from tests.transformers_backend.zoo import build, packed, padded, pair, step
+from tests.transformers_backend.zoo import build, exact_pair, packed, padded, pair, step
 
 BATCH = padded("xxxxxxxxx", "..xxxxxx.") | {"use_cache": False}
 RATES = {
@@ -105,7 +105,7 @@ def compiled(function, **options):
     ],
 )
 def test_compile(name, batch):
-    model, eager = pair(name)
+    model, eager = exact_pair(name)
     model = compiled(model)
     assert_same_step(step(model, batch), step(eager, batch))
     for tensor in saved_tensors(model, batch):

@@ -7,6 +7,7 @@ replay its arithmetic alone.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,7 +16,10 @@ from keepbit._strides.tracing import MISS, Tape
 _Result = TypeVar("_Result")
 
 _MOST_ENTRIES = 1024
-_MOST_TRACES = 64  # of one function for one subject
+_MOST_TRACES = 32  # of one function for one subject
+_MISSES_TO_REPLACE = 64  # a trace, so that sizes which take ever new branches are not traced at each call
+
+_misses = itertools.count()
 
 
 def _kind(value: Any) -> Any:
@@ -43,7 +47,8 @@ def prepared(function: Callable[..., _Result], *arguments: Any) -> _Result:
             return result
     result = function(*arguments)
     kind = hash(tuple(_kind(each) if isinstance(each, tuple) else each for each in arguments))
-    if kind in seen:  # A trace costs ten plain calls, so a kind that comes only once gets none.
+    # A trace costs ten plain calls, so a kind that comes only once gets none.
+    if kind in seen and (len(traces) < _MOST_TRACES or next(_misses) % _MISSES_TO_REPLACE == 0):
         tape = Tape(arguments)
         traces[:] = [tape.finish(function(*tape.arguments)), *traces[: _MOST_TRACES - 1]]
     elif len(seen) >= _MOST_ENTRIES:
