@@ -113,9 +113,9 @@ def test_compile(name, batch):
 
 
 @pytest.mark.stress
-def test_compile_with_checkpoints_and_dynamic_shapes(monkeypatch):
-    # Any implementation needs this, since transformers sets a context variable inside the checkpoint.
-    monkeypatch.setattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True)
+# Any implementation needs this, since transformers sets a context variable inside the checkpoint.
+@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+def test_compile_with_checkpoints_and_dynamic_shapes():
     model, eager = (each.train() for each in pair("mistral", num_hidden_layers=1))
     model.gradient_checkpointing_enable({"use_reentrant": False})
     model = compiled(model, dynamic=True)

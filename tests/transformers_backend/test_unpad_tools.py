@@ -331,8 +331,8 @@ def test_patch_before_sharding(one_rank):
 
 
 @pytest.mark.stress
-def test_a_pickle_is_patched_again_and_compiled_with_checkpoints(monkeypatch):
-    monkeypatch.setattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", True)
+@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+def test_a_pickle_is_patched_again_and_compiled_with_checkpoints():
     model, stock = pair("llama", num_hidden_layers=1)
     model = kt.patch(pickle.loads(pickle.dumps(model)), unpad=True).train()
     model.activation_checkpointing_enable({"use_reentrant": False})
