@@ -1,6 +1,5 @@
 """Work in which no shape comes twice, as with real batches, graphs and decoding."""
 
-import copy
 import random
 from collections.abc import Callable
 from functools import partial
@@ -12,13 +11,10 @@ from torch import nn
 import keepbit.torch as kb
 from keepbit._strides.replay import prepared
 
+from ._training import twin
 from .harness import Race, Report, at_most, check_agreement, duration, race, times
 
 P = 0.1
-
-
-def shared_copy(model: nn.Module) -> nn.Module:
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
 def forgetful(step: Callable[[], object]) -> Callable[[], object]:
@@ -51,7 +47,7 @@ def training_race(stock: nn.Module, patched: nn.Module, batches: list[tuple]) ->
 def encoder_layer() -> tuple[Race, int]:
     stock = nn.TransformerEncoderLayer(64, 4, 256, dropout=P, batch_first=True)
     lengths = random.Random(0).sample(range(16, 65), 49)
-    return training_race(stock, kb.patch(shared_copy(stock)), [(torch.randn(8, n, 64),) for n in lengths])
+    return training_race(stock, kb.patch(twin(stock)), [(torch.randn(8, n, 64),) for n in lengths])
 
 
 def gat_layer(degree: int) -> tuple[Race, int]:
@@ -61,7 +57,7 @@ def gat_layer(degree: int) -> tuple[Race, int]:
 
     stock, sizes = GATConv(32, 16, heads=4, dropout=P), range(570, 630, 2)
     graphs = [(torch.randn(n, 32), torch.randint(n, (2, degree * n + n % 7))) for n in sizes]
-    return training_race(stock, keepbit.pyg.patch(shared_copy(stock)), graphs)
+    return training_race(stock, keepbit.pyg.patch(twin(stock)), graphs)
 
 
 def growing_cache() -> tuple[Race, int]:
@@ -79,7 +75,7 @@ def generation() -> tuple[Race, int]:
 
     keepbit.transformers.register()
     stock = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32)
-    ours, prompt, tokens = shared_copy(stock), torch.randint(1000, (1, 64)), 16
+    ours, prompt, tokens = twin(stock), torch.randint(1000, (1, 64)), 16
     ours.set_attn_implementation("keepbit")
 
     def generate(model: nn.Module) -> Callable[[], object]:
