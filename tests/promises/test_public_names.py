@@ -4,6 +4,7 @@ import inspect
 import json
 import subprocess
 import sys
+import typing
 from importlib.util import find_spec
 
 import pytest
@@ -67,6 +68,17 @@ def test_every_public_name_has_a_docstring_and_types(module):
         types.pop("self", None)
         faults += [f"{name}: {part} has no type" for part in types if types[part] is inspect.Parameter.empty]
     assert not faults
+
+
+@pytest.mark.parametrize("module", INSTALLED)
+def test_help_opens_with_a_signature_that_can_be_read(module):
+    """`help` spells out each alias, such as `ArrayLike`, unless the module postpones its annotations."""
+    for name, value in public_objects(module):
+        shown = str(signature(value))
+        assert len(shown) < 160 + 45 * len(signature(value).parameters), f"{name}{shown}"
+        if inspect.isfunction(value):
+            assert "._" not in shown, f"{name}{shown} names a private module"
+            typing.get_type_hints(value)  # tools that check calls must still find each type
 
 
 @pytest.mark.parametrize(("extra", "missing"), [("torch", "torch"), ("jax", "jax"), ("flax", "flax")])

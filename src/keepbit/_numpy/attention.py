@@ -1,5 +1,7 @@
 """Attention on NumPy arrays."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np
@@ -62,11 +64,12 @@ def attention(
 ) -> Any:
     """`dropout(masked_softmax(q @ k.mT, ...), dropout_p, ...) @ v`, without ever holding all the scores.
 
-    `where`, `lengths`, `starts`, `causal`, `window` and `bias` are `masked_softmax`'s, and `seed`,
-    `shared_axes`, `training` and `shard` are `dropout`'s. All speak of the scores, `(..., H, Q, K)`.
+    `where`, `lengths`, `starts`, `causal`, `window` and `bias` work as in `masked_softmax`, and `seed`,
+    `shared_axes`, `training` and `shard` as in `dropout`. They apply to the scores, `(..., H, Q, K)`.
 
     Args:
-        q: `(..., H, Q, D)`. Batch axes of 1 broadcast, and rank 2 has no heads.
+        q: `(..., H, Q, D)`: heads, queries and features. Batch axes of size 1 broadcast, and a 2-d array
+            is a single head.
         k: `(..., G, K, D)`, where `G` divides `H`. Head `h` uses group `h // (H // G)`.
         v: `(..., G, K, E)`.
         scale: What the scores are multiplied by; `1 / sqrt(D)` by default.
@@ -112,8 +115,8 @@ def attention_backward(
 ) -> tuple[Array, ...]:
     """`(dq, dk, dv)`, and then `dbias` and `dsinks` if asked for, given the gradient `dy` of the output.
 
-    `dlse` is the gradient of `lse`, if that was used, as it is when `shard` cuts the keys. The other
-    arguments are the forward call's, which runs again. So with dropout, `seed` must be the int that it had.
+    `dlse` is the gradient of `lse`, if that was used, as it is when `shard` cuts the keys. Pass the other
+    arguments as in the forward call, which is recomputed. With dropout, `seed` must be the same int.
     """
     masks = given_masks(where=where, lengths=lengths, starts=starts, bias=bias, sinks=sinks)
     settings = causal, window, scale, dropout_p, shared_axes, training, shard, softcap

@@ -1,5 +1,7 @@
 """Log-probability, entropy and sampling under a mask, on NumPy arrays."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np
@@ -45,8 +47,8 @@ def masked_log_prob(
 
     Args:
         x: The logits, of a float type. A -inf is hidden.
-        index: Integers of the result's shape. A hidden one gives -inf, and a negative one gives 0. Too
-            large a one is a `ValueError`.
+        index: Integers of the result's shape. A hidden index gives -inf, and a negative one gives 0. An
+            index past the end raises a `ValueError`.
         where: As in `masked_softmax`.
         temperature: Divides the logits. It is finite and above 0.
         return_entropy: Give `(log_prob, entropy)`, from the same pass.
@@ -105,7 +107,7 @@ def masked_log_prob_backward(
 ) -> Array:
     """The gradient of `masked_log_prob`'s `x`, from its result's gradient and that of the entropy, if any.
 
-    The other arguments are the forward call's, which runs again. A hidden or negative index has no gradient.
+    Pass the other arguments as in the forward call. A hidden or negative index has no gradient.
     """
     gradients = {"dlog_prob": dlog_prob} | ({} if dentropy is None else {"dentropy": dentropy})
     options, operands = _checked(x, where, temperature, as_input("index", index))

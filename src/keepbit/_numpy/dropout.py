@@ -1,5 +1,7 @@
 """Dropout on NumPy arrays."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
@@ -108,7 +110,7 @@ def dropout(
         seed: An int, a `numpy.random.Generator` to draw one from, or None for fresh entropy.
         shared_axes: The axes along which the mask is shared.
         training: If false, nothing is dropped and the mask is None.
-        shard: Where `x` lies in a larger whole. It needs a `seed`.
+        shard: Where `x` lies in a larger array, whose mask it then gets. It needs a `seed`.
         out: Where to write the result. It may be `x`.
         return_mask: Whether to return `(y, keep)`, with `keep` a `BitMask` for `dropout_backward`.
     """
@@ -130,9 +132,9 @@ def dropout_add(
     out: Array | None = None,
     return_mask: bool = False,
 ) -> Any:
-    """`residual + dropout(x + bias)` in one pass, with `dropout`'s keywords and its two forms of result.
+    """`residual + dropout(x + bias)` in one pass, with the same keywords as `dropout`.
 
-    `residual` and `bias` broadcast to `x`, and the result has the three's promoted type.
+    `residual` and `bias` broadcast to `x`, and the result has the promoted type of all three.
     """
     data, added, offset = as_input("x", x), as_input("residual", residual), as_optional_input("bias", bias)
     dtype = check_addends("x", info(data), info(added), optional_info(offset))

@@ -1,5 +1,7 @@
 """Masked softmax on NumPy arrays."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -44,8 +46,8 @@ def masked_softmax(
         where: Bool or integer; false or 0 hides. It broadcasts to `x`, and has `x`'s rank unless every
             axis but its last is 1.
         axis: The axis that sums to 1.
-        lengths: Integers; position `j` is hidden if `j >= length`. Its axes are `x`'s other axes, from
-            the left.
+        lengths: Integers; position `j` is hidden if `j >= length`. Its axes match the leading axes of `x`,
+            not counting `axis`.
         starts: Hides position `j` if `j < start`. It is shaped like `lengths`.
         causal: Hide the keys after each query, for the last two axes. Where they differ in size, say
             where the diagonal lies: "upper_left" or "lower_right".

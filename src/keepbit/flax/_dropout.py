@@ -1,5 +1,7 @@
 """The NNX dropout layer."""
 
+from __future__ import annotations
+
 import jax
 from flax import nnx
 
@@ -9,7 +11,8 @@ from keepbit.flax._layer import drop
 class Dropout(nnx.Dropout):
     """`nnx.Dropout` with keepbit's mask. Backward keeps only the key.
 
-    It has the same arguments and state, and takes one key from its stream a call, as its parent does.
+    `Dropout(rate, *, broadcast_dims=(), deterministic=False, rng_collection="dropout", rngs=None)` has the
+    same arguments and state as `nnx.Dropout`, and also takes one key from its stream for each call.
     """
 
     __module__ = "keepbit.flax"  # pickles name the public path

@@ -1,5 +1,7 @@
 """The Linen dropout layer."""
 
+from __future__ import annotations
+
 import jax
 from flax import linen
 

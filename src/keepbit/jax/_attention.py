@@ -1,5 +1,7 @@
 """Attention on JAX arrays."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax
@@ -92,8 +94,8 @@ def attention(
     """`dropout(masked_softmax(q @ k.mT, ...), dropout_p, ...) @ v`. On the CPU it never holds the scores.
 
     `q` is `(..., H, Q, D)`, `k` is `(..., G, K, D)` and `v` is `(..., G, K, E)`, where `G` divides `H`.
-    The masks are `masked_softmax`'s, and `seed`, `shared_axes`, `training` and `shard` are `dropout`'s.
-    All speak of the scores, `(..., H, Q, K)`. A query that sees nothing gives zeros.
+    The masks work as in `masked_softmax`, and `seed`, `shared_axes`, `training` and `shard` as in `dropout`.
+    They apply to the scores, `(..., H, Q, K)`. A query that sees nothing gives zeros.
 
     Args:
         scale: What the scores are multiplied by; `1 / sqrt(D)` by default.

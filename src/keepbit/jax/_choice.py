@@ -1,5 +1,7 @@
 """Log-probability, entropy and sampling under a mask, on JAX arrays."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 
@@ -58,13 +60,13 @@ def masked_log_prob(
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
     """`masked_log_softmax` along the last axis, at one index for each row.
 
-    On the CPU nothing of `x`'s size is made, but for its gradient. The result has `x`'s shape without its
+    On the CPU it allocates nothing of `x`'s size except the gradient. The result has `x`'s shape without its
     last axis. It is float64 for float64, and otherwise float32.
 
     Args:
         x: The logits, of a float type. A -inf is hidden.
         index: Integers of the result's shape. A hidden one gives -inf and a negative one 0, and neither has
-            a gradient. Too large a one is a `ValueError`; if it is traced, it gives NaN.
+            a gradient. An index past the end raises a `ValueError`, or gives NaN if it is traced.
         where: As in `masked_softmax`.
         temperature: Divides the logits. It is static, finite and above 0.
         return_entropy: Give `(log_prob, entropy)`, from the same pass.

@@ -1,5 +1,7 @@
 """Attention with the arguments and the axis order of `jax.nn` and Flax."""
 
+from __future__ import annotations
+
 import functools
 import math
 import numbers

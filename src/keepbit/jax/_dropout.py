@@ -1,5 +1,7 @@
 """Dropout on JAX arrays."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 

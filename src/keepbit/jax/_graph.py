@@ -1,5 +1,7 @@
 """Softmax within segments, and graph attention, on JAX arrays."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax

@@ -1,5 +1,7 @@
 """Masked softmax on JAX arrays."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax
@@ -47,8 +49,8 @@ def masked_softmax(
         where: Bool, integer or a `BitMask`; false hides. It broadcasts to `x`, and has `x`'s rank unless
             every axis but its last is 1.
         axis: The axis to normalize.
-        lengths: Integers that hide position `j` if `j >= length`. Its axes are `x`'s other axes, from
-            the left.
+        lengths: Integers that hide position `j` if `j >= length`. Its axes match the leading axes of
+            `x`, not counting `axis`.
         starts: Integers that hide position `j` if `j < start`, shaped as `lengths` is.
         causal: True, "upper_left" or "lower_right". True needs the last two axes to be equal.
         window: `(left, right)`, how far from the diagonal a row sees; None sets no limit.

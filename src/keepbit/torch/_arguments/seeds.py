@@ -4,6 +4,8 @@ A seed is drawn outside the operator and from the default generator. So a compil
 calls into one mask, and checkpointing rewinds the draw.
 """
 
+from __future__ import annotations
+
 import array
 import functools
 import threading

@@ -1,5 +1,7 @@
 """Fused attention with dropout."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import torch
@@ -113,8 +115,8 @@ def attention(
     The result is `(..., H, Q, E)`, with its axes in memory in `q`'s order. Under autocast the three are
     cast to its type.
 
-    `where`, `lengths`, `starts`, `causal`, `window` and `bias` are `masked_softmax`'s, and `seed`,
-    `shared_axes`, `training` and `shard` are `dropout`'s. All speak of the scores, `(..., H, Q, K)`. `scale`
+    `where`, `lengths`, `starts`, `causal`, `window` and `bias` work as in `masked_softmax`, and `seed`,
+    `shared_axes`, `training` and `shard` as in `dropout`. They apply to the scores, `(..., H, Q, K)`. `scale`
     defaults to `1 / sqrt(D)`. A query that sees nothing gives zeros.
 
     Args:

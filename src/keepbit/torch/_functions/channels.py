@@ -1,5 +1,7 @@
 """Dropout of whole channels and whole samples: `dropout` with shared axes."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Callable
 from typing import Any

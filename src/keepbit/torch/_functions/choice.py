@@ -1,5 +1,7 @@
 """Log-probability, entropy and sampling under a mask."""
 
+from __future__ import annotations
+
 from collections.abc import Collection
 from functools import partial
 from typing import Any, Literal, overload
@@ -134,13 +136,13 @@ def masked_log_prob(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`masked_log_softmax` along the last axis, at one index for each row.
 
-    Nothing of `x`'s size is made, but for its gradient. The result has `x`'s shape without its last axis. It
-    is float64 for float64, and otherwise float32.
+    It allocates nothing of `x`'s size except the gradient. The result has `x`'s shape without its last axis.
+    It is float64 for float64, and otherwise float32.
 
     Args:
         x: The logits, of a float type. A -inf is hidden.
         index: Integers of the result's shape. A hidden one gives -inf and a negative one 0, and neither has
-            a gradient. Too large a one is a `ValueError` on the CPU, and gives NaN on CUDA.
+            a gradient. An index past the end raises a `ValueError` on the CPU, and gives NaN on CUDA.
         where: As in `masked_softmax`.
         temperature: Divides the logits. It is finite and above 0.
         return_entropy: Give `(log_prob, entropy)`, from the same pass.

@@ -1,5 +1,7 @@
 """Dropout and its fused forms."""
 
+from __future__ import annotations
+
 from typing import Any, Literal, overload
 
 import torch.nn.functional as F

@@ -1,5 +1,7 @@
 """Softmax within segments, and graph attention."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import torch

@@ -1,5 +1,7 @@
 """Dropout before a linear layer. Where there is no kernel, dropout's kernels and PyTorch's products serve."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from functools import partial
@@ -189,7 +191,7 @@ def dropout_linear(
     """`F.linear(dropout(input.to(weight.dtype)), weight, bias)`, without keeping the dropped copy.
 
     Backward keeps `input` as it came, the weight and one bit an element. `weight` is
-    `(out_features, in_features)`. The keywords are `dropout`'s, and speak of `input`.
+    `(out_features, in_features)`. The keywords work as in `dropout`, and apply to `input`.
     """
     if count_modes():
         p, training, seed = adjusted("dropout_linear", input, p, training, seed)

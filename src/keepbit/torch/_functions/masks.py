@@ -1,5 +1,7 @@
 """Masks on their own."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 import torch

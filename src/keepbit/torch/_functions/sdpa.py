@@ -1,5 +1,7 @@
 """PyTorch's `scaled_dot_product_attention`, read as a call of `attention`."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 
@@ -138,8 +140,8 @@ def scaled_dot_product_attention(
     with a mask. `dropout_p` applies in eval too: pass 0 there. `seed` and `shard` are `attention`'s.
     On the CPU the result has the strides that PyTorch's has at `dropout_p=0`.
 
-    A call that no kernel covers goes to PyTorch's function, unless it has `seed` or `shard`: then the
-    formulas serve it if only its device is in the way, and otherwise it is refused.
+    A call that no kernel covers goes to PyTorch's own function. With `seed` or `shard` it cannot, so it
+    runs on plain PyTorch operators if only its device lacks a kernel, and otherwise raises an error.
     """
     p = namesake_probability("dropout_p", dropout_p)
     is_causal, enable_gqa = check_flag("is_causal", is_causal), check_flag("enable_gqa", enable_gqa)

@@ -1,5 +1,7 @@
 """Masked softmax and its log form."""
 
+from __future__ import annotations
+
 import enum
 from typing import Any
 
@@ -86,7 +88,8 @@ def masked_softmax(
             every axis but its last is 1.
         axis: The axis to normalise along.
         dim: PyTorch's name for `axis`.
-        lengths: Hides position `j` if `j >= length`. Its axes are `x`'s other axes, from the left.
+        lengths: Hides position `j` if `j >= length`. Its axes match the leading axes of `x`, not counting
+            `axis`.
         starts: Hides position `j` if `j < start`. It is shaped like `lengths`.
         causal: Hides later positions along the last axis. With unequal last two axes, say where the
             diagonal lies: `"upper_left"` or `"lower_right"`.

@@ -1,5 +1,7 @@
 """PyTorch's `varlen_attn`, read as a call of `attention` with `starts` and `lengths`."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import torch
@@ -77,8 +79,8 @@ def varlen_attn(
 ) -> Any:
     """`torch.nn.attention.varlen.varlen_attn`, on the CPU too, and with dropout.
 
-    It is `attention` on the packed whole, `(H, Tq, Tk)`, in which each sequence sees only its own keys. So
-    that is its dropout mask's shape. Tokens past the last offset give zeros.
+    It computes `attention` over all the packed tokens, with each sequence seeing only its own keys. The
+    dropout mask therefore has shape `(H, Tq, Tk)`. Tokens past the last offset give zeros.
 
     Args:
         query: `(Tq, H, D)`: the sequences, end to end. The result is `(Tq, H, E)`.

@@ -1,5 +1,7 @@
 """`mc_dropout`."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Iterable
 from contextlib import AbstractContextManager

@@ -1,5 +1,7 @@
 """`coverage`: run one training forward under the watchers, and leave no trace of it."""
 
+from __future__ import annotations
+
 import random
 from collections.abc import Callable
 from functools import partial
