@@ -155,12 +155,21 @@ def test_every_kind_of_checkpoint_gives_the_same_gradients(call):
 @each()
 def test_draws_and_masks_do_not_depend_on_the_grad_mode(call):
     results = []
-    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+    for inference, grad in [(False, True), (False, False), (True, False), (True, True)]:
+        inputs = call.inputs()
         torch.manual_seed(0)
-        with mode():
-            results.append((call.bound(None)(*call.inputs()), torch.get_rng_state()))
-    assert_same(results[1:], [results[0]] * 2)
-    assert [y.requires_grad for y, _ in results] == [True, False, False]
+        with torch.inference_mode(inference), torch.set_grad_enabled(grad):
+            results.append((call.bound(None)(*inputs), torch.get_rng_state()))
+    assert_same(results[1:], [results[0]] * 3)
+    assert [y.requires_grad for y, _ in results] == [True, False, False, False]
+
+
+def test_inference_mode_records_no_write_under_enable_grad():
+    x = torch.ones(64, requires_grad=True) * 2
+    node = x.grad_fn
+    with torch.inference_mode(), torch.enable_grad():
+        kt.dropout(x, inplace=True, seed=1)
+    assert x.grad_fn is node and x.unique().tolist() == [0, 4]
 
 
 @each()

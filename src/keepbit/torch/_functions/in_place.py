@@ -67,7 +67,7 @@ def dropout_in_place(options: DropoutOptions, x: Tensor, seed: Any) -> Tensor | 
         results = XP.run(DROPOUT, options, x=x, seed=seed)
         x.copy_(results["out"])
         return results.get("bits")
-    if x.requires_grad and torch.is_grad_enabled():
+    if x.requires_grad and torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
         made: list[Tensor] = []
         _DropoutInPlace.apply(_AskToWrite.apply(x), seed, options, made)
         return made[0]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch import Tensor, is_grad_enabled
+from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
 
 from keepbit._contract.arrays import ArrayInfo, Shape
 from keepbit._strides.axes import Strided
@@ -29,7 +29,7 @@ def _with_autograd(operator: Any, options: Any, signatures: Any, layouts: Layout
     needs = operator.needs(
         [name for name, each in zip(layouts, signatures, strict=True) if each and each[0].requires_grad]
     )
-    if not needs:
+    if not needs or is_inference_mode_enabled():  # which records nothing, even under `enable_grad`
         return prepare(options)
     return partial(operator.apply, make_step(operator, options, needs, prepare, infos_of(layouts)))
 
@@ -46,7 +46,8 @@ def launcher_for(operator: Any, options: Any, operands: Operands) -> Launcher | 
         operands[count:] and isinstance(operands[-1], Tensor) and not are_bare(operands[-1:])
     ):
         return None
-    return prepared(_prepare, operator, options, signatures, is_grad_enabled(), *thread_counts())
+    records = is_grad_enabled() and not is_inference_mode_enabled()
+    return prepared(_prepare, operator, options, signatures, records, *thread_counts())
 
 
 def _with_unit_axes(layout: Strided, shape: Shape) -> Strided:
@@ -97,10 +98,9 @@ def run_if_plain(
     """
     if (signatures := bare_signatures(tensors)) is None:
         return None
+    records = is_grad_enabled() and not is_inference_mode_enabled()
     try:
-        call = prepared(
-            _check_and_prepare, operator, check, signatures, is_grad_enabled(), *thread_counts(), *settings
-        )
+        call = prepared(_check_and_prepare, operator, check, signatures, records, *thread_counts(), *settings)
     except (TypeError, ValueError, KeyError, NotImplementedError):  # a KeyError, for a missing tensor
         return None
     if call is None:
