@@ -83,6 +83,18 @@ def test_finite_results_raise_no_alarm(name, jit_is_off):
         assert np.isfinite(result).all()
 
 
+def test_a_hidden_minus_infinity_that_backward_keeps_raises_no_alarm():
+    def loss(x):
+        bias, sinks = jnp.where(FIRST_ROW_EMPTY, x, -jnp.inf), jnp.full(4, -jnp.inf)
+        out = kb.attention(x, x, x, bias=bias, sinks=sinks)
+        return jnp.where(FIRST_ROW_EMPTY, kb.masked_log_softmax(out, FIRST_ROW_EMPTY), 0).sum()
+
+    x = normal(*SHAPE)
+    with watching_values():
+        watched = jax.grad(jitted(loss))(x)
+    assert_close(watched, jitted(jax.grad(loss))(x))
+
+
 def test_a_nan_that_only_a_second_derivative_meets_is_reported():
     x, nans = normal(*SHAPE), jnp.full(SHAPE, jnp.nan)
     backward = jax.vjp(gradient(OPERATORS["softmax"]), x)[1]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from keepbit._contract.masks import MASKS
-from keepbit.jax._namespace import XP, JaxNamespace
+from keepbit.jax._namespace import XP, JaxNamespace, one_step
 from keepbit.jax._operands import PER_EXAMPLE, Operands, Results, known_as, types_of
 from keepbit.jax._task import Task
 
@@ -82,6 +82,19 @@ def _saved(task: Task, known: Operands, needs: Any) -> Operands:
     return {name: array for each in kept for name, array in known.items() if known_as(name) == each}
 
 
+@one_step("run", "task", "names")
+def _keeping_flags(arrays: Results, *, run: Run, task: Task, names: tuple[str, ...]) -> Results:
+    """Under `grad(jit(f))`, `debug_infs` checks what backward keeps. So a -inf is kept as a flag."""
+    given = dict(zip(names, arrays, strict=True))
+    hidden = {name: given[name] == -jnp.inf for name in ("out", "bias", "sinks") if name in given}
+
+    def filled(operands: Operands, value: float) -> Operands:
+        return operands | {name: jnp.where(hidden[name], value, operands[name]) for name in hidden}
+
+    finite = filled(given, 0.0)
+    return jax.checkpoint(lambda: run(task, filled(finite, -jnp.inf)))()
+
+
 def tangents_of(
     run: Run, task: Task, operands: Operands, results: Operands, tangents: Operands
 ) -> Operands | None:
@@ -97,7 +110,11 @@ def tangents_of(
     if not saved.keys() & results.keys():  # no kernel gives its gradient
         return None
     linear, given = Tangent(**vars(task)), saved | {_TANGENT + name: x for name, x in tangents.items()}
-    return dict(zip(linear.result_names(types_of(given)), run(linear, given), strict=True))
+    if jax.debug_infs.value:
+        found = _keeping_flags(list(given.values()), run=run, task=linear, names=tuple(given))
+    else:
+        found = run(linear, given)
+    return dict(zip(linear.result_names(types_of(given)), found, strict=True))
 
 
 def _fitted(gradient: jax.Array, aval: Any) -> jax.Array:
