@@ -322,6 +322,7 @@ def test_ddp(one_rank):
     assert_same(*(({}, [each.grad for each in side.parameters()]) for side in (model, stock)))
 
 
+@pytest.mark.filterwarnings("error:FSDP2-wrapped")
 def test_patch_before_sharding(one_rank):
     (model, stock), late = pair("llama"), build("llama", None, "")
     for module in (*model.layers, model, late):

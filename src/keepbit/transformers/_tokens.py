@@ -43,10 +43,14 @@ class Tokens:
             return padded[0].index_select(0, index % self.shown.shape[1])
         return padded.flatten(0, 1).index_select(0, index)
 
-    def pad(self, packed: Tensor) -> Tensor:
-        """From `(T, ...)` to `(B, L, ...)`, with zeros. `index_copy` would keep `packed` for backward."""
-        padded = packed.new_zeros(self.shown.numel(), *packed.shape[1:])
-        return padded.index_put_((self.index.to(packed.device),), packed).unflatten(0, self.shown.shape)
+    def pad(self, packed: Tensor, index: Tensor | None = None) -> Tensor:
+        """From `(T, ...)` to `(B, L, ...)`, with zeros. `index` has the tokens' places, if in another order.
+
+        It is no view, for FSDP2 would miss a write to one. `index_copy` would keep `packed` for backward.
+        """
+        index, length = (self.index if index is None else index).to(packed.device), self.shown.shape[1]
+        padded = packed.new_zeros(*self.shown.shape, *packed.shape[1:])
+        return padded.index_put_((index // length, index % length), packed)
 
     def pack_mask(self, mask: CompactMask) -> PackedMask:
         """A range of columns is a range of packed tokens, through the running count of those."""
@@ -76,12 +80,10 @@ class Tokens:
 
     def join(self, groups: list[Group], parts: list[Tensor]) -> Tensor:
         """From each group's `(rows, columns, ...)` to `(B, L, ...)`, with zeros at all padding."""
-        padded = parts[0].new_zeros(self.shown.numel(), *parts[0].shape[2:])
-        places = torch.arange(self.shown.numel(), device=padded.device).view(self.shown.shape)
+        places = torch.arange(self.shown.numel(), device=parts[0].device).view(self.shown.shape)
         places = torch.cat([places[rows, start:end].flatten() for rows, start, end in groups])
-        real = self.shown.to(padded.device).flatten()[places].nonzero()[:, 0]
-        joined = torch.cat([part.flatten(0, 1) for part in parts]).index_select(0, real)
-        return padded.index_put_((places[real],), joined).unflatten(0, self.shown.shape)
+        real = self.shown.to(places.device).flatten()[places].nonzero()[:, 0]
+        return self.pad(torch.cat([part.flatten(0, 1) for part in parts]).index_select(0, real), places[real])
 
 
 def _running_areas(spans: Any) -> list[int]:
