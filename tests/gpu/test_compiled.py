@@ -2,13 +2,16 @@
 
 import gc
 import re
+import shutil
 import weakref
 
 import numpy as np
 import pytest
 import torch
 import triton
+from triton.runtime.build import compile_module_from_src
 
+import keepbit
 import keepbit.torch as kb
 from keepbit._gpu import launch
 from keepbit._gpu.attention import launch as attention_launch
@@ -131,7 +134,7 @@ def test_tf32_shrinks_no_result(monkeypatch, size):
 @pytest.fixture
 def nothing_refused_yet(monkeypatch):
     monkeypatch.setattr(launch, "_fewer_stages", {})
-    monkeypatch.setattr(kernels, "_TOO_LARGE", set())
+    monkeypatch.setattr(kernels, "_REFUSED", set())
     formulas.warn_once.cache_clear()
     gc.disable()
     yield
@@ -177,6 +180,23 @@ def test_the_formulas_serve_both_passes_where_one_kernel_is_refused(
     monkeypatch.setattr(launch.Launch, "start", refuse)
     with pytest.warns(UserWarning, match="does not fit this GPU"):
         check_attention(attention_case(9, 20, heads=(), **DROP).arguments())
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize("compiler", [None, "missing", shutil.which("false")])
+def test_the_formulas_serve_where_no_launcher_can_be_built(
+    nothing_refused_yet, monkeypatch, tmp_path, compiler
+):
+    """Triton's link to the driver may come from its cache, so only a launch shows that."""
+    x = torch.ones(3, 50, device=DEVICE, requires_grad=True)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CC", compiler) if compiler else monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setattr(launch.Launch, "start", lambda *_: compile_module_from_src("no C", "launcher"))
+    with pytest.warns(UserWarning, match="Triton cannot build.*install gcc"):
+        y = kb.dropout(x, 0.5, seed=-3)
+    y.sum().backward()
+    expected = keepbit.dropout(x.detach().cpu().numpy(), 0.5, seed=-3).tolist()
+    assert y.tolist() == x.grad.tolist() == expected
 
 
 @needs_simulator

@@ -11,12 +11,10 @@ from keepbit._contract.extras import install_advice
 
 _OLDEST = (3, 6)
 _OLDEST_NVIDIA = (8, 0)  # that Triton supports
-
-
-def _missing_triton() -> str:
-    if sys.platform == "linux":
-        return f"Triton is not installed; {install_advice('gpu')}"
-    return "Triton is not installed, and has wheels only for Linux; use Linux or WSL, or CPU tensors"
+BUILD_ADVICE = (
+    "it needs the driver's library, a C compiler (install gcc or clang, or set CC), Python's C headers "
+    "(python3-dev on Debian) and a cache folder that it can write to"
+)
 
 
 def triton_obstacle() -> str:
@@ -24,8 +22,11 @@ def triton_obstacle() -> str:
     try:
         triton = importlib.import_module("triton")
     except ImportError as error:
-        is_absent = isinstance(error, ModuleNotFoundError) and error.name == "triton"
-        return _missing_triton() if is_absent else f"Triton cannot be imported ({error}); install it again"
+        if not (isinstance(error, ModuleNotFoundError) and error.name == "triton"):
+            return f"Triton cannot be imported ({error}); install it again"
+        if sys.platform == "linux":
+            return f"Triton is not installed; {install_advice('gpu')}"
+        return "Triton is not installed, and has wheels only for Linux; use Linux or WSL, or CPU tensors"
     version = getattr(triton, "__version__", "0.0")
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
         return f"Triton is {version}; install {_OLDEST[0]}.{_OLDEST[1]} or later"
@@ -34,11 +35,7 @@ def triton_obstacle() -> str:
     try:
         triton.runtime.driver.active.get_current_target()  # builds and loads Triton's link to the driver
     except Exception as error:  # Triton raises whatever its compiler, its loader or an `assert` does
-        return (
-            f"Triton cannot reach the GPU's driver ({type(error).__name__}: {error}); it needs the driver's "
-            "library, a C compiler (install gcc or clang, or set CC), Python's C headers (python3-dev on "
-            "Debian) and a cache folder that it can write to"
-        )
+        return f"Triton cannot reach the GPU's driver ({type(error).__name__}: {error}); {BUILD_ADVICE}"
     return ""
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from subprocess import CalledProcessError
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,10 +14,11 @@ from keepbit._contract.kernel import Kernel
 from keepbit._gpu import OPERATORS
 from keepbit._gpu.attention.plan import is_fused
 from keepbit.torch._runtime.formulas import kernels as formulas
+from keepbit.torch._runtime.triton.availability import BUILD_ADVICE
 from keepbit.torch._runtime.triton.binding import Run, bind
 
 _MADE_WITH_TF32: WeakKeyDictionary[torch.UntypedStorage, bool] = WeakKeyDictionary()  # of forward's `stats`
-_TOO_LARGE: set[tuple[torch.device, torch.dtype, int, int]] = set()  # with the sizes of the heads
+_REFUSED: set[tuple[Any, ...]] = set()  # each is a device and an operator, with attention's type and heads
 
 
 def allows_tf32() -> bool:
@@ -45,32 +47,41 @@ def _bind_float32(plan: Callable[..., Any], names: tuple[str, ...]) -> Run:
     return run
 
 
-def _bind_attention(plan: Callable[..., Any], by_formulas: Any, arrays: Mapping[str, Tensor]) -> Run:
-    """Once a kernel does not fit, neither pass is fused: the formulas leave backward no `stats`."""
-    q, v = arrays["q"], arrays["v"]
-    fused = _bind_float32(plan, tuple(arrays)) if q.dtype == torch.float32 else bind(plan, arrays)
-    device, heads = q.device, (q.device, q.dtype, q.shape[-1], v.shape[-1])
-
-    def run(seed: int | Tensor, *tensors: Tensor) -> None:
-        if not (_TOO_LARGE and heads in _TOO_LARGE):
-            try:
-                return fused(seed, *tensors)
-            except OutOfResources:
-                _TOO_LARGE.add(heads)
-            formulas.warn_once(device, "a kernel does not fit this GPU")
-        return by_formulas(seed, list(tensors))
-
-    return run
+def _why_refused(error: Exception) -> str:
+    """Empty for any other error. Triton 3.6 builds a launcher in C at each kernel's first launch."""
+    if isinstance(error, OutOfResources):
+        return "a kernel does not fit this GPU"
+    if isinstance(error, (OSError, CalledProcessError)) or "C compiler" in str(error):
+        return f"Triton cannot build a kernel ({type(error).__name__}: {error}); {BUILD_ADVICE}"
+    return ""
 
 
 def _bind_to(kernel: Kernel, options: Any, arrays: Mapping[str, Tensor]) -> Run:
+    """Once a kernel is refused, the formulas serve both passes: they leave backward no `stats`."""
     plan = partial(getattr(OPERATORS[kernel.operator], kernel.name), options)
-    if kernel.operator != "attention":
-        return bind(plan, arrays)
     by_formulas = partial(formulas.run, kernel, options, tuple(arrays))
-    if is_fused(options, arrays):
-        return _bind_attention(plan, by_formulas, arrays)
-    return lambda seed, *tensors: by_formulas(seed, list(tensors))
+    family: tuple[Any, ...] = next(iter(arrays.values())).device, kernel.operator
+    if kernel.operator != "attention":
+        launch = bind(plan, arrays)
+    elif is_fused(options, arrays):
+        q, v = arrays["q"], arrays["v"]
+        launch = _bind_float32(plan, tuple(arrays)) if q.dtype == torch.float32 else bind(plan, arrays)
+        family += (q.dtype, q.shape[-1], v.shape[-1])
+    else:
+        return lambda seed, *tensors: by_formulas(seed, list(tensors))
+
+    def run(seed: int | Tensor, *tensors: Tensor) -> None:
+        if not (_REFUSED and family in _REFUSED):
+            try:
+                return launch(seed, *tensors)
+            except Exception as error:
+                if not (reason := _why_refused(error)):
+                    raise
+            _REFUSED.add(family)
+            formulas.warn_once(family[0], reason)
+        return by_formulas(seed, list(tensors))
+
+    return run
 
 
 def _run(bound: list[Run], kernel: Kernel, options: Any, names: Any, seed: Any, arrays: list[Tensor]) -> None:
