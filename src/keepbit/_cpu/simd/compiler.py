@@ -1,30 +1,39 @@
 """From a routine to an object file with one C function."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from keepbit._cpu.simd import operators, target
-from keepbit._cpu.simd.bridge import Unit, call_routine, compiler_lock
+from keepbit._cpu.simd import numba_core, operators, target
+from keepbit._cpu.simd.bridge import Caller, call_routine
 from keepbit._cpu.simd.memory import record_at
 from keepbit._cpu.simd.values import I64, Value, as_value, building
 
 operators.install()
 
 
-def _link(module: Any, root: Unit) -> None:
-    units = [root]
+def _linked(entry: Caller) -> Any:
+    module, units = llvm.parse_assembly(str(entry)), list(entry.callees)
+    calls: Counter[str] = Counter()
     for unit in units:  # the list grows as callees are met
-        module.link_in(llvm.parse_assembly(unit.get_llvm_str()))
-        units += [callee for callee in dict.fromkeys(unit.callees) if callee not in units]
+        calls[unit.name] += 1
+        if calls[unit.name] == 1:
+            module.link_in(llvm.parse_assembly(unit.text))
+            units += unit.callees
+    for unit in units:
+        # LLVM would inline it too, but only after optimising it, and would then optimise it again.
+        if calls[unit.name] == 1 and not unit.has_own_frame:
+            module.get_function(unit.name).add_function_attribute("alwaysinline")
+    return module
 
 
 def optimised_module(routine: Callable[..., Any], name: str, parameters: Sequence[type], *fixed: Any) -> Any:
     """Each parameter is `int`, or the class of a record that it points to. `fixed` follows them."""
-    with compiler_lock:
-        machine, entry_module = target.machine(), ir.Module()
+    with numba_core.lock:
+        machine, entry_module = target.machine(), Caller()
         entry_module.triple, entry_module.data_layout = target.TRIPLE, str(machine.target_data)
         entry = ir.Function(entry_module, ir.FunctionType(I64.llvm(), [I64.llvm()] * len(parameters)), name)
         builder = ir.IRBuilder(entry.append_basic_block())
@@ -34,10 +43,9 @@ def optimised_module(routine: Callable[..., Any], name: str, parameters: Sequenc
                 number if kind is int else record_at(kind, number)
                 for kind, number in zip(parameters, numbers, strict=True)
             ]
-            result, unit = call_routine(routine, [*arguments, *fixed])
+            result = call_routine(routine, [*arguments, *fixed])
             builder.ret(as_value(0 if result is None else result).to(I64).registers[0])
-        module = llvm.parse_assembly(str(entry_module))
-        _link(module, unit)
+        module = _linked(entry_module)
         for symbol in (*module.functions, *module.global_variables):
             if not symbol.is_declaration and symbol.name != name:
                 symbol.linkage = "internal"
