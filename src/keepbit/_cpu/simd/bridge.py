@@ -33,10 +33,6 @@ class Caller(ir.Module):
         self.callees: list[Unit] = []
 
 
-def Static(value: Any) -> Any:
-    return value
-
-
 def traced_operator(symbol: Any, function: Callable[..., Any]) -> None:
     """Make `function` the meaning of an operator in routines. An integer that it gives stays known."""
 
@@ -51,12 +47,6 @@ def traced(function: Callable[..., Any]) -> Callable[..., Any]:
     """Let routines call a function of traced values. Literals, strings and elements arrive as themselves."""
     traced_operator(function, function)
     return function
-
-
-def traced_fields(read: Callable[..., Any], write: Callable[..., Any]) -> None:
-    """Let routines read and set a record's fields as attributes."""
-    traced_operator(getattr, read)
-    traced_operator(setattr, write)
 
 
 @functools.cache

@@ -196,7 +196,6 @@ def write(destination: Pointer, index: Index, value: Scalar) -> None:
 
 @traced
 def record_at(layout: type, place: Place) -> Record:
-    """Routines name `layout` through `Static`."""
     return Record(layout, _raw(place))
 
 

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from keepbit._cpu.simd.bridge import traced_fields, traced_operator
+from keepbit._cpu.simd.bridge import traced_operator
 from keepbit._cpu.simd.memory import read, read_field, write, write_field
 from keepbit._cpu.simd.values import BOOL, Pointer, Record, Value, as_value
 
@@ -41,7 +41,8 @@ def install() -> None:
     traced_operator(bool, _truth)
     traced_operator(operator.getitem, lambda own, at: own[at] if isinstance(own, tuple) else read(own, at))
     traced_operator(operator.setitem, write)
-    traced_fields(read_field, write_field)
+    traced_operator(getattr, read_field)  # of a record
+    traced_operator(setattr, write_field)
     for kind, name, function in (
         (Pointer, "__getitem__", read),
         (Pointer, "__setitem__", write),

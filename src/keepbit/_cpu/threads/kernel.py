@@ -1,7 +1,7 @@
 """The runner. It needs no Python while it runs."""
 
 from keepbit._cpu.schedule import CACHE_LINE, FLOAT_MODE_BYTES, AnyPlan
-from keepbit._cpu.simd.bridge import Static, routine
+from keepbit._cpu.simd.bridge import routine
 from keepbit._cpu.simd.lanes import minimum
 from keepbit._cpu.simd.memory import address, field, on_stack, record_at, record_on_stack
 from keepbit._cpu.simd.system import atomic_add, atomic_load, atomic_replace, atomic_swap, call_c, pause
@@ -19,14 +19,13 @@ from keepbit._cpu.threads.records import (
     Team,
 )
 
-_HELPER, _JOB, _OPENMP, _SCRATCH = Static(Helper), Static(Job), Static(OpenMP), Static(Scratch)
 _STACK_BYTES = 4096  # a small call's scratch needs no malloc
 _SPINS = 4000  # about 0.1 ms: calls that follow one another find the helpers awake
 
 
 @routine
 def _take_chunks(job: Job) -> None:
-    scratch = record_on_stack(_SCRATCH)
+    scratch = record_on_stack(Scratch)
     scratch.own = atomic_add(field(job, "next_scratch"), job.own_bytes)
     scratch.shared = job.shared
     chunk = atomic_add(field(job, "next_chunk"), 1)
@@ -52,7 +51,7 @@ def serve(helper: Helper) -> None:
     while spins >= 0:
         letter = atomic_load(mailbox)
         if letter > FINISHED and atomic_replace(mailbox, letter, BUSY):
-            call_c(record_at(_JOB, letter).work, letter)
+            call_c(record_at(Job, letter).work, letter)
             atomic_swap(mailbox, FINISHED)
             call_c("PyThread_release_lock", helper.done)
             spins = 0
@@ -83,7 +82,7 @@ def _dismiss(helper: Helper, job: Job) -> None:
 def _share_with_pool(job: Job, pool: int, helpers: int, invited: Pointer) -> None:
     """Helpers that serve another caller are passed over."""
     for number in range(helpers):
-        helper = record_at(_HELPER, pool + number * HELPER_BYTES)
+        helper = record_at(Helper, pool + number * HELPER_BYTES)
         invited[number] = 0
         if atomic_replace(field(helper, "mailbox"), IDLE, address(job)):
             invited[number] = 1
@@ -92,7 +91,7 @@ def _share_with_pool(job: Job, pool: int, helpers: int, invited: Pointer) -> Non
     _take_chunks(job)
     for number in range(helpers):
         if invited[number] != 0:
-            _dismiss(record_at(_HELPER, pool + number * HELPER_BYTES), job)
+            _dismiss(record_at(Helper, pool + number * HELPER_BYTES), job)
 
 
 @routine
@@ -116,7 +115,7 @@ def run(kernel: int, plan: AnyPlan, call: int, team: Team) -> int:
     memory = address(on_stack(U8, _STACK_BYTES)) if size <= _STACK_BYTES else call_c("malloc", size)
     if memory == 0:
         return size
-    job = record_on_stack(_JOB)
+    job = record_on_stack(Job)
     job.work, job.kernel, job.plan, job.call = team.work, kernel, address(plan), call
     job.shared, job.own_bytes = (memory + CACHE_LINE - 1) & -CACHE_LINE, schedule.own_bytes
     job.float_mode, job.end_chunk = address(on_stack(U8, FLOAT_MODE_BYTES)), 0
@@ -129,7 +128,7 @@ def run(kernel: int, plan: AnyPlan, call: int, team: Team) -> int:
         elif helpers > 0:
             call_c("fegetenv", job.float_mode)
             if team.openmp != 0:
-                _share_with_openmp(job, record_at(_OPENMP, team.openmp), threads)
+                _share_with_openmp(job, record_at(OpenMP, team.openmp), threads)
             else:
                 _share_with_pool(job, team.pool, helpers, on_stack(U8, MAX_THREADS))
     if size > _STACK_BYTES:
