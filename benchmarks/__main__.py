@@ -1,4 +1,4 @@
-"""Runs benchmark suites, prints their tables, and rewrites their sections of docs/benchmarks.md."""
+"""Runs benchmark suites, prints their tables, and rewrites what the docs show of them."""
 
 import argparse
 import importlib
@@ -19,6 +19,7 @@ SUITES = [
 # memory back. Whole programs are timed as their users run them, without.
 STEADY_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
 WHOLE_PROGRAMS = {
+    "headline",
     "startup",
     "models",
     "architectures",
@@ -28,8 +29,8 @@ WHOLE_PROGRAMS = {
     "jax_models",
     "new_shapes",
     "padding",
+    "recipes",
 }
-CHARTED = {"dropout", "softmax", "attention", "sizes"}
 
 BUSY_CORES = 0.2  # More work than this beside a suite is owned up to under its tables.
 
@@ -37,8 +38,10 @@ BUSY_CORES = 0.2  # More work than this beside a suite is owned up to under its 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)} (default: all)")
-    parser.add_argument("--no-write", action="store_true", help="leave docs/benchmarks.md alone")
-    parser.add_argument(
+    parser.add_argument("--no-write", action="store_true", help="leave the docs alone")
+    rows = parser.add_mutually_exclusive_group()
+    rows.add_argument("--published", action="store_true", help="only the rows that the docs show")
+    rows.add_argument(
         "-k",
         "--rows",
         action="append",
@@ -56,16 +59,21 @@ def parse_arguments() -> argparse.Namespace:
 def launch(suite: str, arguments: argparse.Namespace) -> int:
     command = [sys.executable, "-m", "benchmarks", suite, "--in-process"]
     command += [f"--rows={text}" for text in arguments.rows] + ["--no-write"] * arguments.no_write
+    command += ["--published"] * arguments.published
     allocator = {} if suite in WHOLE_PROGRAMS else STEADY_ALLOCATOR
     return subprocess.run(command, env=os.environ | allocator).returncode
 
 
 def run_suite(suite: str, arguments: argparse.Namespace) -> None:
     # Imported here, so that the launching process does not load PyTorch.
+    from ._published import EXCERPTS, publish
     from .harness import Report, Skip
-    from .harness.page import PAGE, describe_machine, foreign_cpu_seconds, with_section
+    from .harness.page import describe_machine, foreign_cpu_seconds
 
-    report = Report(arguments.rows)
+    if arguments.published and suite not in EXCERPTS:
+        return
+    shown = [pattern for excerpt in EXCERPTS.get(suite, []) for pattern in excerpt.patterns()]
+    report = Report(shown if arguments.published else arguments.rows)
     start, foreign_start = time.monotonic(), foreign_cpu_seconds()
     try:
         importlib.import_module(f"benchmarks.{suite}").run(report)
@@ -75,13 +83,13 @@ def run_suite(suite: str, arguments: argparse.Namespace) -> None:
     if not str(report):
         print(f"No row of {suite} was picked.")
         return
-    body = f"{report}\n\nFrom `python -m benchmarks {suite}` on {describe_machine(report.devices)}."
+    source = f"From `python -m benchmarks {suite}` on {describe_machine(report.devices)}."
     foreign_load = (foreign_cpu_seconds() - foreign_start) / (time.monotonic() - start)
     if foreign_load > BUSY_CORES:
-        body += f" **Other work took {foreign_load:.1f} cores meanwhile, so the times are rough.**"
-    print(f"\n{body}\n")
-    if not (arguments.no_write or arguments.rows):
-        PAGE.write_text(with_section(PAGE.read_text("utf-8"), suite, body), "utf-8")
+        source += f" **Other work took {foreign_load:.1f} cores meanwhile, so the times are rough.**"
+    print(f"\n{report}\n\n{source}\n")
+    if suite in EXCERPTS and not (arguments.no_write or arguments.rows):
+        publish(suite, report, source)
 
 
 def main() -> None:
@@ -90,11 +98,6 @@ def main() -> None:
         run_suite(arguments.suites[0], arguments)
     elif failed := [suite for suite in arguments.suites or SUITES if launch(suite, arguments) != 0]:
         sys.exit(f"Failed: {', '.join(failed)}")
-    elif CHARTED & set(arguments.suites or SUITES) and not (arguments.no_write or arguments.rows):
-        from ._chart import draw_charts
-        from .harness.page import PAGE
-
-        draw_charts(PAGE.read_text("utf-8"))
 
 
 if __name__ == "__main__":

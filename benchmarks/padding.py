@@ -54,9 +54,9 @@ def embed(model: nn.Module, batch: Batch) -> Tensor:
     return (mask[:, None] @ model(**batch).last_hidden_state)[:, 0] / mask.sum(1, keepdim=True)
 
 
-def embed_in_groups(model: nn.Module, batch: Batch) -> Tensor:
+def embed_in_groups(model: nn.Module, batch: Batch, count: int = 4) -> Tensor:
     lengths = batch["attention_mask"].sum(1)
-    groups = lengths.argsort().chunk(4)
+    groups = lengths.argsort().chunk(count)
     parts = [{name: value[rows, : lengths[rows].max()] for name, value in batch.items()} for rows in groups]
     return torch.cat([embed(model, part) for part in parts])
 

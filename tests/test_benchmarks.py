@@ -1,5 +1,6 @@
 """The benchmark harness: a wrong count or a miss left unmarked would go straight into the docs."""
 
+import importlib
 import platform
 import time
 
@@ -7,9 +8,11 @@ import pytest
 import torch
 
 from benchmarks.__main__ import SUITES
+from benchmarks._published import EXCERPTS
 from benchmarks.harness import (
     Race,
     Report,
+    Table,
     at_least,
     at_most,
     check_agreement,
@@ -19,7 +22,8 @@ from benchmarks.harness import (
     times,
     under,
 )
-from benchmarks.harness.page import with_section
+from benchmarks.harness.excerpts import Excerpt, inverse, quotient
+from benchmarks.harness.page import PAGE, with_section
 
 
 def test_a_ratio_pairs_the_turns_of_one_round():
@@ -84,8 +88,41 @@ def test_rows_are_picked_by_title_or_label_and_empty_tables_are_left_out():
 
 
 def test_rewriting_a_section_leaves_the_rest_of_the_page():
-    page = with_section(with_section("Method\n", "a", "old"), "b", "other")
+    page = "Method\n<!-- begin a -->\nold\n<!-- end a -->\n<!-- begin b -->\nother\n<!-- end b -->\n"
     assert with_section(page, "a", "new") == page.replace("old", "new")
+
+
+def test_an_excerpt_shows_its_rows_and_columns_without_targets():
+    report = Report()
+    table = report.table("Steps", ["model", "ours", "theirs", "other"])
+    table.add("small", times(1.0), times(1.0), "unwanted")
+    table.add("large", times(2.0, at_most(1)), times(5.0), "unwanted")
+    table.add("untimed", None, times(5.0), "unwanted")
+    columns = {"a": "ours", "b": inverse("ours"), "c": quotient("theirs", "ours")}
+    note, _, header, _, *rows = (
+        Excerpt("Steps", "How.", columns, ["large", "untimed"]).text(report).splitlines()
+    )
+    assert (note, header) == ("How.", "| model   | a     | b     | c     |")
+    assert rows == ["| large   | 2.00x | 0.50x | 2.50x |", "| untimed | -     | -     | -     |"]
+    assert "2.00x (≤ 1) MISS" in str(report)
+
+
+@pytest.mark.parametrize("suite", sorted(EXCERPTS.keys() - {"gpu"}))
+def test_what_the_docs_show_is_in_the_suite(suite, monkeypatch):
+    """Otherwise a renamed row would be found only after a long run. Each row gets a figure unmeasured."""
+
+    def fill(table, label):
+        table.rows.append((label, *[times(1.0)] * (len(table.columns) - 1)))
+        return False
+
+    monkeypatch.setattr(Table, "wants", fill)
+    try:
+        module = importlib.import_module(f"benchmarks.{suite}")
+    except ModuleNotFoundError as error:
+        pytest.skip(f"needs {error.name}")
+    module.run(report := Report())
+    assert all("1.00x" in excerpt.text(report) for excerpt in EXCERPTS[suite])
+    assert f"<!-- begin {suite} -->" in PAGE.read_text("utf-8")
 
 
 def test_agreement_is_relative_to_the_finite_values():

@@ -44,6 +44,15 @@ def run_apart(text, folder):
     subprocess.run([sys.executable, "page.py"], cwd=folder, env=settings, check=True, timeout=600)
 
 
+def tiny_model(name):
+    """In place of a pretrained one, since the tests download nothing."""
+    from transformers import BertConfig, BertModel
+
+    return BertModel(
+        BertConfig(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+    )
+
+
 @pytest.mark.parametrize(
     "page", [_mark_if_compiling(page) for page in PAGES if PYTHON_BLOCK.search(read(page))]
 )
@@ -53,6 +62,8 @@ def test_python_blocks_run(page, tmp_path, monkeypatch):
     if re.search(r"^import keras$", text, re.MULTILINE):
         run_apart(text, tmp_path)
         return
+    if "AutoModel.from_pretrained(" in text:
+        monkeypatch.setattr("transformers.AutoModel.from_pretrained", tiny_model)
     for block in PYTHON_BLOCK.finditer(text):
         for library in re.findall(r"^(?:from|import) (flax|torch_geometric)\b", block[1], re.MULTILINE):
             pytest.importorskip(library)  # the newest JAX may have no Flax yet, and the newest PyTorch no PyG
@@ -73,6 +84,11 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_first_steps_need_only_numpy():
+    first_steps = read("start.md").split("## The same operators in PyTorch")[0]
+    assert set(re.findall(r"^(?:from|import) (\S+)", first_steps, re.MULTILINE)) == {"numpy", "keepbit"}
 
 
 def test_the_reference_has_every_public_module():

@@ -1,4 +1,4 @@
-"""Keeps each suite's section of docs/benchmarks.md, with the machine that it was measured on."""
+"""Keeps a suite's section of a page, with the machine that it was measured on."""
 
 import os
 import platform
@@ -10,18 +10,26 @@ from pathlib import Path
 
 from llvmlite.binding import get_host_cpu_name
 
-PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"
+README = Path(__file__).parents[2] / "README.md"
+PAGE = README.parent / "docs" / "benchmarks.md"
 PACKAGES = ("numpy", "numba", "torch", "triton", "jax", "flax", "onnxruntime", "transformers", "peft")
+
+
+def describe_processor() -> str:
+    info = Path("/proc/cpuinfo").read_text()
+    models, flags = re.findall(r"model name\s*: (.*)", info), info.split()
+    # A virtual machine gives every generation of a processor the same name. LLVM tells them apart.
+    generation = get_host_cpu_name().replace("znver", "Zen ")
+    vectors = "AVX-512" if "avx512f" in flags else "AVX2" if "avx2" in flags else platform.machine()
+    model = models[0] if models else "a CPU"
+    return f"{len(os.sched_getaffinity(0))} cores of {model} ({generation}, {vectors})"
 
 
 def describe_machine(devices: Sequence[str]) -> str:
     """The hardware, and the version of each library that this process has loaded."""
-    models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    # A virtual machine gives every generation of a processor the same name. LLVM tells them apart.
-    kind = f"{platform.machine()}, {get_host_cpu_name()}"
-    cpu = f"{len(os.sched_getaffinity(0))} cores of {models[0] if models else 'a CPU'} ({kind})"
     versions = [f"{name} {version(name)}" for name in PACKAGES if name in sys.modules]
-    return f"{', '.join([*devices, cpu])}; Python {platform.python_version()}, {', '.join(versions)}"
+    hardware = ", ".join([*devices, describe_processor()])
+    return f"{hardware}; Python {platform.python_version()}, {', '.join(versions)}"
 
 
 def foreign_cpu_seconds() -> float:
@@ -35,8 +43,10 @@ def foreign_cpu_seconds() -> float:
 
 
 def with_section(page: str, suite: str, body: str) -> str:
-    """`page` with `body` between the suite's markers, which are added at the end if it has none."""
+    """`page` with `body` between the suite's markers."""
     begin, end = f"<!-- begin {suite} -->", f"<!-- end {suite} -->"
-    if begin not in page:
-        page += f"\n## {suite}\n\n{begin}\n{end}\n"
-    return f"{page[: page.index(begin)]}{begin}\n\n{body}\n\n{page[page.index(end) :]}"
+    return f"{page[: page.index(begin)]}{begin}\n{body}\n{page[page.index(end) :]}"
+
+
+def write_section(path: Path, suite: str, body: str) -> None:
+    path.write_text(with_section(path.read_text("utf-8"), suite, body), "utf-8")

@@ -13,6 +13,13 @@ class Skip(Exception):
     """Raised by a suite that this machine cannot run; its section of the docs stays as it is."""
 
 
+def as_grid(columns: Sequence[str], cells: Sequence[Sequence[Cell]]) -> str:
+    rows = [columns, *(["-" if cell is None else str(cell) for cell in row] for row in cells)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+
+
 @dataclass
 class Table:
     title: str
@@ -37,10 +44,7 @@ class Table:
         print(f"measured {self.title}: {label}: {figures}", file=sys.stderr)
 
     def __str__(self) -> str:
-        rows = [self.columns, *(["-" if cell is None else str(cell) for cell in row] for row in self.rows)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        rows.insert(1, ["-" * width for width in widths])
-        grid = "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+        grid = as_grid(self.columns, self.rows)
         return "\n\n".join(part for part in (f"### {self.title}", self.note, grid) if part)
 
 
