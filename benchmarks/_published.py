@@ -78,9 +78,8 @@ EXCERPTS = {
         Excerpt(
             "An NNX transformer block",
             "A Flax NNX transformer block under `jit`, on 4 x 512 tokens, with width 768 and 12 heads. "
-            "Attention has a dropout mask for each head.",
+            "Attention has a dropout mask for each head, except in the row with Flax's default of one mask.",
             {"forward plus backward": "forward plus backward", "XLA's temporaries": "XLA's temporaries"},
-            ["stock, p=0", "stock, p=0.1", "patched, p=0.1"],
         )
     ],
     "sizes": [
