@@ -10,7 +10,7 @@ with _needs_extra("torch", "torch"):
     from keepbit.torch._functions.attention import attention
     from keepbit.torch._functions.channels import drop_path, dropout1d, dropout2d, dropout3d
     from keepbit.torch._functions.choice import masked_entropy, masked_log_prob, masked_sample
-    from keepbit.torch._functions.distributions import MaskedCategorical
+    from keepbit.torch._functions.distributions import MaskedCategorical, MaskedMultiCategorical
     from keepbit.torch._functions.dropout import dropout, dropout_add
     from keepbit.torch._functions.graphs import graph_attention, segment_softmax
     from keepbit.torch._functions.linear import dropout_linear
@@ -37,6 +37,7 @@ __all__ = [
     "Dropout2d",
     "Dropout3d",
     "MaskedCategorical",
+    "MaskedMultiCategorical",
     "Shard",
     "Site",
     "apply_mask",
