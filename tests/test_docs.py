@@ -1,21 +1,19 @@
 """The documentation is true: its code runs, its links lead somewhere, and its tables match the product."""
 
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import keepbit
+from benchmarks._manual import PYTHON_BLOCK, run_blocks
 from tests import cases
 from tests.promises.signatures import MODULES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
-PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+RUN_APART = ("choice.md", "recipes.md")  # by tests/recipes
 ANY_BLOCK = re.compile(r"^```.*?^```$", re.DOTALL | re.MULTILINE)
 
 
@@ -32,18 +30,6 @@ def _mark_if_compiling(page):
     return pytest.param(page, id=page.name, marks=[pytest.mark.needs_compiler] * compiles)
 
 
-def run_apart(text, folder):
-    """Importing Keras sets environment variables and JAX's options, and writes a file in its home."""
-    lines = [""] * text.count("\n")
-    for block in PYTHON_BLOCK.finditer(text):
-        first, code = text.count("\n", 0, block.start(1)), block[1].splitlines()
-        lines[first : first + len(code)] = code  # so that a traceback shows the page's own line numbers
-    (folder / "page.py").write_text("\n".join(lines), encoding="utf-8")
-    settings = {name: value for name, value in os.environ.items() if not name.startswith("KERAS_")}
-    settings |= {"KERAS_HOME": str(folder), "PYTHONPATH": str(Path(keepbit.__file__).parents[1])}
-    subprocess.run([sys.executable, "page.py"], cwd=folder, env=settings, check=True, timeout=600)
-
-
 def tiny_model(name):
     """In place of a pretrained one, since the tests download nothing."""
     from transformers import BertConfig, BertModel
@@ -54,21 +40,22 @@ def tiny_model(name):
 
 
 @pytest.mark.parametrize(
-    "page", [_mark_if_compiling(page) for page in PAGES if PYTHON_BLOCK.search(read(page))]
+    "page",
+    [
+        _mark_if_compiling(page)
+        for page in PAGES
+        if PYTHON_BLOCK.search(read(page)) and page.name not in RUN_APART
+    ],
 )
 def test_python_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text, namespace = read(page), {"__name__": "__main__"}
-    if re.search(r"^import keras$", text, re.MULTILINE):
-        run_apart(text, tmp_path)
-        return
+    text = read(page)
     if "AutoModel.from_pretrained(" in text:
         monkeypatch.setattr("transformers.AutoModel.from_pretrained", tiny_model)
     for block in PYTHON_BLOCK.finditer(text):
         for library in re.findall(r"^(?:from|import) (flax|torch_geometric)\b", block[1], re.MULTILINE):
             pytest.importorskip(library)  # the newest JAX may have no Flax yet, and the newest PyTorch no PyG
-        padding = "\n" * text.count("\n", 0, block.start(1))  # so that a traceback shows the page's own lines
-        exec(compile(padding + block[1], str(page), "exec"), namespace)
+    run_blocks(page)
 
 
 def anchors(page):
