@@ -10,9 +10,11 @@ import torch.nn.functional as F
 import keepbit
 import keepbit.torch as kb
 
+from ._peers import Products
 from .harness import (
     Figure,
     Report,
+    at_least,
     at_most,
     check_agreement,
     duration,
@@ -101,14 +103,13 @@ def speed(report: Report) -> None:
             "keepbit / yardstick",
             "keepbit at p=0 / yardstick",
             "PyTorch at p=0.1 / keepbit",
-            "keepbit GFLOP/s",
-            "`torch.bmm` GFLOP/s",
+            "share of a product's rate",
         ],
         "float32, forward plus backward. keepbit runs at `dropout_p=0.1`, and the yardstick is PyTorch's "
-        "fused kernel at `dropout_p=0`. GFLOP/s counts the seven products of a fused step over the visible "
-        "scores; `torch.bmm` multiplies 512 x 512 matrices, as a ceiling.",
+        "fused kernel at `dropout_p=0`. The share counts the seven products of a fused step over the visible "
+        "scores, beside the fastest large matrix product of PyTorch and NumPy.",
     )
-    square = torch.randn(8, 512, 512)
+    products = Products()
     for label in filter(table.wants, SHAPES):
         shape, causal = SHAPES[label]
         problem = Problem(shape, causal=causal)
@@ -118,19 +119,18 @@ def speed(report: Report) -> None:
             "yardstick": problem.step(problem.pytorch),
             "keepbit at p=0": problem.step(problem.keepbit, 0.0),
             "PyTorch": problem.step(problem.pytorch, P),
-            "bmm": partial(torch.bmm, square, square),
         }
-        result = race(contenders, rounds=ROUNDS)
+        result = race(contenders | products.contenders, rounds=ROUNDS)
         batch, heads, length, depth = shape
         scores = batch * heads * length * ((length + 1) / 2 if causal else length)
+        share = products.share(result, "keepbit", 7 * 2 * scores * depth)
         table.add(
             label,
             duration(result.seconds("keepbit")),
             times(result.ratio("keepbit", "yardstick"), at_most(0.95 if depth == 128 else 1.1)),
             times(result.ratio("keepbit at p=0", "yardstick")),
             times(result.ratio("PyTorch", "keepbit")),
-            Figure(7 * 2 * scores * depth / result.seconds("keepbit") / 1e9),
-            Figure(2 * square.numel() * square.shape[-1] / result.seconds("bmm") / 1e9),
+            Figure(share, "%", at_least(90) if (length, depth) == (512, 64) else None),
         )
 
 
