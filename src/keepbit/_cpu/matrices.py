@@ -41,5 +41,5 @@ def clear(matrix: Matrix) -> None:
 def scale_row(matrix: Matrix, row: int, factor: Scalar) -> None:
     """The row is padded to whole vectors."""
     values = row_of(matrix, row)
-    for step in vector_steps(values, 0, matrix.columns, registers=1):
+    for step in vector_steps(values, 0, matrix.columns):
         step.store(values, step.load(values) * factor)

@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
+from keepbit._cpu.lookahead import fetch_some
 from keepbit._cpu.matrices import Matrix, columns_of, row_of, rows_of
 from keepbit._cpu.simd import target
 from keepbit._cpu.simd.bridge import hot_routine, routine, traced
-from keepbit._cpu.simd.lanes import align_down, lanes, multiply_add, splat
+from keepbit._cpu.simd.lanes import align_down, lanes, minimum, multiply_add, splat
 from keepbit._cpu.simd.memory import load_like, store
-from keepbit._cpu.simd.values import Pointer, Vector
+from keepbit._cpu.simd.values import Index, Pointer, Vector
 from keepbit._cpu.stages import transpose_square
 
 SET, ADD = False, True
@@ -88,10 +89,13 @@ def _store_sums(result: Matrix, column: int, sums: Vector, adding: bool) -> None
 
 
 @routine
-def _multiply_rows(result: Matrix, left: Factor, right: Matrix, adding: bool, zeros: Vector) -> None:
+def _multiply_rows(
+    result: Matrix, left: Factor, right: Matrix, adding: bool, lookahead: Pointer, zeros: Vector
+) -> None:
     """Each panel sums from zero, which rounds less than adding on to the result term by term."""
     column, width = 0, _columns_in(zeros)
     while column < result.columns:
+        fetch_some(lookahead)
         sums, rest, panel = zeros, left, columns_of(right, column, width)
         while panel.rows >= _UNROLL:
             sums, rest, panel = _add_outer_products(sums, rest, panel, _UNROLL)
@@ -105,35 +109,60 @@ def _multiply_rows(result: Matrix, left: Factor, right: Matrix, adding: bool, ze
 
 
 @routine
-def _multiply_six_rows(result: Matrix, left: Factor, right: Matrix, adding: bool) -> None:
+def _multiply_six_rows(result: Matrix, left: Factor, right: Matrix, adding: bool, lookahead: Pointer) -> None:
     done = 0
     if _HAS_DOUBLE_PANELS:
         panel = panel_width(result.start)
         done = align_down(result.columns + panel - 1, 2 * panel)
-        _multiply_rows(columns_of(result, 0, done), left, right, adding, _zeros(result.start, 6, 2))
+        _multiply_rows(
+            columns_of(result, 0, done), left, right, adding, lookahead, _zeros(result.start, 6, 2)
+        )
     rest = columns_of(result, done, result.columns - done)
-    _multiply_rows(rest, left, columns_of(right, done, rest.columns), adding, _zeros(result.start, 6))
+    _multiply_rows(
+        rest, left, columns_of(right, done, rest.columns), adding, lookahead, _zeros(result.start, 6)
+    )
 
 
-@hot_routine
-def matmul(result: Matrix, left: Factor, right: Matrix, adding: bool) -> None:
-    """`SET` the result to `left @ right`, or `ADD` that to it.
-
-    The result's rows are rounded up to an even number, and its columns to whole panels.
-    """
+@routine
+def _multiply_stripe(result: Matrix, left: Factor, right: Matrix, adding: bool, lookahead: Pointer) -> None:
     while result.rows > 0:
         remaining = (result.rows + 1) & -2
         # Two rows are too few to hide the latency, so the last eight go as four and four.
         if remaining >= 6 and remaining != 8:
-            _multiply_six_rows(result, left, right, adding)
+            _multiply_six_rows(result, left, right, adding, lookahead)
             done = 6
         elif remaining >= 4:
-            _multiply_rows(result, left, right, adding, _zeros(result.start, 4))
+            _multiply_rows(result, left, right, adding, lookahead, _zeros(result.start, 4))
             done = 4
         else:
-            _multiply_rows(result, left, right, adding, _zeros(result.start, 2))
+            _multiply_rows(result, left, right, adding, lookahead, _zeros(result.start, 2))
             done = 2
         result, left = rows_of(result, done, result.rows - done), _from(left, done, 0)
+
+
+@traced
+def _stripe_width(left: Factor, result: Matrix) -> Index:
+    """A stripe of the right factor stays in the nearest cache, while all the left passes by.
+
+    A left factor that is read by columns is slow to fetch, so it passes only once.
+    """
+    if isinstance(left, Transposed):
+        return result.columns
+    return panel_width(result.start) * (2 if _HAS_DOUBLE_PANELS else 1)
+
+
+@hot_routine
+def matmul(result: Matrix, left: Factor, right: Matrix, adding: bool, lookahead: Pointer) -> None:
+    """`SET` the result to `left @ right`, or `ADD` that to it. The `lookahead` may be null.
+
+    The result's rows are rounded up to an even number, and its columns to whole panels.
+    """
+    column = 0
+    while column < result.columns:
+        width = minimum(_stripe_width(left, result), result.columns - column)
+        stripe = columns_of(right, column, width)
+        _multiply_stripe(columns_of(result, column, width), left, stripe, adding, lookahead)
+        column += width
 
 
 @hot_routine

@@ -12,6 +12,7 @@ FLOAT_MODE_BYTES = 64  # room for any system's fenv_t
 WIDEST_VECTOR = 16
 WIDEST_STEP = 4 * WIDEST_VECTOR
 BYTES_AHEAD = 2048  # how far a sweep through an array prefetches
+LOOKAHEAD_NUMBERS = 48  # the room for what products prefetch; see lookahead.py
 STREAMING_BYTES = 12 * 2**20  # an output this large would leave the caches before anyone read it
 
 _SCRATCH_LIMIT = 2**50  # past any machine's memory, and too small for the runner's sums to overflow

@@ -20,10 +20,10 @@ from typing import NamedTuple
 from keepbit._cpu.attention.blocks import (
     Keep,
     clear_odd_row,
-    clear_skipped,
     compute_logits,
     draw_mask,
     drop,
+    masked_registers,
     multiply_over_heads,
 )
 from keepbit._cpu.attention.deltas import (
@@ -32,10 +32,9 @@ from keepbit._cpu.attention.deltas import (
     takes_deltas_from_scores,
 )
 from keepbit._cpu.attention.gradients import clear_dbias, store_row_gradients, sum_copies, target_of
-from keepbit._cpu.attention.masks import Visible, visible_keys
 from keepbit._cpu.attention.reach import next_block, note_reach
 from keepbit._cpu.attention.records import AttentionCall, AttentionPlan, Splits
-from keepbit._cpu.attention.rows import add_to_rows, load_queries, load_rows, locate, store_rows
+from keepbit._cpu.attention.rows import add_to_rows, fetch_soon, load_queries, load_rows, locate, store_rows
 from keepbit._cpu.attention.scratch import (
     AttentionWork,
     Block,
@@ -46,11 +45,13 @@ from keepbit._cpu.attention.scratch import (
     address_list,
     block_scratch,
     key_scratch,
+    lookahead,
     row_scratch,
 )
 from keepbit._cpu.attention.stats import find_stats
-from keepbit._cpu.attention.tiles import pack_tile
+from keepbit._cpu.attention.tiles import fetch_keys_soon, pack_tile
 from keepbit._cpu.logits import HIDDEN
+from keepbit._cpu.lookahead import clear_lookahead
 from keepbit._cpu.matrices import clear, row_of, rows_of, scale_row
 from keepbit._cpu.products import ADD, Transposed, matmul
 from keepbit._cpu.simd.bridge import hot_routine, routine, traced
@@ -81,24 +82,23 @@ class _Share(NamedTuple):
 
 
 @traced
-def _differentiate(
-    rows: RowScratch, own: BlockScratch, row: int, visible: Visible, keep: Keep, keep_scale: Scalar
-) -> None:
+def _differentiate(rows: RowScratch, own: BlockScratch, row: int, keep: Keep, keep_scale: Scalar) -> None:
     """Turn a row of `scores` from logits into `dropped`, and of `dscores` from `ddropped` into dscores."""
     scores, dscores = row_of(own.scores, row), row_of(own.dscores, row)
     row_max, inverse_sum, delta = rows.row_max[row], 1.0 / rows.row_sum[row], rows.delta[row]
-    for step in vector_steps(scores, visible.first_vector, visible.end, registers=2):
+    for step in vector_steps(scores, 0, own.scores.columns, registers=masked_registers(scores)):
         logits, ddropped = step.load(scores), step.load(dscores)
         weights = exp_below(logits, row_max) * inverse_sum
         scaled_keep = drop(step.splat(keep_scale), keep, step)
+        centred = multiply_add(ddropped, scaled_keep, -delta)
         # Hidden keys get 0 even in a row that has a NaN.
         step.store(scores, select(logits == HIDDEN, 0.0, weights * scaled_keep))
-        step.store(dscores, select(logits == HIDDEN, 0.0, weights * (ddropped * scaled_keep - delta)))
+        step.store(dscores, select(logits == HIDDEN, 0.0, weights * centred))
 
 
 @traced
-def _through_tanh(dscores: Pointer, tanh: Pointer, visible: Visible) -> None:
-    for step in vector_steps(dscores, visible.first_vector, visible.end, registers=2):
+def _through_tanh(dscores: Pointer, tanh: Pointer, count: int) -> None:
+    for step in vector_steps(dscores, 0, count, registers=2):
         gradients, values = step.load(dscores), step.load(tanh)  # a hidden key's may be NaN
         step.store(dscores, select(gradients == 0, 0.0, gradients * multiply_add(-values, values, 1.0)))
 
@@ -117,7 +117,7 @@ def _add_block(work: AttentionWork, group: int, block: Block, deltas_only: bool)
     rows, keys, own = row_scratch(work, block.rows), key_scratch(work, block.keys), block_scratch(work, block)
     words = draw_mask(work, block)
     compute_logits(work, group, block)
-    multiply_over_heads(own.dscores, rows.dy, keys.v_transposed)
+    multiply_over_heads(work, own.dscores, rows.dy, keys.v_transposed)
     # Half types sum delta from the scores: here if one tile holds every key, or else in the delta pass.
     # Other types have it from `_start_rows`.
     if takes_deltas_from_scores(work) and (deltas_only or not plan.has_delta_pass):
@@ -128,19 +128,16 @@ def _add_block(work: AttentionWork, group: int, block: Block, deltas_only: bool)
     # A bias that is constant along the keys gets its gradient as each row is finished.
     wants_dbias = call.dbias != 0 and plan.dbias.target.column_stride != 0
     for row in range(block.rows.size):
-        visible = visible_keys(rows, block, row)
-        clear_skipped(own.scores, row, visible)
-        clear_skipped(own.dscores, row, visible)
-        _differentiate(rows, own, row, visible, Keep(words, own.first_bit[row]), keep_scale)
+        _differentiate(rows, own, row, Keep(words, own.first_bit[row]), keep_scale)
         if wants_dbias:
             dbias = pointer(own.dscores.start, rows.dbias_address[row]) + block.first_key
-            add_run(dbias, row_of(own.dscores, row), visible.start, visible.end)
+            add_run(dbias, row_of(own.dscores, row), 0, block.keys.size)
         if call.softcap != 0:
-            _through_tanh(row_of(own.dscores, row), row_of(own.products, row), visible)
+            _through_tanh(row_of(own.dscores, row), row_of(own.products, row), block.keys.size)
     clear_odd_row(own.dscores)
-    matmul(keys.dv, Transposed(own.scores), rows.dy, ADD)
-    matmul(keys.dk, Transposed(own.dscores), rows.q, ADD)
-    matmul(rows.dq, own.dscores, keys.k, ADD)
+    matmul(keys.dv, Transposed(own.scores), rows.dy, ADD, lookahead(work))
+    matmul(keys.dk, Transposed(own.dscores), rows.q, ADD, lookahead(work))
+    matmul(rows.dq, own.dscores, keys.k, ADD, lookahead(work))
 
 
 @hot_routine
@@ -195,8 +192,32 @@ def _block_span(plan: AttentionPlan, group: int, row_split: int, first_row: int)
     return GroupSpan(group, first, minimum(plan.block_rows, plan.rows - first))
 
 
+@hot_routine
+def _look_ahead(work: AttentionWork, tile: GroupSpan, next_group: int) -> None:
+    """Prefetch what is stored after this tile and what is loaded next, if the chunk is a whole group."""
+    plan, call, next_key = work.plan, work.call, tile.first + tile.size
+    clear_lookahead(lookahead(work))
+    if plan.splits.rows > 1 or plan.splits.keys > 1:
+        return
+    if next_key < plan.keys:
+        fetch_keys_soon(work, GroupSpan(tile.group, next_key, minimum(plan.tile_keys, plan.keys - next_key)))
+    else:
+        if next_group >= 0:
+            queries = GroupSpan(next_group, 0, plan.rows)
+            fetch_keys_soon(work, GroupSpan(next_group, 0, minimum(plan.tile_keys, plan.keys)))
+            fetch_soon(work, plan.out, call.out, queries, plan.value_dim)
+            fetch_soon(work, plan.dy, call.dy, queries, plan.value_dim)
+            fetch_soon(work, plan.q, call.q, queries, plan.head_dim)
+        fetch_soon(work, plan.dq.target, call.dq, GroupSpan(tile.group, 0, plan.rows), plan.head_dim)
+    fetch_soon(work, plan.dv.target, call.dv, tile, plan.value_dim)
+    fetch_soon(work, plan.dk.target, call.dk, tile, plan.head_dim)
+
+
 @routine
-def _backward_group(work: AttentionWork, group: int, split: Splits, turn: int, deltas_only: bool) -> None:
+def _backward_group(
+    work: AttentionWork, group: int, share: _Share, next_group: int, deltas_only: bool
+) -> None:
+    split, turn = share.split, share.turn
     plan, call, scale = work.plan, work.call, positive_in(work.call.scale, work.element)
     key_copy, _ = divide(split.rows, plan.turns)
     dq, dk = target_of(work, plan.dq, call.dq, split.keys), target_of(work, plan.dk, call.dk, key_copy)
@@ -221,6 +242,7 @@ def _backward_group(work: AttentionWork, group: int, split: Splits, turn: int, d
         keys = key_scratch(work, Range(0, tile.size))
         clear(keys.dk)
         clear(keys.dv)
+        _look_ahead(work, tile, next_group)
         _add_tile(work, tile, row_count, deltas_only)
         if not deltas_only:
             for key in range(tile.size):
@@ -270,9 +292,13 @@ def attention_backward(
         clear_dbias(work, chunk)
     elif chunk < gradients_end:
         deltas_only = chunk < deltas_end
-        share = _share_of(plan, chunk - (clearing_end if deltas_only else deltas_end))
+        first_chunk = clearing_end if deltas_only else deltas_end
+        share, next_group = _share_of(plan, chunk - first_chunk), -1
+        if scratch.next_chunk >= 0:
+            next_group = _share_of(plan, scratch.next_chunk - first_chunk).first_group
+        clear_lookahead(lookahead(work))
         for member in range(share.split.groups, plan.groups_per_dbias, plan.splits.groups):
-            _backward_group(work, share.first_group + member, share.split, share.turn, deltas_only)
+            _backward_group(work, share.first_group + member, share, next_group, deltas_only)
     else:
         sum_copies(work, plan.dq, call.dq, chunk - gradients_end)
         sum_copies(work, plan.dk, call.dk, chunk - gradients_end)

@@ -4,18 +4,35 @@ from typing import NamedTuple
 
 from keepbit._cpu.attention.in_place import multiply_by_keys
 from keepbit._cpu.attention.masks import Visible, row_masks, visible_keys
-from keepbit._cpu.attention.scratch import AttentionWork, Block, block_scratch, key_scratch, row_scratch
+from keepbit._cpu.attention.scratch import (
+    AttentionWork,
+    Block,
+    BlockScratch,
+    block_scratch,
+    key_scratch,
+    lookahead,
+    row_scratch,
+)
 from keepbit._cpu.bits import bits_at
-from keepbit._cpu.logits import Scores, form_logits
+from keepbit._cpu.logits import HIDDEN, Scores, logits_at
 from keepbit._cpu.matrices import Matrix, clear, columns_of, row_of, rows_of
 from keepbit._cpu.philox import draw_words, list_words, stream_in
 from keepbit._cpu.products import matmul
 from keepbit._cpu.simd.bridge import hot_routine, routine, traced
 from keepbit._cpu.simd.exp import positive_in, tanh
-from keepbit._cpu.simd.lanes import from_bits, lanes, max_lanes, maximum, minimum, select
-from keepbit._cpu.simd.loops import Step, Variable, vector_steps, when
+from keepbit._cpu.simd.lanes import (
+    align_up,
+    from_bits,
+    lanes,
+    max_lanes,
+    maximum,
+    minimum,
+    select,
+    splat,
+)
+from keepbit._cpu.simd.loops import Step, Variable, count_up, if_else, vector_steps, when
 from keepbit._cpu.simd.memory import address, pointer
-from keepbit._cpu.simd.values import U32, Pointer, Scalar, Vector
+from keepbit._cpu.simd.values import FLAG, U32, Pointer, Scalar, Vector
 
 _LONGEST_SUM = 256
 
@@ -28,17 +45,45 @@ class Keep(NamedTuple):
 
 
 @routine
-def multiply_over_heads(result: Matrix, left: Matrix, right: Matrix) -> None:
+def multiply_over_heads(work: AttentionWork, result: Matrix, left: Matrix, right: Matrix) -> None:
     """`result = left @ right`. A very wide head is summed in pieces, which rounds less than one long sum."""
     for first in range(0, maximum(right.rows, 1), _LONGEST_SUM):
         count = minimum(_LONGEST_SUM, right.rows - first)
-        matmul(result, columns_of(left, first, count), rows_of(right, first, count), first > 0)
+        left_piece, right_piece = columns_of(left, first, count), rows_of(right, first, count)
+        matmul(result, left_piece, right_piece, first > 0, lookahead(work))
 
 
 @traced
-def _take_tanh(products: Pointer, visible: Visible, factor: Scalar) -> None:
-    for step in vector_steps(products, visible.first_vector, visible.end, registers=2):
-        step.store(products, tanh(step.load(products) * factor))
+def _take_tanh(products: Matrix, factor: Scalar) -> None:
+    for row in count_up(0, products.rows):
+        for step in vector_steps(products.start, 0, products.columns, registers=2):
+            step.store(row_of(products, row), tanh(step.load(row_of(products, row)) * factor))
+
+
+@traced
+def _hide_outside(products: Pointer, visible: Visible, columns: int) -> None:
+    """Put -inf before and after a row's visible keys, through the last vector of the block."""
+    for step in vector_steps(products, 0, visible.start, registers=1):
+        step.store(products, select(step.within(0, visible.start), HIDDEN, step.load(products)))
+    for step in vector_steps(products, visible.end, align_up(columns, lanes(products)), registers=1):
+        step.store(products, step.splat(HIDDEN))
+
+
+@traced
+def _form_logits(work: AttentionWork, own: BlockScratch, block: Block, scale: Scalar) -> None:
+    """The loops are traced twice, so that the usual ones test for no mask."""
+    nothing = pointer(own.scores.start, 0)
+    for is_masked in if_else((work.call.bias | work.call.where) != 0):
+        for row in count_up(0, block.rows.size):
+            masks = row_masks(work, own, block, row) if is_masked else (nothing, pointer(FLAG, 0))
+            scores = Scores(row_of(own.products, row), *masks, ceilings=nothing, scale=scale)
+            lane_max = Variable(splat(HIDDEN, nothing))
+            for step in vector_steps(nothing, 0, block.keys.size):
+                logits = logits_at(scores, step)
+                step.store(row_of(own.scores, row), logits)
+                for register in logits.split():  # one at a time, or a NaN would hide its neighbours
+                    lane_max.value = maximum(register, lane_max.value)
+            own.block_max[row] = max_lanes(lane_max.value)
 
 
 @hot_routine
@@ -51,56 +96,42 @@ def compute_logits(work: AttentionWork, group: int, block: Block) -> None:
     if work.plan.reads_in_place:
         multiply_by_keys(work, group, block)
     else:
-        multiply_over_heads(own.products, rows.q, key_scratch(work, block.keys).k_transposed)
-    scale = positive_in(call.scale if call.softcap == 0 else call.softcap, work.element)
+        multiply_over_heads(work, own.products, rows.q, key_scratch(work, block.keys).k_transposed)
     if call.softcap != 0:
-        inner_scale = positive_in(call.scale / call.softcap, work.element)
-        for row in range(block.rows.size):
-            _take_tanh(row_of(own.products, row), visible_keys(rows, block, row), inner_scale)
+        _take_tanh(own.products, positive_in(call.scale / call.softcap, work.element))
     for row in range(block.rows.size):
-        visible, masks = visible_keys(rows, block, row), row_masks(work, own, block, row)
-        products, logits = row_of(own.products, row), row_of(own.scores, row)
-        scores = Scores(products, masks.bias, masks.where, pointer(logits, 0), scale)
-        lane_max = form_logits(
-            logits, scores, visible.first_vector, visible.start, visible.end, own.scores.pitch
-        )
-        own.block_max[row] = max_lanes(lane_max)
+        _hide_outside(row_of(own.products, row), visible_keys(rows, block, row), block.keys.size)
+    scale = call.scale if call.softcap == 0 else call.softcap
+    _form_logits(work, own, block, positive_in(scale, work.element))
 
 
 @hot_routine
 def draw_mask(work: AttentionWork, block: Block) -> Pointer:
-    """Draw the dropout mask of each row's visible keys. Fill in `first_bit`, and return the words."""
+    """Draw the block's dropout mask. Fill in `first_bit`, and return the words."""
     if work.call.threshold == 0:
         return pointer(U32, 0)
     rows, own = row_scratch(work, block.rows), block_scratch(work, block)
     stream, listed = stream_in(work.plan.stream, work.own + work.plan.buffers.stream), 0
     for row in range(block.rows.size):
-        visible = visible_keys(rows, block, row)
-        index = rows.stream_index[row] + block.first_key + visible.first_vector
-        own.first_bit[row] = 32 * listed + (index & 31) - visible.first_vector
-        if visible.start < visible.end:
-            listed = list_words(stream, listed, index, visible.end - visible.first_vector)
+        index = rows.stream_index[row] + block.first_key
+        own.first_bit[row] = 32 * listed + (index & 31)
+        listed = list_words(stream, listed, index, block.keys.size)
     draw_words(stream, listed, work.call)
     return stream.words
 
 
+def masked_registers(like: Pointer) -> int:
+    """The widest step that `drop` takes: 32 lanes, or as many as hide the exponential's latency."""
+    return min(4, 32 // lanes(like))
+
+
 @traced
 def drop(values: Vector, keep: Keep, step: Step) -> Vector:
-    """`values`, with 0 for the step's keys that are dropped. A step has at most 32 lanes."""
+    """`values`, with 0 for the step's keys that are dropped."""
     result = Variable(values)
     with when(address(keep.words) != 0):
         result.value = select(from_bits(bits_at(keep.words, keep.first_bit + step.at), values), values, 0.0)
     return result.value
-
-
-@traced
-def clear_skipped(matrix: Matrix, row: int, visible: Visible) -> None:
-    """Products read the whole block, so the vectors before and after a row's visible keys must be 0."""
-    values = row_of(matrix, row)
-    after = (visible.end + lanes(values) - 1) & -lanes(values)
-    for start, end in ((0, visible.first_vector), (after, matrix.columns)):
-        for step in vector_steps(values, start, end, registers=1):
-            step.store(values, step.splat(0.0))
 
 
 @routine

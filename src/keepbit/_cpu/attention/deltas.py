@@ -6,7 +6,6 @@ of its own, in which each split of the keys leaves its share in the shared scrat
 """
 
 from keepbit._cpu.attention.blocks import Keep, drop
-from keepbit._cpu.attention.masks import Visible, visible_keys
 from keepbit._cpu.attention.scratch import AttentionWork, Block, block_scratch, row_scratch
 from keepbit._cpu.logits import HIDDEN
 from keepbit._cpu.matrices import Matrix, row_of
@@ -32,9 +31,9 @@ def delta_from_output(dy: Matrix, out: Matrix, row: int) -> Scalar:
 
 
 @traced
-def sum_terms(logits: Pointer, ddropped: Pointer, visible: Visible, row_max: Scalar, keep: Keep) -> Scalar:
+def sum_terms(logits: Pointer, ddropped: Pointer, count: int, row_max: Scalar, keep: Keep) -> Scalar:
     total = Variable(splat(0.0, logits))
-    for step in vector_steps(logits, visible.first_vector, visible.end, registers=1):
+    for step in vector_steps(logits, 0, count, registers=1):
         terms = drop(exp_below(step.load(logits), row_max) * step.load(ddropped), keep, step)
         total.value += select(step.load(logits) == HIDDEN, 0.0, terms)
     return add_lanes(total.value)
@@ -46,8 +45,8 @@ def add_to_deltas(work: AttentionWork, block: Block, words: Pointer) -> None:
     rows, own = row_scratch(work, block.rows), block_scratch(work, block)
     keep_scale = convert(work.call.keep_scale, work.element)
     for row in range(block.rows.size):
-        visible, keep = visible_keys(rows, block, row), Keep(words, own.first_bit[row])
-        total = sum_terms(row_of(own.scores, row), row_of(own.dscores, row), visible, rows.row_max[row], keep)
+        count, keep = block.keys.size, Keep(words, own.first_bit[row])
+        total = sum_terms(row_of(own.scores, row), row_of(own.dscores, row), count, rows.row_max[row], keep)
         if rows.row_sum[row] != 0:  # an empty row's delta still reaches its sink
             rows.delta[row] += total * keep_scale / rows.row_sum[row]
 

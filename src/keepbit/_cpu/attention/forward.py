@@ -16,17 +16,16 @@ from typing import NamedTuple
 from keepbit._cpu.attention.blocks import (
     Keep,
     clear_odd_row,
-    clear_skipped,
     compute_logits,
     draw_mask,
     drop,
+    masked_registers,
 )
 from keepbit._cpu.attention.in_place import add_weighted_values
-from keepbit._cpu.attention.masks import Visible, visible_keys
 from keepbit._cpu.attention.reach import next_block, note_reach
 from keepbit._cpu.attention.records import AttentionCall, AttentionPlan
 from keepbit._cpu.attention.results import finish, shift_of
-from keepbit._cpu.attention.rows import load_queries
+from keepbit._cpu.attention.rows import fetch_soon, load_queries
 from keepbit._cpu.attention.scratch import (
     AttentionWork,
     Block,
@@ -36,10 +35,12 @@ from keepbit._cpu.attention.scratch import (
     RowScratch,
     block_scratch,
     key_scratch,
+    lookahead,
     row_scratch,
 )
-from keepbit._cpu.attention.tiles import pack_tile
+from keepbit._cpu.attention.tiles import fetch_keys_soon, pack_tile
 from keepbit._cpu.logits import HIDDEN
+from keepbit._cpu.lookahead import clear_lookahead
 from keepbit._cpu.matrices import Matrix, clear, row_of, scale_row
 from keepbit._cpu.products import ADD, matmul
 from keepbit._cpu.simd.bridge import hot_routine, routine, traced
@@ -49,7 +50,6 @@ from keepbit._cpu.simd.lanes import (
     add_registers,
     divide,
     item_size,
-    lanes,
     maximum,
     minimum,
     select,
@@ -80,12 +80,10 @@ def _raise_row_max(rows: RowScratch, own: BlockScratch) -> None:
 
 
 @traced
-def _exponentiate(logits: Pointer, visible: Visible, row_max: Scalar, keep: Keep) -> Scalar:
+def _exponentiate(logits: Pointer, count: int, row_max: Scalar, keep: Keep) -> Scalar:
     """Replace a row's logits by its weights after dropout. Return the sum of those before dropout."""
     shift, total = shift_of(row_max), Variable(splat(0.0, logits))
-    for step in vector_steps(
-        logits, visible.first_vector, visible.end, registers=min(4, 32 // lanes(logits))
-    ):
+    for step in vector_steps(logits, 0, count, registers=masked_registers(logits)):
         weights = exp_below(step.load(logits), shift)
         step.store(logits, drop(weights, keep, step))
         total.value += add_registers(weights)
@@ -99,9 +97,8 @@ def _add_block(work: AttentionWork, group: int, block: Block) -> None:
     compute_logits(work, group, block)
     _raise_row_max(rows, own)
     for row in range(block.rows.size):
-        visible, keep = visible_keys(rows, block, row), Keep(words, own.first_bit[row])
-        clear_skipped(own.scores, row, visible)
-        block_sum = _exponentiate(row_of(own.scores, row), visible, rows.row_max[row], keep)
+        keep = Keep(words, own.first_bit[row])
+        block_sum = _exponentiate(row_of(own.scores, row), block.keys.size, rows.row_max[row], keep)
         correction, row_sum = own.correction[row], rows.row_sum[row]
         if correction != 1 and row_sum != 0:
             scale_row(rows.out, row, correction)
@@ -110,21 +107,43 @@ def _add_block(work: AttentionWork, group: int, block: Block) -> None:
         add_weighted_values(work, group, block)
     else:
         clear_odd_row(own.scores)
-        matmul(rows.out, own.scores, keys.v, ADD)
+        matmul(rows.out, own.scores, keys.v, ADD, lookahead(work))
 
 
 @routine
-def _attend(work: AttentionWork, span: GroupSpan, key_split: int) -> None:
+def _span_of(plan: AttentionPlan, number: int) -> GroupSpan:
+    """Spans count through the groups, then back through the rows: under `causal` the last take longest."""
+    row_split, group = divide(number, plan.group_sets)
+    first_row = (plan.splits.rows - 1 - row_split) * plan.chunk_rows
+    return GroupSpan(group, first_row, minimum(plan.chunk_rows, plan.rows - first_row))
+
+
+@hot_routine
+def _look_ahead(work: AttentionWork, span: GroupSpan, reach: Range, next_chunk: int) -> None:
+    """Prefetch this span's output, and then the next one's operands. Its reach is most likely the same."""
+    plan, call = work.plan, work.call
+    clear_lookahead(lookahead(work))
+    if next_chunk >= 0 and plan.splits.keys == 1:
+        queries = _span_of(plan, next_chunk)
+        fetch_keys_soon(work, GroupSpan(queries.group, reach.first, minimum(reach.size, plan.tile_keys)))
+        fetch_soon(work, plan.q, call.q, queries, plan.head_dim)
+    fetch_soon(work, plan.out, call.out, span, plan.value_dim)
+
+
+@routine
+def _attend(work: AttentionWork, span: GroupSpan, key_split: int, next_chunk: int) -> None:
     """Run the span's rows against one split's tiles. A tile that no row can see is never packed."""
     plan = work.plan
     load_queries(work, 0, span)
     reach = note_reach(work, span.size)
-    rounds, _ = divide(reach.first, plan.splits.keys * plan.tile_keys)
-    first_tile = (rounds * plan.splits.keys + key_split) * plan.tile_keys
-    for first_key in range(first_tile, reach.first + reach.size, plan.splits.keys * plan.tile_keys):
-        tile = GroupSpan(span.group, first_key, minimum(plan.tile_keys, plan.keys - first_key))
+    _look_ahead(work, span, reach, next_chunk)
+    end = reach.first + reach.size
+    for first_key in range(reach.first + key_split * plan.tile_keys, end, plan.splits.keys * plan.tile_keys):
+        tile = GroupSpan(span.group, first_key, minimum(plan.tile_keys, end - first_key))
         block = next_block(work, Range(0, 0), span.size, tile)
         if block.rows.size > 0 and not plan.reads_in_place:
+            next_key = first_key + plan.splits.keys * plan.tile_keys
+            fetch_keys_soon(work, GroupSpan(span.group, next_key, minimum(plan.tile_keys, end - next_key)))
             pack_tile(work, tile, False)
         while block.rows.size > 0:
             _add_block(work, span.group, block)
@@ -166,9 +185,7 @@ def attention(
     first_pass_end = plan.schedule.pass_ends[0]
     is_joining = chunk >= first_pass_end
     span_number, key_split = (chunk - first_pass_end, 0) if is_joining else divide(chunk, splits.keys)
-    group, row_split = divide(span_number, splits.rows)
-    first_row = (splits.rows - 1 - row_split) * plan.chunk_rows  # under `causal` the last rows take longest
-    span = GroupSpan(group, first_row, minimum(plan.chunk_rows, plan.rows - first_row))
+    span = _span_of(plan, span_number)
 
     rows = row_scratch(work, Range(0, span.size))
     clear(rows.out)
@@ -180,7 +197,7 @@ def attention(
             for row in range(span.size):
                 _join_partial(rows, partial, row)
     else:
-        _attend(work, span, key_split)
+        _attend(work, span, key_split, scratch.next_chunk)
     if is_joining or splits.keys == 1:
         finish(work, span)
     else:

@@ -19,18 +19,28 @@ from keepbit._cpu.matrices import Matrix, row_of
 from keepbit._cpu.products import panel_width
 from keepbit._cpu.schedule import WIDEST_VECTOR
 from keepbit._cpu.simd.bridge import hot_routine, routine, traced
-from keepbit._cpu.simd.lanes import any_lane, clamp, item_size, lanes, maximum, minimum, select, splat
+from keepbit._cpu.simd.lanes import (
+    align_down,
+    align_up,
+    any_lane,
+    clamp,
+    item_size,
+    lanes,
+    maximum,
+    minimum,
+    select,
+    splat,
+)
 from keepbit._cpu.simd.memory import address, fill_bytes, load_like, pointer
 from keepbit._cpu.simd.values import Pointer
 from keepbit._cpu.stages import gather_flags, gather_floats, is_flag_type, is_float_type
 
 
 class Visible(NamedTuple):
-    """The keys of a block that the band, `starts` and `lengths` leave to one row. All 0 if there are none."""
+    """The keys of a block that the band, `starts` and `lengths` leave to one row."""
 
     start: int
     end: int
-    first_vector: int  # `start`, rounded down to a whole vector
 
 
 class RowMasks(NamedTuple):
@@ -43,8 +53,7 @@ class RowMasks(NamedTuple):
 @traced
 def visible_keys(rows: RowScratch, block: Block, row: int) -> Visible:
     start, end = (clamp(bound[row] - block.first_key, 0, block.keys.size) for bound in (rows.start, rows.end))
-    start, end = (select(start < end, bound, 0) for bound in (start, end))
-    return Visible(start, end, start & -lanes(rows.row_max))
+    return Visible(start, end)
 
 
 @traced
@@ -116,7 +125,7 @@ def _shows_any(masks: RowMasks, key: int) -> bool:
 
 @hot_routine
 def visible_block(work: AttentionWork, block_rows: Range, tile: GroupSpan) -> Block:
-    """The rows against those of the tile's keys that any of them may see, from the start of a panel."""
+    """The rows against those of the tile's keys that any of them may see."""
     whole = Block(block_rows, Range(0, tile.size), tile.first)
     rows, own, step = row_scratch(work, block_rows), block_scratch(work, whole), lanes(work.element)
     low, high = tile.size, 0
@@ -130,12 +139,15 @@ def visible_block(work: AttentionWork, block_rows: Range, tile: GroupSpan) -> Bl
         low, high = tile.size, 0
         for row in range(block_rows.size):
             visible, masks = visible_keys(rows, whole, row), row_masks(work, own, whole, row)
-            left, right = visible.first_vector, (visible.end - 1) & -step
+            left, right = align_down(visible.start, step), align_down(visible.end - 1, step)
             while left < minimum(low, visible.end) and not _shows_any(masks, left):
                 left += step
             while right >= left and right + step > high and not _shows_any(masks, right):
                 right -= step
-            if right >= left:
+            if right >= left and visible.start < visible.end:
                 low, high = minimum(low, left), maximum(high, minimum(right + step, visible.end))
-    low &= -panel_width(own.scores.start)
-    return Block(block_rows, Range(low, maximum(high - low, 0)), tile.first + low)
+    if low >= high:
+        return Block(block_rows, Range(0, 0), tile.first)
+    panel = panel_width(own.scores.start)  # products take whole panels, which must lie within what was packed
+    low = minimum(low, align_up(tile.size, panel) - align_up(high - low, panel))
+    return Block(block_rows, Range(low, high - low), tile.first + low)

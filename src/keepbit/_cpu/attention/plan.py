@@ -6,7 +6,7 @@ from typing import NamedTuple
 from keepbit._contract.arrays import Shape, compute_type
 from keepbit._cpu.attention.axes import Axes
 from keepbit._cpu.attention.records import AttentionPlan, Buffers, Gradient, Layout, Splits
-from keepbit._cpu.schedule import CACHE_LINE, WIDEST_STEP, WIDEST_VECTOR, carve, schedule
+from keepbit._cpu.schedule import CACHE_LINE, LOOKAHEAD_NUMBERS, WIDEST_STEP, WIDEST_VECTOR, carve, schedule
 from keepbit._cpu.stream import stream_buffers
 from keepbit._strides.axes import (
     ITEM_SIZES,
@@ -103,7 +103,7 @@ def _carve_scratch(
     item_size, backward = ITEM_SIZES[compute_type(arrays["q"].dtype)], "dy" in arrays
     rows, block_rows = cut.chunk_rows + 1, cut.block_rows  # products take rows in pairs
     head_dim, (*_, all_keys, value_dim) = arrays["q"].shape[-1], arrays["v"].shape
-    gradient_keys = minimum(keys, round_up(all_keys, 2)) * backward
+    gradient_keys = minimum(keys, all_keys + 1) * backward  # products take keys in pairs too
     floats = {
         "q": rows * pitch.head,
         "out": rows * pitch.value * (not backward),
@@ -124,7 +124,7 @@ def _carve_scratch(
     floats |= dict.fromkeys(("row_max", "row_sum", "sink", "delta"), rows + WIDEST_VECTOR)
     floats |= dict.fromkeys(("block_max", "correction"), block_rows + WIDEST_VECTOR)
     integers = dict.fromkeys(("start", "end", "where_address", "bias_address", "dbias_address"), rows)
-    integers |= {"stream_index": rows, "addresses": maximum(rows, keys)}
+    integers |= {"stream_index": rows, "addresses": maximum(rows, keys), "lookahead": LOOKAHEAD_NUMBERS}
     integers |= dict.fromkeys(("reach_start", "reach_end"), ceil_div(rows, REACH_ROWS))
     integers |= dict.fromkeys(("first_bit", "where_row", "bias_row"), block_rows)
     return carve(
@@ -193,7 +193,9 @@ def plan_attention(
     cut = _cut_backward(axes, arrays, group_sets, threads) if backward else _cut_forward(axes, threads)
     splits, chunk_rows, block_rows, turns = cut
     tile_keys = minimum(round_up(maximum(ceil_div(axes.keys, splits.keys), 1), _WIDEST_PANEL), _TILE_KEYS)
-    pitches = _Pitches(*(_pitch(size, item_size) for size in (head_dim, value_dim, tile_keys)))
+    # A row of scores has a spare vector, since its hidden end is filled from any key on.
+    key_pitch = tile_keys + WIDEST_VECTOR
+    pitches = _Pitches(_pitch(head_dim, item_size), _pitch(value_dim, item_size), key_pitch)
     stream, stream_bytes = stream_buffers(block_rows * (tile_keys // 32 + 1))
     buffers, own_bytes = _carve_scratch(arrays, cut, tile_keys, pitches, stream_bytes, is_capped)
 

@@ -3,10 +3,14 @@
 from keepbit._cpu.attention.masks import visible_block
 from keepbit._cpu.attention.plan import REACH_ROWS
 from keepbit._cpu.attention.scratch import AttentionWork, Block, GroupSpan, Range, reach_lists, row_scratch
+from keepbit._cpu.schedule import WIDEST_VECTOR
 from keepbit._cpu.simd.bridge import hot_routine, routine
-from keepbit._cpu.simd.lanes import divide, maximum, minimum
+from keepbit._cpu.simd.lanes import align_down, align_up, divide, maximum, minimum
 
 _FEWEST_ROWS = 6  # a smaller block wastes more than it skips
+_DRIFT = (
+    24  # hidden keys in a row that are worth a new block, and the rows that a diagonal takes to reach them
+)
 
 
 @routine
@@ -21,6 +25,8 @@ def note_reach(work: AttentionWork, row_count: int) -> Range:
                 start, end = minimum(start, rows.start[row]), maximum(end, rows.end[row])
         starts[stretch], ends[stretch] = start, end
         low, high, stretch = minimum(low, start), maximum(high, end), stretch + 1
+    # Masks are read where they lie only if a tile has whole vectors.
+    low, high = align_down(low, WIDEST_VECTOR), minimum(align_up(high, WIDEST_VECTOR), work.plan.keys)
     return Range(low, maximum(high - low, 0))
 
 
@@ -47,14 +53,22 @@ def _first_seeing(work: AttentionWork, row: int, row_count: int, tile: GroupSpan
 
 @routine
 def _rows_seeing_alike(work: AttentionWork, first: int, row_count: int, tile: GroupSpan) -> Range:
-    """They end before a row that sees none of their keys, as the next of several packed documents does."""
+    """A block works on every key that any of its rows sees.
+
+    So it ends before a row that sees none of the first row's keys, as in the next packed document, or that
+    has drifted well away from them, as along a diagonal.
+    """
     (low, high), last = _seen_by(work, first, tile), first
     for row in range(first + 1, minimum(first + work.plan.block_rows, row_count)):
         start, end = _seen_by(work, row, tile)
-        if row - first >= _FEWEST_ROWS and maximum(start, low) >= minimum(end, high):
-            break
+        if start != low or end != high:
+            is_apart = maximum(start, low) >= minimum(end, high)
+            if is_apart and (row - first >= _FEWEST_ROWS or high - low >= _DRIFT):
+                break
+            if row - first >= _DRIFT and maximum(start - low, end - high) >= _DRIFT:
+                break
         if start < end:
-            low, high, last = minimum(low, start), maximum(high, end), row
+            last = row
     return Range(first, last + 1 - first)
 
 

@@ -76,6 +76,7 @@ class Buffers(NamedTuple):
 
     stream: int
     addresses: int
+    lookahead: int
     # For each of the chunk's rows.
     q: int
     out: int

@@ -98,6 +98,11 @@ def address_list(work: AttentionWork) -> Pointer:
 
 
 @traced
+def lookahead(work: AttentionWork) -> Pointer:
+    return _buffer(work, "lookahead", I64)
+
+
+@traced
 def reach_lists(work: AttentionWork) -> tuple[Pointer, Pointer]:
     """The start and the end of the reach of each stretch of the chunk's rows."""
     return _buffer(work, "reach_start", I64), _buffer(work, "reach_end", I64)

@@ -7,7 +7,7 @@ devices or a saved-tensor hook may change the layouts between them. Then backwar
 
 from keepbit._cpu.attention.blocks import Keep, compute_logits, draw_mask, multiply_over_heads
 from keepbit._cpu.attention.deltas import delta_from_output, sum_terms
-from keepbit._cpu.attention.masks import Visible, visible_block, visible_keys
+from keepbit._cpu.attention.masks import visible_block
 from keepbit._cpu.attention.results import join_sinks, shift_of, signed_sum
 from keepbit._cpu.attention.rows import load_rows, locate, read_sinks
 from keepbit._cpu.attention.scratch import (
@@ -32,9 +32,9 @@ from keepbit._cpu.simd.values import Pointer, Scalar
 
 
 @traced
-def _sum_weights(logits: Pointer, visible: Visible, shift: Scalar) -> Scalar:
+def _sum_weights(logits: Pointer, count: int, shift: Scalar) -> Scalar:
     total = Variable(splat(0.0, logits))
-    for step in vector_steps(logits, visible.first_vector, visible.end, registers=1):
+    for step in vector_steps(logits, 0, count, registers=1):
         total.value += exp_below(step.load(logits), shift)
     return add_lanes(total.value)
 
@@ -45,15 +45,15 @@ def _add_block(work: AttentionWork, group: int, block: Block) -> None:
     rows, own = row_scratch(work, block.rows), block_scratch(work, block)
     words = draw_mask(work, block)
     compute_logits(work, group, block)
-    multiply_over_heads(own.dscores, rows.dy, key_scratch(work, block.keys).v_transposed)
+    multiply_over_heads(work, own.dscores, rows.dy, key_scratch(work, block.keys).v_transposed)
     for row in range(block.rows.size):
-        visible, logits = visible_keys(rows, block, row), row_of(own.scores, row)
+        count, logits = block.keys.size, row_of(own.scores, row)
         new_max = maximum(own.block_max[row], rows.row_max[row])
         shift = shift_of(new_max)
         correction = exp_below(rows.row_max[row], shift)
-        terms = sum_terms(logits, row_of(own.dscores, row), visible, shift, Keep(words, own.first_bit[row]))
+        terms = sum_terms(logits, row_of(own.dscores, row), count, shift, Keep(words, own.first_bit[row]))
         rows.row_max[row] = new_max
-        rows.row_sum[row] = rows.row_sum[row] * correction + _sum_weights(logits, visible, shift)
+        rows.row_sum[row] = rows.row_sum[row] * correction + _sum_weights(logits, count, shift)
         rows.delta[row] = rows.delta[row] * correction + terms
 
 

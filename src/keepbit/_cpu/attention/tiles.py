@@ -6,23 +6,24 @@ factors of such products. It shows in the key's scores instead, where hiding rem
 
 import math
 
-from keepbit._cpu.attention.rows import load_rows
+from keepbit._cpu.attention.rows import fetch_soon, load_rows
 from keepbit._cpu.attention.scratch import AttentionWork, GroupSpan, Range, key_scratch
 from keepbit._cpu.matrices import Matrix, clear, row_of, rows_of
 from keepbit._cpu.products import panel_width, transpose
-from keepbit._cpu.simd.bridge import hot_routine, routine
-from keepbit._cpu.simd.lanes import any_lane, lanes, splat
-from keepbit._cpu.simd.memory import address, load, pointer
-from keepbit._cpu.simd.values import Pointer
+from keepbit._cpu.simd.bridge import hot_routine, routine, traced
+from keepbit._cpu.simd.lanes import add_registers, any_lane, splat
+from keepbit._cpu.simd.loops import Variable, count_up, vector_steps
+from keepbit._cpu.simd.memory import address, pointer
+from keepbit._cpu.simd.values import Pointer, Value
 
 
-@routine
-def _is_finite(matrix: Matrix) -> bool:
-    has_nan = splat(0.0, matrix.start) != 0
-    for row in range(matrix.rows):
-        for column in range(0, matrix.columns, lanes(matrix.start)):
-            has_nan |= load(row_of(matrix, row) + column) * 0.0 != 0  # 0 times infinity is NaN too
-    return not any_lane(has_nan)
+@traced
+def _is_finite(matrix: Matrix) -> Value:
+    zeros = Variable(splat(0.0, matrix.start))
+    for row in count_up(0, matrix.rows):
+        for step in vector_steps(matrix.start, 0, matrix.columns):
+            zeros.value += add_registers(step.load(row_of(matrix, row)) * 0.0)  # 0 times infinity is NaN too
+    return ~any_lane(zeros.value != 0)
 
 
 @hot_routine
@@ -34,6 +35,12 @@ def _clear_non_finite_rows(matrix: Matrix, marks: Pointer) -> None:
                 clear(rows_of(matrix, key, 1))
                 if address(marks) != 0:
                     marks[key] = math.nan
+
+
+@routine
+def fetch_keys_soon(work: AttentionWork, tile: GroupSpan) -> None:
+    fetch_soon(work, work.plan.v, work.call.v, tile, work.plan.value_dim)
+    fetch_soon(work, work.plan.k, work.call.k, tile, work.plan.head_dim)
 
 
 @hot_routine

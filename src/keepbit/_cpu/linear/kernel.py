@@ -23,7 +23,7 @@ from keepbit._cpu.simd.bridge import hot_routine, routine, traced
 from keepbit._cpu.simd.lanes import add_lanes, divide, item_size, minimum, multiply_add, select, splat
 from keepbit._cpu.simd.loops import Variable, vector_steps
 from keepbit._cpu.simd.memory import copy_bytes, pointer, store
-from keepbit._cpu.simd.values import F32, U32, Element, Pointer
+from keepbit._cpu.simd.values import F32, I64, U32, Element, Pointer
 from keepbit._cpu.threads.records import Scratch
 
 _TILE_ROWS = 4 if target.REGISTERS == 32 else 3
@@ -130,9 +130,15 @@ def _backward_part(plan: BackwardPlan, call: LinearCall, scratch: Scratch, part:
             if call.dweight != 0:
                 next_x = _next_strip(x, column + width, left, right)
                 _drop_strip(stage, columns_of(x, column, width), keep, call.keep_scale, next_x)
-                matmul(columns_of(dweight, column, width), Transposed(dy), stage, first_row != start)
+                matmul(
+                    columns_of(dweight, column, width),
+                    Transposed(dy),
+                    stage,
+                    first_row != start,
+                    pointer(I64, 0),
+                )
             if call.dx != 0:
-                matmul(stage, dy, columns_of(weight, column, width), SET)
+                matmul(stage, dy, columns_of(weight, column, width), SET, pointer(I64, 0))
                 next_dx = _next_strip(dx, column + width, left, right)
                 _drop_strip(columns_of(dx, column, width), stage, keep, call.keep_scale, next_dx)
 

@@ -221,6 +221,7 @@ def read_field(record: Record, name: str) -> Value | Pointer | Record:
     return value
 
 
+@traced
 def read_fields(record: Any) -> Any:
     """A flat record's values.
 

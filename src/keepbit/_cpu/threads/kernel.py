@@ -30,8 +30,11 @@ def _take_chunks(job: Job) -> None:
     scratch.shared = job.shared
     chunk = atomic_add(field(job, "next_chunk"), 1)
     while chunk < job.end_chunk:
+        # A kernel that knows its next chunk can prefetch it. The last chunks go to whoever is free.
+        claimed = atomic_add(field(job, "next_chunk"), 1) if chunk < job.end_of_claims else -1
+        scratch.next_chunk = claimed if claimed < job.end_chunk else -1
         call_c(job.kernel, job.plan, job.call, chunk, scratch)
-        chunk = atomic_add(field(job, "next_chunk"), 1)
+        chunk = claimed if claimed >= 0 else atomic_add(field(job, "next_chunk"), 1)
 
 
 @routine
@@ -123,6 +126,7 @@ def run(kernel: int, plan: AnyPlan, call: int, team: Team) -> int:
         job.next_chunk, job.end_chunk = job.end_chunk, schedule.pass_ends[number]
         job.next_scratch = job.shared + schedule.shared_bytes
         helpers = minimum(threads, job.end_chunk - job.next_chunk) - 1
+        job.end_of_claims = job.end_chunk - 4 * helpers
         if helpers == 0:
             _take_chunks(job)
         elif helpers > 0:

@@ -44,6 +44,7 @@ class Job(NamedTuple):
     call: int
     next_chunk: int
     end_chunk: int
+    end_of_claims: int  # from this chunk on, no thread claims its next one early
     next_scratch: int
     own_bytes: int
     shared: int
@@ -55,3 +56,4 @@ class Scratch(NamedTuple):
 
     own: int
     shared: int
+    next_chunk: int  # that this thread will take in this pass, or -1 if that is still open
