@@ -5,23 +5,29 @@ VENV ?= .venv
 GPU_PYTHON ?= python3
 WORKERS ?= 2
 SEED ?= $(shell date +%s)
+GPU_SHARE ?= 0.04
 BIN := $(VENV)/bin
+COMPAT := compat-oldest compat-locked compat-newest
+EXTRAS := flax,pyg,transformers
 
-.PHONY: test stress compat compat-oldest compat-newest windows-check lock install-check demo docs bench lint format gpu-check gpu-check-tests gpu-check-benchmark
+# The tests start many processes, and without stored bytecode each would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: test stress compat $(COMPAT) windows-check lock install-check dist demo docs bench lint format gpu-check gpu-check-tests gpu-check-benchmark
 
 test: $(VENV)/dev-installed
 	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
-# One at a time, since some measure time and memory. The property tests run too, on fresh examples,
-# and so does every case of the GPU kernels, in the simulator.
+# SEED draws the property tests' examples, and a share of the GPU kernels' cases. GPU_SHARE=1 takes hours.
 stress: $(VENV)/dev-installed
-	$(BIN)/python -m pytest -m "stress or hypothesis or compiles" \
+	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal -m "stress or hypothesis" --gpu-share=$(GPU_SHARE) \
 		--hypothesis-profile=fresh --hypothesis-seed=$(SEED) $(ARGS)
 
-# The tests on the oldest versions that pyproject.toml declares, and on the newest. It downloads gigabytes.
-compat: compat-oldest compat-newest
+# The tests on Python 3.11 with the oldest versions that pyproject.toml declares, on 3.12 with the locked ones,
+# and on 3.13 with the newest. It downloads gigabytes.
+compat: $(COMPAT)
 
-compat-oldest compat-newest: compat-%: $(VENV)/tools-installed
+$(COMPAT): compat-%: $(VENV)/tools-installed
 	UV=$(BIN)/uv .ci/compat $* -n $(WORKERS) --dist worksteal $(ARGS)
 
 windows-check:
@@ -30,12 +36,18 @@ windows-check:
 # Moves every version in the lock file to the newest that the requirements allow.
 lock: $(VENV)/tools-installed
 	$(BIN)/uv pip compile --quiet --upgrade --universal --python-version 3.11 --no-annotate \
-		--no-emit-package keepbit --custom-compile-command "make lock" \
-		requirements-dev.txt requirements-tools.txt -o constraints.txt
+		--custom-compile-command "make lock" --extra $(EXTRAS) --group dev --group tools \
+		pyproject.toml -o constraints.txt
 
 # Installs from a wheel and from the last commit's Git URL, each in a new environment.
 install-check:
 	PYTHON=$(PYTHON) .ci/install-check
+
+# Builds the source archive, and the wheel from that, and checks what a package index will show of them.
+dist: $(VENV)/tools-installed
+	rm -rf dist
+	$(BIN)/uv build --quiet --python $(BIN)/python
+	$(BIN)/twine check --strict dist/*
 
 demo: $(VENV)/demo-installed
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -66,6 +78,11 @@ gpu-check-tests gpu-check-benchmark: gpu-check-%:
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/%-installed: requirements-%.txt pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/python -m pip install -c constraints.txt -r $<
+$(VENV)/demo-installed: KEEPBIT := --editable .
+$(VENV)/dev-installed: KEEPBIT := --editable ".[$(EXTRAS)]"
+
+# Installs one of pyproject.toml's dependency groups, which pip reads from 25.1 on.
+$(VENV)/%-installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	$(BIN)/python -m pip install --constraint constraints.txt --group $* $(KEEPBIT)
 	touch $@

@@ -43,6 +43,14 @@ def test_info_describes_the_install(capsys):
     assert shown.count(": ok") == len(self_test.CHECKS)
 
 
+def test_the_command_shows_the_version(capsys):
+    main(["info"])
+    with pytest.raises(SystemExit):
+        main(["--version"])
+    first, *_, last = capsys.readouterr().out.splitlines()
+    assert first.split() == last.split() == ["keepbit", keepbit.__version__]
+
+
 def test_info_says_where_the_thread_count_came_from():
     assert " 1 (from OMP_NUM_THREADS)\n" in python("-m", "keepbit", "info", OMP_NUM_THREADS="1").stdout
 

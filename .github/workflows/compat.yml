@@ -1,4 +1,4 @@
-# The oldest versions that keepbit declares, and the newest that resolve.
+# The oldest versions that keepbit declares, the locked ones, and the newest that resolve.
 name: compat
 
 on:
@@ -11,17 +11,20 @@ permissions:
 
 jobs:
   compat:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { versions: oldest, python: "3.11" }
+          - { versions: locked, python: "3.12" }
+          - { versions: newest, python: "3.13" }
     runs-on: ubuntu-latest
-    timeout-minutes: 300
+    timeout-minutes: 120
     steps:
-      - name: Make room for two sets of CUDA libraries
+      - name: Make room for CUDA's libraries
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
-          # The last is the default.
-          python-version: |
-            3.13
-            3.12
-            3.11
-      - run: make compat
+          python-version: ${{ matrix.python }}
+      - run: make compat-${{ matrix.versions }}

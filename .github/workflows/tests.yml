@@ -4,6 +4,7 @@ on:
   push:
     branches: [main]
   pull_request:
+  workflow_call: # before a release
   workflow_dispatch:
 
 permissions:
@@ -54,6 +55,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: python -m pip install -c constraints.txt -r requirements-dev.txt
+      - run: python -m pip install "pip>=25.1"
+      - run: python -m pip install --constraint constraints.txt --group dev --editable ".[flax,pyg,transformers]"
       - run: keepbit info
       - run: python -m pytest -n 2 --dist worksteal tests/operators tests/cpu tests/models

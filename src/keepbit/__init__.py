@@ -28,6 +28,8 @@ from keepbit._numpy.softmax import (
     masked_softmax_backward,
 )
 
+__version__ = "0.2.0"
+
 __all__ = [
     "BitMask",
     "Shard",

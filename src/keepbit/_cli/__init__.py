@@ -3,8 +3,8 @@
 import argparse
 import logging
 from collections.abc import Sequence
-from importlib.metadata import version
 
+from keepbit import __version__
 from keepbit._cli import info, warmup
 from keepbit._contract.arrays import FLOATS
 from keepbit._cpu.operators import OPERATORS
@@ -12,7 +12,7 @@ from keepbit._cpu.operators import OPERATORS
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="keepbit", description="Check and prepare this install of keepbit.")
-    parser.add_argument("--version", action="version", version=f"keepbit {version('keepbit')}")
+    parser.add_argument("--version", action="version", version=f"keepbit {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     describing = commands.add_parser(
         "info",

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 
+from keepbit import __version__
 from keepbit._cli.self_test import CHECKS
 from keepbit._contract.extras import install_advice
 from keepbit._cpu.cache import cache_folder, stored_count
@@ -75,7 +76,7 @@ def _check_gpu() -> int:
 def run(with_gpu: bool) -> int:
     from keepbit._cpu.simd import target
 
-    _show("keepbit", version("keepbit"))
+    _show("keepbit", __version__)
     _show("python", platform.python_version())
     _show("libraries", _versions(["numpy", "numba", "llvmlite", "ml_dtypes", "joblib", "platformdirs"]))
     _show("processor", f"{target.CPU} ({target.TRIPLE})")
