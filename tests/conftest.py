@@ -1,5 +1,6 @@
 """Settings and markers for every test."""
 
+import gc
 import importlib
 import os
 import shutil
@@ -15,6 +16,8 @@ os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
 # Workers share the cores, so a thread that spins while it waits only slows the other worker.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# The frameworks and their compilers make millions of objects that live on, and each search visits them all.
+gc.set_threshold(100_000)
 
 if find_spec("hypothesis"):  # `make gpu-check` installs nothing
     from hypothesis import HealthCheck, settings
@@ -54,11 +57,22 @@ def pytest_pycollect_makemodule(module_path, parent):
     return None
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--gpu-share",
+        type=float,
+        default=1.0,
+        help="the share of each GPU test's `stress` cases to run, drawn by --hypothesis-seed (default: all)",
+    )
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
 def pytest_terminal_summary(terminalreporter, config):
     if seed := config.getoption("--hypothesis-seed", None):
-        terminalreporter.write_line(
-            f"The property tests' seed was {seed}. Repeat it: make stress SEED={seed}"
-        )
+        terminalreporter.write_line(f"Repeat these examples and GPU cases with: make stress SEED={seed}")
 
 
 def pytest_runtest_setup(item):
