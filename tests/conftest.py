@@ -13,6 +13,8 @@ import pytest
 # Inductor's caches on disk do not notice a change in a custom operator's Python.
 os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = "0"
 os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
+# Or it starts a pool of processes, which imports PyTorch again, to compile a few small kernels.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 # Workers share the cores, so a thread that spins while it waits only slows the other worker.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -1,5 +1,8 @@
 """The cases of log-probability, entropy and sampling, and their judges."""
 
+import functools
+import pickle
+
 import numpy as np
 
 from tests.cases.case import Array, Case, poisoned
@@ -56,8 +59,15 @@ CHOICE = [
 ]
 
 
+@functools.lru_cache(maxsize=1)
+def _distribution_of(pickled):
+    return choice.distribution(*pickle.loads(pickled))
+
+
 def _distribution(arguments):
-    return choice.distribution(arguments["x"], arguments.get("where"), arguments.get("temperature", 1.0))
+    """Each judge of a call needs it, and long doubles are slow."""
+    given = arguments["x"], arguments.get("where"), arguments.get("temperature", 1.0)
+    return _distribution_of(pickle.dumps(given))
 
 
 def _compute(arguments):

@@ -1,6 +1,7 @@
 """Run checks on real processes, joined by gloo on the loopback interface."""
 
 import datetime
+import gc
 import inspect
 import multiprocessing
 import os
@@ -10,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 # Each rank is forked from a server that has paid for these imports once.
-_PRELOADED = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel", "numba"]
+_PRELOADED = ["torch._dynamo", "tests.distributed.test_ranks"]
 
 
 def checks_in(*modules):
@@ -26,6 +27,7 @@ def _rank(rank, count, store, checks):
     os.environ["GLOO_SOCKET_IFNAME"] = next(
         name for _, name in socket.if_nameindex() if name.startswith("lo")
     )
+    gc.freeze()  # a search of the server's objects would copy every page that holds one
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=180)
     dist.init_process_group("gloo", f"file://{store}", timeout, world_size=count, rank=rank)

@@ -16,7 +16,21 @@ def _cached_kernels():
         kt.masked_softmax(kt.dropout(kt.attention(x, x, x))).sum().backward()
 
 
-@pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.stress), 4])
-def test_operators_and_models(count, tmp_path):
-    once = [operator_checks.compiled_calls_agree, *checks_in(autograd_checks)] if count == 2 else []
-    launch(count, checks_in(operator_checks, model_checks) + once, tmp_path)
+def test_two_ranks(tmp_path):
+    checks = checks_in(operator_checks, model_checks, autograd_checks)
+    launch(2, [*checks, operator_checks.compiled_calls_agree], tmp_path)
+
+
+def test_the_operators_on_four_ranks(tmp_path):
+    """Only these make a mesh that is split along both its axes."""
+    launch(4, checks_in(operator_checks), tmp_path)
+
+
+@pytest.mark.stress
+def test_the_models_on_four_ranks(tmp_path):
+    launch(4, checks_in(model_checks), tmp_path)
+
+
+@pytest.mark.stress
+def test_three_ranks(tmp_path):
+    launch(3, checks_in(operator_checks, model_checks), tmp_path)

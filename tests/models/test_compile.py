@@ -27,7 +27,7 @@ def assert_compiles_to_the_same_step(model, batch, backend="aot_eager", fullgrap
         assert_same_step(step(compiled, batch), step(model, batch))
 
 
-@each([families.t5, families.whisper])
+@each([families.t5, pytest.param(families.whisper, marks=pytest.mark.stress)])
 def test_one_graph(family):
     model, batch = build(family)
     if torch.__version__ < "2.13":  # it cannot trace the deep copy in transformers' cache
@@ -206,23 +206,24 @@ class Residual(nn.Module):
         return x + self.drop(x)
 
 
-def like_blocks(change, **options):
-    model = change(nn.Sequential(*(Residual() for _ in range(12))))
+def like_blocks(change, count, **options):
+    model = change(nn.Sequential(*(Residual() for _ in range(count))))
     for block in model:
         block.compile(fullgraph=True, **options)
     return [model]
 
 
-def ten_classes(change, **options):
-    return [torch.compile(change(new_class()()), fullgraph=True, **options) for _ in range(10)]
+def many_classes(change, count, **options):
+    return [torch.compile(change(new_class()()), fullgraph=True, **options) for _ in range(count)]
 
 
-def twelve_broken_classes(change, **options):
-    return [torch.compile(change(nn.Sequential(*(new_class(breaks=True)() for _ in range(12)))), **options)]
+def many_broken_classes(change, count, **options):
+    layers = [new_class(breaks=True)() for _ in range(count)]
+    return [torch.compile(change(nn.Sequential(*layers)), **options)]
 
 
-def dropouts_of_many_rates_after_a_break(change, **options):
-    layers = [new_class(breaks=True)(), *(nn.Dropout(rate / 100) for rate in range(1, 13))]
+def dropouts_of_many_rates_after_a_break(change, count, **options):
+    layers = [new_class(breaks=True)(), *(nn.Dropout(rate / 100) for rate in range(1, count + 1))]
     return [torch.compile(change(nn.Sequential(*layers)), **options)]
 
 
@@ -231,17 +232,20 @@ def dropouts_of_many_rates_after_a_break(change, **options):
     "compiled",
     [
         like_blocks,
-        pytest.param(ten_classes, marks=pytest.mark.stress),
-        twelve_broken_classes,
+        pytest.param(many_classes, marks=pytest.mark.stress),
+        many_broken_classes,
         dropouts_of_many_rates_after_a_break,
     ],
 )
-def test_as_many_graphs_as_the_stock_model(compiled, training):
+@pytest.mark.parametrize(("limit", "count"), [(2, 3), pytest.param(8, 12, marks=pytest.mark.stress)])
+def test_as_many_graphs_as_the_stock_model(compiled, training, limit, count):
+    """Code that all the layers shared would be compiled `count` times. PyTorch's own limit is 8."""
+
     def graphs_of(change):
         graphs = []
         torch.compiler.reset()
-        with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
-            for model in compiled(change, backend=lambda graph, _: graphs.append(graph.code) or graph):
+        with torch._dynamo.config.patch(recompile_limit=limit, fail_on_recompile_limit_hit=True):
+            for model in compiled(change, count, backend=lambda graph, _: graphs.append(graph.code) or graph):
                 model.train(training)(torch.ones(64, requires_grad=True))
         return graphs
 

@@ -63,15 +63,13 @@ def _forward(
     sinks = compute(-np.inf) if sinks is None else sinks.astype(compute).reshape((-1, 1, 1)[-len(shape) :])
     logits = np.concatenate([logits, np.broadcast_to(sinks, (*shape[:-1], 1))], -1)
     weights, sink_weights = np.split(normalize(logits, True, -1), [shape[-1]], -1)
-    row_max = np.nan_to_num(logits.max(-1), neginf=0)
-    lse = row_max + np.log(np.exp(logits - row_max[..., None]).sum(-1))
     keep = keep_mask(shape, p, seed=seed, shared_axes=shared_axes, shard=shard)
     dropped = apply_mask(weights, keep, p)
     return SimpleNamespace(
         **{"q": q, "k": k, "v": v, "scale": scale, "p": p, "keep": keep, "slope": 1 - tanh * tanh},
         **{"weights": weights, "sink_weights": sink_weights, "dropped": dropped},
         out=dropped @ v,
-        lse=lse,
+        logits=logits,
     )
 
 
@@ -82,7 +80,9 @@ def attention(q, k, v, where=None, **options):
 
 @np.errstate(all="ignore")
 def attention_lse(q, k, v, where=None, **options):
-    return _forward(q, k, v, where, **options | {"return_lse": True}).lse
+    logits = _forward(q, k, v, where, **options | {"return_lse": True}).logits
+    row_max = np.nan_to_num(logits.max(-1), neginf=0)
+    return row_max + np.log(np.exp(logits - row_max[..., None]).sum(-1))
 
 
 def _dsinks(shares):

@@ -50,7 +50,9 @@ def keep_at(indices, p, seed):
         return np.full(indices.shape, p == 0)
     threshold = math.floor(Fraction(float(p)) * 2**64)
     flat = indices.ravel()
-    words, word_of_index = np.unique(flat >> 5, return_inverse=True)
+    word = flat >> 5
+    is_new = np.r_[True, word[1:] != word[:-1]]  # neighbours share their word
+    words, word_of_index = word[is_new], is_new.cumsum() - 1
     batches = np.array_split(words, len(words) // 1024 + 1)  # small enough to stay in the cache
     keep = np.concatenate([_keep_words(batch, threshold, seed) for batch in batches])
     return (keep[word_of_index] >> (flat & 31) & 1).astype(bool).reshape(indices.shape)
