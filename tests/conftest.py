@@ -10,6 +10,8 @@ from unittest import mock
 
 import pytest
 
+from tests.choosing import beyond_a_sample, beyond_each_value_once, by_test
+
 # Inductor's caches on disk do not notice a change in a custom operator's Python.
 os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = "0"
 os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
@@ -66,6 +68,32 @@ def pytest_addoption(parser):
         default=1.0,
         help="the share of each GPU test's `stress` cases to run, drawn by --hypothesis-seed (default: all)",
     )
+
+
+def is_stress(item):
+    return item.get_closest_marker("stress") is not None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
+    share, seed = config.getoption("--gpu-share"), config.getoption("--hypothesis-seed", None)
+    if not 0 < share <= 1:
+        raise pytest.UsageError(f"--gpu-share is {share}; it must be above 0, and at most 1")
+    thinned = [item for item in items if item.get_closest_marker("each_value_once") and not is_stress(item)]
+    for cases in by_test(thinned).values():
+        always = cases[0].get_closest_marker("each_value_once").kwargs
+        for item in beyond_each_value_once(cases):
+            if not any(item.callspec.params[name] == value for name, value in always.items()):
+                item.add_marker(pytest.mark.stress)
+
+    yield  # `-m` and `-k` choose here
+
+    on_gpus = by_test(item for item in items if item.path.parent.name == "gpu" and is_stress(item))
+    left_out = {
+        item for test, cases in on_gpus.items() for item in beyond_a_sample(cases, share, f"{seed} {test}")
+    }
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():

@@ -1,9 +1,5 @@
 import dataclasses
-import math
-import random
-from collections import defaultdict
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -29,32 +25,8 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("simulator", CAPABILITIES, indirect=True)
 
 
-def left_out_of_the_sample(items, share, seed):
-    """Each test keeps that share of its `stress` cases, and at least one."""
-    cases_of = defaultdict(list)
-    for item in items:
-        if item.path.parent == Path(__file__).parent and item.get_closest_marker("stress"):
-            cases_of[item.path.name, item.originalname].append(item)
-    left_out = set()
-    for test, own in cases_of.items():
-        left_out.update(own)
-        left_out.difference_update(random.Random(f"{seed} {test}").sample(own, math.ceil(share * len(own))))
-    return left_out
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_collection_modifyitems(config, items):
-    mark_the_slow_ones(items)
-    yield  # `-m` and `-k` choose here
-    share = config.getoption("--gpu-share")
-    if not 0 < share <= 1:
-        raise pytest.UsageError(f"--gpu-share is {share}; it must be above 0, and at most 1")
-    left_out = left_out_of_the_sample(items, share, config.getoption("--hypothesis-seed", None))
-    config.hook.pytest_deselected(items=list(left_out))
-    items[:] = [item for item in items if item not in left_out]
-
-
-def mark_the_slow_ones(items):
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
     for item in items:
         if not (SIMULATED and item.get_closest_marker("compiles")):
             continue

@@ -15,11 +15,11 @@ from tests.cases.judges import DIFFERENTIABLE
 from tests.jax_ops.support import normal, split_case, wide_enough_for
 
 
-def in_both_forms(listed):
+def in_both_forms(listed, formulas_step=1):
     """Each case compiles a program, so `make test` takes only some. `make stress` takes the rest."""
     chosen = [
         pytest.param(form, case, marks=[pytest.mark.stress] * (number % step != 0))
-        for form, own, step in (("kernel", listed, 2), ("formula", listed[::4], 1))
+        for form, own, step in (("kernel", listed, 2), ("formula", listed[::4], formulas_step))
         for number, case in enumerate(own)
     ]
     return pytest.mark.parametrize(("compiled", "case"), chosen, ids=str, indirect=["compiled"])
@@ -72,6 +72,7 @@ def test_keep_mask(compiled, case):
 
 
 @pytest.mark.parametrize(("seed", "p", "first", "expected"), cases.KNOWN_MASKS)
+@pytest.mark.each_value_once
 def test_known_masks(compiled, seed, p, first, expected):
     keep = compiled(lambda: kb.keep_mask((64,), p, seed=seed, shard=kb.Shard((2**41,), (first,))))()
     assert np.asarray(keep.bits).tobytes().hex(" ") == expected
@@ -92,6 +93,7 @@ def test_apply_mask(compiled, case):
 
 @pytest.mark.parametrize("log", [False, True], ids=["plain", "log"])
 @in_both_forms(cases.quick(cases.SOFTMAX))
+@pytest.mark.each_value_once
 def test_softmax(compiled, case, log):
     arguments = case.arguments()
     hidden = ~reference.visible(arguments["x"].shape, **visibility_of(arguments))
@@ -107,7 +109,7 @@ def visibility_of(arguments):
     return {name: arguments[name] for name in arguments.keys() & names}
 
 
-@in_both_forms(cases.quick(cases.ATTENTION))
+@in_both_forms(cases.quick(cases.ATTENTION), formulas_step=2)
 def test_attention(compiled, case):
     arguments = case.arguments()
     dtype = arguments["q"].dtype

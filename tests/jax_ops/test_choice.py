@@ -46,10 +46,9 @@ def assert_close(actual, expected):
         np.testing.assert_allclose(ours, theirs, atol=2e-6)
 
 
-@pytest.mark.parametrize(
-    "exported", [pytest.param(False, marks=pytest.mark.stress), True], ids=["kernels", "formulas"]
-)
+@pytest.mark.parametrize("exported", [True, False], ids=["formulas", "kernels"])
 @pytest.mark.parametrize("case", cases.quick(choice.CHOICE), ids=str)
+@pytest.mark.each_value_once
 def test_cases(case, exported):
     arguments = case.arguments()
     x, others = (
@@ -97,6 +96,7 @@ def test_the_formulas_statistics_suit_the_backward_kernel(dtype):
 
 
 @pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.usefixtures("quick_compilation")
 def test_a_bitmask_is_its_bools_or_is_refused(traced):
     keep, wrap = kj.BitMask.from_bool(jnp.asarray(WHERE)), jax.jit if traced else lambda use: use
     assert keep == keepbit.BitMask.from_bool(WHERE) and np.count_nonzero(keep) == WHERE.sum()
@@ -136,6 +136,7 @@ def test_samples_are_numpys():
         kj.masked_sample(x)
 
 
+@pytest.mark.usefixtures("quick_compilation")
 def test_second_derivatives_in_both_modes():
     both = jax.jit(lambda x: kj.masked_log_prob(x, INDEX[0], WHERE[0], temperature=1.5, return_entropy=True))
     check_grads(both, (X[0],), order=2, eps=1e-2, atol=1e-2, rtol=1e-2)
@@ -146,6 +147,8 @@ def test_second_derivatives_in_both_modes():
 
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("axes", [(0, 0, 0), (None, 0, None), (None, None, 0)])
+@pytest.mark.each_value_once
+@pytest.mark.usefixtures("quick_compilation")
 def test_vmap(axes, packed):
     def example(x, index, where):
         return everything(x, index, kj.BitMask.from_bool(where) if packed else where)
@@ -167,6 +170,8 @@ def test_a_batch_of_seeds():
 @pytest.mark.parametrize(
     "spec", [jax.P("a", "b", None), jax.P("a", None, None), jax.P(None, None, "b")], ids=str
 )
+@pytest.mark.each_value_once
+@pytest.mark.usefixtures("quick_compilation")
 def test_sharded(kind, spec):
     mesh = jax.make_mesh((2, 2), ("a", "b"), axis_types=(kind, kind))
     x, index, where = X[..., :8], np.minimum(INDEX, 7), WHERE[..., :8]
@@ -183,6 +188,7 @@ def test_too_large_an_index_is_an_error_or_else_nan():
             kj.masked_log_prob(X[0], given)
 
 
+@pytest.mark.usefixtures("quick_compilation")
 def test_an_empty_row_trips_no_debugging_mode():
     with jax.debug_nans(True), jax.debug_infs(True), jax.numpy_rank_promotion("raise"):
         assert_close(everything(X, INDEX, WHERE), in_numpy(X, INDEX, WHERE))

@@ -47,6 +47,7 @@ def small_graph():
     )
 
 
+@pytest.mark.usefixtures("quick_compilation")
 def test_second_derivatives_in_both_modes():
     scores, values, edges = small_graph()
     function = jax.jit(lambda scores, values: kj.graph_attention(scores, values, edges, **DROP))
@@ -63,6 +64,7 @@ def test_vmap_over_graphs_and_an_exported_program():
 
 
 @pytest.mark.parametrize("exported", [False, True], ids=["kernels", "formulas"])
+@pytest.mark.usefixtures("quick_compilation")
 def test_a_traced_index_that_is_out_of_range_is_never_followed(exported):
     scores, values, edges = small_graph()
     edges[:, :4] = [[5, -1, 0, 2**31 - 1], [0, 1, 5, -(2**31)]]
@@ -82,6 +84,7 @@ def test_a_traced_index_that_is_out_of_range_is_never_followed(exported):
         kj.graph_attention(scores, values, jnp.asarray(edges))
 
 
+@pytest.mark.usefixtures("quick_compilation")
 def test_traced_offsets_and_a_traced_index_with_no_count():
     x, index = small_graph()[0], np.repeat([4, 900, 901], [5, 0, 7])
     expected = keepbit.segment_softmax(x, index)

@@ -53,6 +53,7 @@ def run_split(mesh, function, *arrays):
     [((("a", "b"),), ()), ((None, "b", "a"), ()), ((None, None, ("b", "a")), ()), (("a", "b"), 1)],
     ids=str,
 )
+@pytest.mark.each_value_once
 def test_dropout_gathers_nothing(mesh, spec, shared_axes):
     x = split(mesh, normal(4, 6, 20), *spec)
 
@@ -185,6 +186,7 @@ OPERATORS = {
 
 
 @pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.each_value_once
 def test_results_and_gradients_match_the_unsplit(mesh, name):
     operator, inputs, independent = OPERATORS[name]
     arrays = [normal(*shape, seed=number) for number, (shape, _) in enumerate(inputs)]
@@ -199,6 +201,7 @@ def test_results_and_gradients_match_the_unsplit(mesh, name):
     [{"index": np.array([2, 2, 0, 1, 1, 1])}, {"offsets": np.array([0, 2, 3, 6])}],
     ids=["index", "offsets"],
 )
+@pytest.mark.each_value_once
 def test_segments_may_be_split(mesh, given):
     x = normal(6, 2)
     parts = split(mesh, x, "a"), {name: split(mesh, array, "a") for name, array in given.items()}
@@ -279,6 +282,7 @@ def test_second_derivatives_match_the_unsplit():
 
 
 @pytest.mark.parametrize("manual", [{"a", "b"}, {"a"}], ids=["manual", "partly manual"])
+@pytest.mark.each_value_once
 def test_shard_map_with_a_traced_start(compiled, manual):
     mesh, x = make_mesh(), normal(6, 50)
     spec = Spec("a", "b" if "b" in manual else None)

@@ -126,6 +126,7 @@ def gradient_through_scan_and_checkpoint(operator, inputs):
     ],
 )
 @pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.each_value_once(name="attention")
 def test_agrees_with_plain_jax(name, transform):
     ours, plain, shapes = OPERATORS[name]
     inputs = [normal(*shape, seed=number) for number, shape in enumerate(shapes)]

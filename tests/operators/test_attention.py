@@ -77,6 +77,7 @@ def test_fused_and_step_by_step_agree(seed):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize(("queries", "keys", "size"), [(197, 197, 32), (512, 512, 64), (16, 4000, 128)])
 @pytest.mark.parametrize(("layout", "heads"), [("contiguous", (1, 2)), ("broadcast_last", (4, 4))])
+@pytest.mark.each_value_once(layout="contiguous")
 def test_the_error_is_at_most_twice_pytorchs(dtype, queries, keys, size, layout, heads):
     case = attention_case(queries, keys, heads=heads, sizes=(size, size), dtype=dtype, layout=layout)
     arguments = case.arguments()

@@ -166,6 +166,12 @@ CALLS = [
     Call("sdpa", _sdpa, lambda n: [(2, n, 2, 2), (2, 1, n, 2), (n, 2)]),
 ]
 
+# For tests that take a second a call
+ONE_OF_EACH_OPERATOR = (
+    *("dropout", "return_mask", "dropout_add", "dropout_linear", "packed_softmax"),
+    *("attention", "varlen", "graph", "log_prob"),
+)
+
 
 def each(*names, drops=None, quick=None):
     """Run a test on the named calls, or on all. With `quick`, the others are left to `make stress`."""

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import keepbit.torch as kt
-from tests.torch_ops.calls import assert_same, each, saved_by, with_gradients
+from tests.torch_ops.calls import ONE_OF_EACH_OPERATOR, assert_same, each, saved_by, with_gradients
 
 PARTITIONED = "aot_eager_decomp_partition"  # Inductor's partitioner, without its code
 inductor = pytest.param("inductor", marks=pytest.mark.needs_compiler)
@@ -24,19 +24,7 @@ def _compile(function, backend="aot_eager", **options):
     return torch.compile(function, fullgraph=True, backend=backend, **options)
 
 
-@each(
-    quick=(
-        "dropout",
-        "return_mask",
-        "dropout_add",
-        "dropout_linear",
-        "packed_softmax",
-        "attention",
-        "varlen",
-        "graph",
-        "log_prob",
-    )
-)
+@each(quick=ONE_OF_EACH_OPERATOR)
 def test_one_dynamic_graph_serves_every_size(call):
     compiled = _compile(call.bound(), dynamic=True)
     for n, stance in ((11, "default"), (17, "fail_on_recompile")):

@@ -9,7 +9,7 @@ from torch.export import Dim, export
 from torch.testing import assert_close
 
 import keepbit.torch as kt
-from tests.torch_ops.calls import CALLS, assert_same, each, with_gradients
+from tests.torch_ops.calls import CALLS, ONE_OF_EACH_OPERATOR, assert_same, each, with_gradients
 
 
 class Wrapped(torch.nn.Module):
@@ -36,7 +36,7 @@ def _export(call, function, strict=False):
     )
 
 
-@each()
+@each(quick=ONE_OF_EACH_OPERATOR)
 def test_an_exported_program_gives_the_same_values_and_gradients_at_another_size(call):
     program = _export(call, call.bound())
     assert_close(

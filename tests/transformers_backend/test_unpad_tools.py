@@ -155,6 +155,7 @@ def contrastive_gradients(model):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("name", ["bert", "gpt2", "deberta-v2"])
+@pytest.mark.each_value_once
 def test_two_forward_passes_under_checkpointing(name, reentrant):
     model, _ = pair(name)
     expected = contrastive_gradients(model.train())  # with dropout, which the replay must repeat
@@ -199,6 +200,7 @@ def test_threads(name):
 @pytest.mark.parametrize(
     ("name", "head", "task"), [("llama", "ForCausalLM", "CAUSAL_LM"), ("bert", "", "FEATURE_EXTRACTION")]
 )
+@pytest.mark.each_value_once
 def test_lora(name, head, task, first):
     def tuned(model):
         torch.manual_seed(0)
