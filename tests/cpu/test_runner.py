@@ -36,12 +36,12 @@ class Report(NamedTuple):
 
 @routine
 def _report(plan, call, chunk, scratch):
-    counter, row, turns = pointer(I64, call.counter), pointer(I64, call.rows) + 4 * chunk, 0
+    counter, row, turns = pointer(I64, call.counter), pointer(I64, call.rows) + 5 * chunk, 0
     row[0] = atomic_add(counter, 1)
     while atomic_load(counter) < call.meeting and turns < 500_000_000:
         pause()
         turns += 1
-    row[1], row[2], row[3] = scratch.own, scratch.shared, call_c(THREAD_ID)
+    row[1], row[2], row[3], row[4] = scratch.own, scratch.shared, call_c(THREAD_ID), scratch.next_chunk
 
 
 @functools.cache
@@ -50,7 +50,7 @@ def _kernel():
 
 
 def _run(chunks, team, meeting=0, own_bytes=100):
-    counter, rows = np.zeros(1, np.int64), np.full((sum(chunks), 4), -1, np.int64)
+    counter, rows = np.zeros(1, np.int64), np.full((sum(chunks), 5), -1, np.int64)
     program = Program(_kernel(), records.pack(AnyPlan(schedule(chunks, own_bytes, 1000))))
     bind(Launch(program, Report(counter.ctypes.data, rows.ctypes.data, meeting)), team, [], id)(0, [])
     return rows.T
@@ -65,8 +65,21 @@ def test_each_chunk_runs_once_and_passes_keep_their_order(threads, openmp):
 
 
 @TEAMS
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_a_chunk_is_told_the_next_that_its_thread_takes_in_the_pass(threads, openmp):
+    order, own, _, _, told = _run([300, 200], _team(threads, openmp))
+    for chunks in np.split(np.arange(500), [300]):
+        assert np.all(told[chunks[:-50]] >= 0)
+        for scratch in set(own[chunks]):
+            taken = sorted(chunks[own[chunks] == scratch], key=order.__getitem__)
+            assert all(
+                told[chunk] in (-1, later) for chunk, later in zip(taken, [*taken[1:], -1], strict=True)
+            )
+
+
+@TEAMS
 def test_threads_work_at_once_in_scratch_of_their_own(openmp):
-    _, own, shared, threads = _run([3], _team(3, openmp), meeting=3)
+    _, own, shared, threads, _ = _run([3], _team(3, openmp), meeting=3)
     assert len(set(threads)) == 3
     assert threading.get_ident() in threads
     assert len(set(shared)) == 1

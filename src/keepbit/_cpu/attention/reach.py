@@ -8,9 +8,8 @@ from keepbit._cpu.simd.bridge import hot_routine, routine
 from keepbit._cpu.simd.lanes import align_down, align_up, divide, maximum, minimum
 
 _FEWEST_ROWS = 6  # a smaller block wastes more than it skips
-_DRIFT = (
-    24  # hidden keys in a row that are worth a new block, and the rows that a diagonal takes to reach them
-)
+# The hidden keys in a row that are worth a new block, and the rows that a diagonal takes to reach them.
+_DRIFT = 24
 
 
 @routine
