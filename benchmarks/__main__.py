@@ -41,6 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--no-write", action="store_true", help="leave the docs alone")
     rows = parser.add_mutually_exclusive_group()
     rows.add_argument("--published", action="store_true", help="only the rows that the docs show")
+    rows.add_argument("--unpublished", action="store_true", help="only the other rows; implies --no-write")
     rows.add_argument(
         "-k",
         "--rows",
@@ -59,9 +60,12 @@ def parse_arguments() -> argparse.Namespace:
 def launch(suite: str, arguments: argparse.Namespace) -> int:
     command = [sys.executable, "-m", "benchmarks", suite, "--in-process"]
     command += [f"--rows={text}" for text in arguments.rows] + ["--no-write"] * arguments.no_write
-    command += ["--published"] * arguments.published
+    command += ["--published"] * arguments.published + ["--unpublished"] * arguments.unpublished
     allocator = {} if suite in WHOLE_PROGRAMS else STEADY_ALLOCATOR
-    return subprocess.run(command, env=os.environ | allocator).returncode
+    start = time.monotonic()
+    status = subprocess.run(command, env=os.environ | allocator).returncode
+    print(f"{suite} {'failed after' if status else 'took'} {time.monotonic() - start:.0f} s", flush=True)
+    return status
 
 
 def run_suite(suite: str, arguments: argparse.Namespace) -> None:
@@ -73,7 +77,7 @@ def run_suite(suite: str, arguments: argparse.Namespace) -> None:
     if arguments.published and suite not in EXCERPTS:
         return
     shown = [pattern for excerpt in EXCERPTS.get(suite, []) for pattern in excerpt.patterns()]
-    report = Report(shown if arguments.published else arguments.rows)
+    report = Report(shown if arguments.published else arguments.rows, shown if arguments.unpublished else ())
     start, foreign_start = time.monotonic(), foreign_cpu_seconds()
     try:
         importlib.import_module(f"benchmarks.{suite}").run(report)
@@ -83,13 +87,14 @@ def run_suite(suite: str, arguments: argparse.Namespace) -> None:
     if not str(report):
         print(f"No row of {suite} was picked.")
         return
-    source = f"From `python -m benchmarks {suite}` on {describe_machine(report.devices)}."
     foreign_load = (foreign_cpu_seconds() - foreign_start) / (time.monotonic() - start)
+    caveat = ""
     if foreign_load > BUSY_CORES:
-        source += f" **Other work took {foreign_load:.1f} cores meanwhile, so the times are rough.**"
+        caveat = f" **Other work took {foreign_load:.1f} cores meanwhile, so the times are rough.**"
+    source = f"From `python -m benchmarks {suite}` on {describe_machine(report.devices)}.{caveat}"
     print(f"\n{report}\n\n{source}\n")
-    if suite in EXCERPTS and not (arguments.no_write or arguments.rows):
-        publish(suite, report, source)
+    if suite in EXCERPTS and not (arguments.no_write or arguments.rows or arguments.unpublished):
+        publish(suite, report, source, caveat)
 
 
 def main() -> None:

@@ -120,6 +120,19 @@ EXCERPTS = {
             ["(16, 12, 128, 64)", "(4, 12, 512, 64)", "(1, 12, 2048, 64), causal"],
         )
     ],
+    "attention_forward": [
+        Excerpt(
+            "Attention forward",
+            "Forward alone and without dropout, as in inference. ONNX Runtime runs the faster of its "
+            "`MultiHeadAttention` and, on causal rows, `GroupQueryAttention`.",
+            {
+                "keepbit": "keepbit",
+                "over PyTorch": "PyTorch / keepbit",
+                "over ONNX Runtime": "ONNX Runtime / keepbit",
+            },
+            ["(16, 12, 128, 64)", "(4, 12, 512, 64)", "(4, 12, 512, 64), causal"],
+        )
+    ],
     "choice": [
         Excerpt(
             "Log-probability with entropy",
@@ -127,6 +140,17 @@ EXCERPTS = {
             "PyTorch runs `masked_fill`, `log_softmax`, `gather` and a sum.",
             PEERS,
         )
+    ],
+    "recipes": [
+        Excerpt("MaskablePPO", columns={"without keepbit": "stock", "speed-up": inverse("recipe / stock")}),
+        Excerpt(
+            "A Keras transformer block",
+            columns={
+                "without keepbit": "stock",
+                "speed-up with the recipe": inverse("recipe / stock"),
+                "with `keepbit.torch.patch` instead": inverse("`keepbit.torch.patch` / stock"),
+            },
+        ),
     ],
     "startup": [
         Excerpt(
@@ -142,11 +166,11 @@ EXCERPTS = {
 }
 
 
-def publish(suite: str, report: Report, source: str) -> None:
+def publish(suite: str, report: Report, source: str, caveat: str) -> None:
     tables = [excerpt.text(report) for excerpt in EXCERPTS[suite]]
     write_section(PAGE, suite, "\n\n".join([*tables, f"<small>{source}</small>"]))
     if suite == "headline":
-        note = f"Measured on {describe_processor()}. A speed-up below 1x is a loss."
+        note = f"Measured on {describe_processor()}. A speed-up below 1x is a loss.{caveat}"
         write_section(README, suite, replace(HEADLINE, note=note).text(report) + "\n")
     if suite == "sizes":
         from ._chart import draw_sizes  # matplotlib, which no other suite needs

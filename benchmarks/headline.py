@@ -66,6 +66,7 @@ def text_row(name: str, stock: nn.Module) -> list[Cell]:
         check_agreement(name, embed(ours.eval(), sample), embed(stock.eval(), sample), 1e-4)
     sides = {"keepbit": partial(embed, ours.train()), USUAL: partial(embed, stock.train())}
     sides |= {f"{n} groups by length": partial(embed_in_groups, stock, count=n) for n in (4, 8)}
+    sides["one text at a time"] = partial(embed_in_groups, stock, count=ROWS)
     return compare(stock, sides, batches, 1)
 
 
@@ -122,9 +123,10 @@ def run(report: Report) -> None:
         ],
         f"Forward, backward and AdamW. Each text batch is {ROWS} random passages of Python's help, of up to "
         f"{MOST_TOKENS} tokens, and keepbit is `patch(model, unpad=True)`. The usual code pads the batch and "
-        'uses `"sdpa"`; it is also tried with the batch sorted by length and cut into 4 or 8 groups. Token '
-        f"embeddings are frozen, SmolLM2-135M is cut to {LAYERS} layers and no head, and LoRA has rank 16 "
-        "and `lora_dropout=0.05`. The graph layer is `GATConv` at p=0.6, on three random graphs in turn, "
+        'uses `"sdpa"`; it is also tried with the batch sorted by length and cut into 4 or 8 groups, and '
+        "with one text at a time, which needs no padding. Token embeddings are frozen. SmolLM2-135M is cut "
+        f"to {LAYERS} layers and has no head, and LoRA has rank 16 and `lora_dropout=0.05`.\n\n"
+        "The graph layer is `GATConv` at p=0.6, on three random graphs in turn, "
         f"with {NODES[0]:,} to {NODES[1]:,} nodes and {DEGREE} edges per node. The MLP has three hidden "
         "layers of width 64, and a batch of 32. Those two are also tried under `torch.compile`.",
     )

@@ -2,12 +2,13 @@
 
 import importlib
 import platform
+import subprocess
 import time
 
 import pytest
 import torch
 
-from benchmarks.__main__ import SUITES
+from benchmarks.__main__ import SUITES, main
 from benchmarks._published import EXCERPTS
 from benchmarks.harness import (
     Race,
@@ -40,6 +41,13 @@ def test_contenders_take_turns_in_alternating_order(monkeypatch):
     )
     assert turns[1:] == [{"a"}, {"b"}, {"b"}, {"a"}]
     assert [len(seconds) for seconds in result.rounds.values()] == [2, 2]
+
+
+@pytest.mark.parametrize(("asked", "run"), [(9, 3), (1, 1)])
+def test_a_race_that_is_out_of_time_ends_after_three_rounds(asked, run, monkeypatch):
+    monkeypatch.setattr("benchmarks.harness.timing.wait_until_idle", lambda: None)
+    monkeypatch.setattr("benchmarks.harness.timing.RACE_SECONDS", 0)
+    assert len(race({"a": lambda: time.sleep(0.001)}, rounds=asked).rounds["a"]) == run
 
 
 def test_saved_bytes_counts_each_storage_once_and_whole():
@@ -85,6 +93,27 @@ def test_rows_are_picked_by_title_or_label_and_empty_tables_are_left_out():
     assert [forward.wants("4M"), forward.wants("1M"), backward.wants("4M")] == [True, False, False]
     forward.add("4M", None)
     assert str(report) == "### Forward\n\n| size | time |\n| ---- | ---- |\n| 4M   | -    |"
+
+
+def test_the_published_rows_and_the_others_are_all_the_rows():
+    patterns = Excerpt("Forward", rows=["4M"]).patterns()
+    published, others = (report.table("Forward", []) for report in (Report(patterns), Report((), patterns)))
+    assert [published.wants("4M"), published.wants("1M")] == [True, False]
+    assert [others.wants("4M"), others.wants("1M")] == [False, True]
+
+
+def test_one_suite_that_fails_does_not_stop_the_others(monkeypatch):
+    started = []
+
+    def run(command, env):
+        started.append(command[3])
+        return subprocess.CompletedProcess(command, returncode=int(command[3] == "dropout"))
+
+    monkeypatch.setattr(subprocess, "run", run)
+    monkeypatch.setattr("sys.argv", ["benchmarks", "dropout", "softmax"])
+    with pytest.raises(SystemExit, match=r"^Failed: dropout$"):
+        main()
+    assert started == ["dropout", "softmax"]
 
 
 def test_rewriting_a_section_leaves_the_rest_of_the_page():

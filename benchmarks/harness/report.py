@@ -26,11 +26,14 @@ class Table:
     columns: Sequence[str]
     note: str
     patterns: Sequence[str]
+    left_out: Sequence[str]
     rows: list[tuple[Cell, ...]] = field(default_factory=list)
 
     def wants(self, label: str) -> bool:
         """Whether the row was asked for. Ask before measuring it."""
         name = f"{self.title}: {label}".lower()
+        if any(pattern.lower() in name for pattern in self.left_out):
+            return False
         return not self.patterns or any(pattern.lower() in name for pattern in self.patterns)
 
     def add(self, label: str, *cells: Cell) -> None:
@@ -51,13 +54,15 @@ class Table:
 @dataclass
 class Report:
     patterns: Sequence[str] = ()
+    """Texts to look for in "table title: row label". With none, every row is measured."""
+    left_out: Sequence[str] = ()
     tables: list[Table] = field(default_factory=list)
     devices: list[str] = field(default_factory=list)
     """Hardware to name beside the CPU."""
 
     def table(self, title: str, columns: Sequence[str], note: str = "") -> Table:
         """Starts a table, whose first column holds the rows' labels. One with no rows is not shown."""
-        self.tables.append(Table(title, columns, note, self.patterns))
+        self.tables.append(Table(title, columns, note, self.patterns, self.left_out))
         return self.tables[-1]
 
     def __str__(self) -> str:

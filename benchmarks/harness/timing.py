@@ -15,6 +15,7 @@ TURN_SECONDS = 0.015
 LONG_CALL_SECONDS = 0.1  # Waking a pool and filling the caches are lost in a call this long.
 IDLE_SECONDS = 0.01  # A scheduler tick at least: a running thread's CPU time is booked no more often.
 IDLE_ATTEMPTS = 200
+RACE_SECONDS, FEWEST_ROUNDS = 20, 3  # A race of long steps ends early, so that a suite takes minutes.
 
 
 @dataclass(frozen=True)
@@ -59,9 +60,12 @@ def race(
     names = list(contenders)
     latest = {name: min(sample(name, 1), sample(name, 1)) for name in names}
     results: dict[str, list[float]] = {name: [] for name in names}
+    deadline = time.perf_counter() + RACE_SECONDS
     gc.disable()
     try:
         for round_ in range(rounds):
+            if round_ >= FEWEST_ROUNDS and time.perf_counter() > deadline:
+                break
             # Reversing the order keeps anyone from always following the same rival.
             for name in reversed(names) if round_ % 2 else names:
                 wait_until_idle()
