@@ -21,12 +21,14 @@ def _linked(entry: Caller) -> Any:
     for unit in units:  # the list grows as callees are met
         calls[unit.name] += 1
         if calls[unit.name] == 1:
-            module.link_in(llvm.parse_assembly(unit.text))
             units += unit.callees
-    for unit in units:
+    for unit in {unit.name: unit for unit in units}.values():
+        text = unit.text
         # LLVM would inline it too, but only after optimising it, and would then optimise it again.
         if calls[unit.name] == 1 and not unit.has_own_frame:
-            module.get_function(unit.name).add_function_attribute("alwaysinline")
+            # In the text, since llvmlite 0.44's `add_function_attribute` marks the result instead.
+            text = text.replace("\n{\n", " alwaysinline\n{\n")
+        module.link_in(llvm.parse_assembly(text))
     return module
 
 
