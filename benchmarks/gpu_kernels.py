@@ -85,7 +85,8 @@ def cost_of(call: Plan) -> Cost:
     if "BLOCK" in arguments:
         trips, elements = PHILOX_CALLS, arguments["BLOCK"]
     else:
-        trips, elements = arguments["length"] // arguments["COLUMNS"], arguments["ROWS"] * arguments["length"]
+        form, length = arguments["FORM"], arguments["length"]
+        trips, elements = length // form.columns, form.rows * length
     threads = 32 * kernel.metadata.num_warps
     return Cost(
         *registers_and_spills(kernel), instructions_run(instructions(kernel), trips) * threads / elements

@@ -7,7 +7,8 @@ import triton.language as tl
 
 import keepbit.torch as kb
 from keepbit._gpu import launch
-from keepbit._gpu.softmax.rows import locate_tile
+from keepbit._gpu.softmax.rows import Form, open_span
+from keepbit._gpu.walks import Rows, Walk, row_walk
 from keepbit._strides import replay
 from tests.gpu.device import DEVICE
 
@@ -43,15 +44,16 @@ def test_offsets_past_2_to_the_31(rng, storage, strides):
 
 
 @triton.jit
-def _store_first_row(out, first_program: tl.int64, row_count, ROWS: tl.constexpr):
-    sheet, row, _ = locate_tile(first_program, row_count, ROWS, 1, tl.int64, tl.float32)
-    tl.store(out, sheet * row_count + tl.min(row))
+def _store_first_row(out, first_program: tl.int64, row_count, FORM: tl.constexpr):
+    span = open_span(first_program, out, row_count, 1, FORM)
+    tl.store(out.pointer, span.sheet * row_count + tl.min(span.row))
 
 
 @pytest.mark.interpreted
 def test_the_last_tile_of_just_under_2_to_the_31_rows():
     out, rows = torch.zeros((), dtype=torch.int64, device=DEVICE), 1024
-    _store_first_row[(1,)](out, 2**31 // rows - 1, 2**31 - 1, rows)
+    form = Form(rows, 1, True, 1, tl.int64, tl.float32, packed=False, step=1.0, log=False, banded=False)
+    _store_first_row[(1,)](Rows(out, row_walk(Walk((1,), (0,)), 0, 0)), 2**31 // rows - 1, 2**31 - 1, form)
     assert out.item() == 2**31 - rows
 
 

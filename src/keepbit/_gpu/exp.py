@@ -38,19 +38,20 @@ class Rate(NamedTuple):
 
 @functools.lru_cache(maxsize=64)
 def split_rate(temperature: float, dtype: torch.dtype) -> dict[str, Any]:
-    """A kernel's arguments for a `Rate`, which is held above 0 and finite so that no product is NaN."""
+    """`launch_rows`'s arguments for a `Rate`, which is held above 0 and finite so that no product is NaN."""
     info, (temperature, step) = torch.finfo(compute_type(dtype)), split_temperature(temperature)
     rate = min(max(1 / Fraction(temperature), Fraction(info.tiny * info.eps)), Fraction(info.max))
     digits = 26 if dtype == torch.float64 else 12
     mantissa, exponent = math.frexp(rate)
     high = math.ldexp(math.floor(mantissa * 2**digits), exponent - digits)
     low = float(rate - Fraction(high))
-    return {"rate_high": to_pattern(high, dtype), "rate_low": to_pattern(low, dtype), "STEP": step}
+    return {"rate_high": to_pattern(high, dtype), "rate_low": to_pattern(low, dtype), "step": step}
 
 
 @triton.jit
-def make_rate(high: tl.tensor, low: tl.tensor, STEP: tl.constexpr, COMPUTE: tl.constexpr) -> Rate:
-    return Rate(from_pattern(high, COMPUTE), from_pattern(low, COMPUTE), tl.full((), STEP, COMPUTE))
+def make_rate(high: tl.tensor, low: tl.tensor, FORM: tl.constexpr) -> Rate:
+    COMPUTE: tl.constexpr = FORM.compute
+    return Rate(from_pattern(high, COMPUTE), from_pattern(low, COMPUTE), tl.full((), FORM.step, COMPUTE))
 
 
 @triton.jit

@@ -79,10 +79,8 @@ def attention_dq_kernel(
             first_key, key, inside = tile_at(sweep, step, FORM.keys, EDGE)
             visible, bias = read_masks(inputs, span, key, EDGE, FORM)
             keep = draw_keep(inputs, stream, span, first_key, FORM)
-            k, v = (
-                load_rows(keys, key, inside, FORM.key_size),
-                load_rows(values, key, inside, FORM.value_size),
-            )
+            k = load_rows(keys, key, inside, FORM.key_size)
+            v = load_rows(values, key, inside, FORM.value_size)
             products, ddropped = row_products(q, k, FORM), row_products(dy_rows, v, FORM)
             _, dlogits, slope = tile_gradients(inputs, terms, products, ddropped, visible, bias, keep, FORM)
             if EDGE and (FORM.has_bounds or FORM.has_masks):

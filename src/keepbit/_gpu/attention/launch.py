@@ -40,10 +40,8 @@ class _Call:
         wide = is_wide(max(3 * sheets.count * self.queries, 2 * (self.queries + self.keys)))
         for name, tensor in arrays.items():
             packed = options.where_shape if name == "where" else None
-            strides, shape = (
-                strides_in(sheets.rank, tensor, packed),
-                tensor.shape if packed is None else packed,
-            )
+            strides = strides_in(sheets.rank, tensor, packed)
+            shape = tensor.shape if packed is None else packed
             self.rows[name] = Rows(tensor, sheets.walk(strides, name in _BY_GROUP))
             wide |= needs_wide(shape, [strides[len(strides) - len(shape) :]])
 
@@ -77,13 +75,12 @@ class _Call:
         }
 
     def launch(self, kernel: Any, programs: int, tile: Tile, **own: Any) -> Launch:
-        """The kernel gets the arrays that it has parameters for."""
+        """The kernel gets those of the call's arguments that it has parameters for."""
         form = Form(tile.queries, tile.keys, keys_down=kernel is attention_dk_dv_kernel, **self.form)
-        rows = {name: each for name, each in self.rows.items() if name in kernel.arg_names}
+        own |= {name: each for name, each in (self.arguments | self.rows).items() if name in kernel.arg_names}
         # AMD's compiler fails on a pipeline that reads `where`.
         stages = 1 if "where" in self.rows and is_amd() else tile.stages
-        options = {"num_warps": tile.warps, "num_stages": stages}
-        return Launch(kernel, programs, **self.arguments, **rows, **own, FORM=form, **options)
+        return Launch(kernel, programs, **own, FORM=form, num_warps=tile.warps, num_stages=stages)
 
 
 def attention(
@@ -119,38 +116,18 @@ def attention_backward(
     row_terms, reaches = stats.new_empty((sheets.count, 3, call.queries)), None
     if call.form["has_bounds"] or "where" in arrays:
         reaches = stats.new_empty((sheets.count, query_tiles, 2), dtype=torch.int64)
-    scratch = {"row_terms": row_terms, "reaches": reaches}
-    yield call.launch(
-        attention_dq_kernel,
-        sheets.count * query_tiles,
-        tiles.dq,
-        stats=stats,
-        dlse=dlse,
-        dsinks=dsinks,
-        **scratch,
-    )
+    call.arguments |= {"row_terms": row_terms, "reaches": reaches, "REACH_QUERIES": tiles.dq.queries}
+    programs = sheets.count * query_tiles
+    yield call.launch(attention_dq_kernel, programs, tiles.dq, stats=stats, dlse=dlse, dsinks=dsinks)
 
     sharing = sheets.sharing(arrays["k"].shape, by_group=True)
     programs = sheets.count // sharing.member_count * ceil_div(call.keys, tiles.dk_dv.keys)
-    yield call.launch(
-        attention_dk_dv_kernel,
-        programs,
-        tiles.dk_dv,
-        sharing=sharing,
-        REACH_QUERIES=tiles.dq.queries,
-        **scratch,
-    )
+    yield call.launch(attention_dk_dv_kernel, programs, tiles.dk_dv, sharing=sharing)
 
     if "dbias" in arrays:
-        shape = (1, 1, *arrays["dbias"].shape)
+        *_, rows, columns = 1, 1, *arrays["dbias"].shape
         sharing = sheets.sharing(arrays["dbias"].shape)
-        own_tiles = ceil_div(shape[-2], tiles.dq.queries) * ceil_div(shape[-1], tiles.dq.keys)
-        yield call.launch(
-            attention_dbias_kernel,
-            sheets.count // sharing.member_count * own_tiles,
-            tiles.dq,
-            row_terms=row_terms,
-            sharing=sharing,
-            SUMS_QUERIES=shape[-2] == 1,
-            SUMS_KEYS=shape[-1] == 1,
-        )
+        own_tiles = ceil_div(rows, tiles.dq.queries) * ceil_div(columns, tiles.dq.keys)
+        programs = sheets.count // sharing.member_count * own_tiles
+        sums = {"SUMS_QUERIES": rows == 1, "SUMS_KEYS": columns == 1}
+        yield call.launch(attention_dbias_kernel, programs, tiles.dq, sharing=sharing, **sums)

@@ -15,20 +15,6 @@ _LOWEST_LOG = tl.constexpr(LOWEST_LOG)
 
 
 @triton.jit
-def _logits(
-    x: Rows, where: Rows | None, rate: Rate, span: TileSpan, first: tl.tensor, PACKED: tl.constexpr
-) -> tl.tensor:
-    return load_logits(x, where, None, tl.full((), 1, rate.high.dtype), span, first, PACKED)
-
-
-@triton.jit
-def _scan(x: Rows, where: Rows | None, rate: Rate, span: TileSpan, PACKED: tl.constexpr) -> tl.tuple:
-    """Each row's maximum, and its `Sum` of weights. An empty row's maximum is the lowest number."""
-    COMPUTE: tl.constexpr = rate.high.dtype
-    return scan_rows(x, where, None, tl.full((), 1, COMPUTE), rate, span, PACKED, COMPUTE)
-
-
-@triton.jit
 def _log_weights(logits: tl.tensor, row_max: tl.tensor, rate: Rate) -> tl.tensor:
     """Never -inf, so that a weight of 0 times this is 0."""
     shifted = exponent_below(logits, row_max, rate)
@@ -42,11 +28,8 @@ def _number(numbers: Rows, span: TileSpan, place: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _store_number(numbers: Rows, span: TileSpan, place: tl.constexpr, values: tl.tensor) -> None:
-    tl.store(
-        places(numbers, span.sheet, span.row, place),
-        values.to(numbers.pointer.dtype.element_ty),
-        mask=span.is_row,
-    )
+    stored = values.to(numbers.pointer.dtype.element_ty)
+    tl.store(places(numbers, span.sheet, span.row, place), stored, mask=span.is_row)
 
 
 @triton.jit(do_not_specialize=["first_program", *RATE_PARAMETERS])
@@ -62,28 +45,22 @@ def choice_kernel(
     length: tl.tensor,
     rate_high: tl.int64,
     rate_low: tl.int64,
-    UNIT: tl.constexpr,
-    STEP: tl.constexpr,
-    PACKED: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    INDEX: tl.constexpr,
-    COMPUTE: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
-    rate = make_rate(rate_high, rate_low, STEP, COMPUTE)
-    span = open_span(first_program, x, row_count, length, UNIT, ROWS, COLUMNS, INDEX)
-    row_max, row_sum = _scan(x, where, rate, span, PACKED)
+    rate = make_rate(rate_high, rate_low, FORM)
+    span = open_span(first_program, x, row_count, length, FORM)
+    row_max, row_sum = scan_rows(x, where, None, None, rate, span, FORM, FORM.compute)
     position = tl.full(span.row.shape, -1, tl.int64)
     if index is not None:
         position = _number(index, span, 0).to(tl.int64)
     moment, picked = empty_sum(row_max), tl.zeros_like(row_max)
-    first = tl.full((), 0, INDEX)
+    first = tl.full((), 0, FORM.index)
     while first < length + span.lead:
-        logits = _logits(x, where, rate, span, first, PACKED)
-        terms = exp_below(logits, row_max, rate, COMPUTE) * _log_weights(logits, row_max, rate)
-        moment = add_sums(moment, sum_rows(terms, COMPUTE))
+        logits = load_logits(x, where, None, None, span, first, FORM)
+        terms = exp_below(logits, row_max, rate, FORM.compute) * _log_weights(logits, row_max, rate)
+        moment = add_sums(moment, sum_rows(terms, FORM.compute))
         picked += tl.sum(tl.where(columns_at(span, first) == position, logits, 0.0), 1, keep_dims=True)
-        first += COLUMNS
+        first += FORM.columns
     total = tl.where(row_sum.high == 0, 1.0, row_sum.high)
     log_sum = tl.log(total) + row_sum.low / total  # a choice that is nearly certain has its digits in `low`
     own_entropy = log_sum - divide(moment.high, total)
@@ -114,16 +91,10 @@ def choice_backward_kernel(
     length: tl.tensor,
     rate_high: tl.int64,
     rate_low: tl.int64,
-    UNIT: tl.constexpr,
-    STEP: tl.constexpr,
-    PACKED: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    INDEX: tl.constexpr,
-    COMPUTE: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
-    rate = make_rate(rate_high, rate_low, STEP, COMPUTE)
-    span = open_span(first_program, x, row_count, length, UNIT, ROWS, COLUMNS, INDEX)
+    rate = make_rate(rate_high, rate_low, FORM)
+    span = open_span(first_program, x, row_count, length, FORM)
     row_max, log_sum = _number(stats, span, 0), _number(stats, span, 1)
     entropy, position = _number(stats, span, 2), tl.full(span.row.shape, -1, tl.int64)
     of_log_prob, of_entropy = tl.zeros_like(row_max), tl.zeros_like(row_max)
@@ -133,17 +104,17 @@ def choice_backward_kernel(
     if dentropy is not None:
         of_entropy = _number(dentropy, span, 0)
     is_unused = (of_log_prob == 0) & (of_entropy == 0)  # so that a row of padding may hold NaN
-    first = tl.full((), 0, INDEX)
+    first = tl.full((), 0, FORM.index)
     while first < length + span.lead:
         step = columns_at(span, first)
-        logits = _logits(x, where, rate, span, first, PACKED)
+        logits = load_logits(x, where, None, None, span, first, FORM)
         log_p = _log_weights(logits, row_max, rate) - log_sum
         dx = tl.where(step == position, of_log_prob, 0.0) - tl.exp(log_p) * (
             of_entropy * (log_p + entropy) + of_log_prob
         )
         dx = tl.where((logits == HIDDEN) | is_unused, 0.0, times_rate(dx, rate))
         store_tile(out, span, first, dx)
-        first += COLUMNS
+        first += FORM.columns
 
 
 @triton.jit(do_not_specialize=["first_program", *RATE_PARAMETERS])
@@ -157,34 +128,28 @@ def sample_kernel(
     length: tl.tensor,
     rate_high: tl.int64,
     rate_low: tl.int64,
-    UNIT: tl.constexpr,
-    STEP: tl.constexpr,
-    PACKED: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    INDEX: tl.constexpr,
-    COMPUTE: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
-    rate = make_rate(rate_high, rate_low, STEP, COMPUTE)
-    span = open_span(first_program, x, row_count, length, UNIT, ROWS, COLUMNS, INDEX)
-    row_max, row_sum = _scan(x, where, rate, span, PACKED)
-    head, tail = _number(u, span, 0).to(COMPUTE), _number(u, span, 1).to(COMPUTE)
+    rate = make_rate(rate_high, rate_low, FORM)
+    span = open_span(first_program, x, row_count, length, FORM)
+    row_max, row_sum = scan_rows(x, where, None, None, rate, span, FORM, FORM.compute)
+    head, tail = _number(u, span, 0).to(FORM.compute), _number(u, span, 1).to(FORM.compute)
     share = times(row_sum, head)
     rest = Sum(tail * row_sum.high, tl.fma(head, row_sum.high, -share.high))
     remaining = add_sums(share, rest)
     # Rounding may leave `u` past the whole row. Its `last` weight above 0 then stands.
     found, last = tl.zeros_like(span.row) + length, tl.zeros_like(span.row) - 1
-    first = tl.full((), 0, INDEX)
+    first = tl.full((), 0, FORM.index)
     while first < length + span.lead:
         step = columns_at(span, first)
-        logits = _logits(x, where, rate, span, first, PACKED)
-        weights = exp_below(logits, row_max, rate, COMPUTE)
+        logits = load_logits(x, where, None, None, span, first, FORM)
+        weights = exp_below(logits, row_max, rate, FORM.compute)
         coarse = coarse_parts(weights)
         beyond = (tl.cumsum(coarse, 1) - remaining.high) + (tl.cumsum(weights - coarse, 1) - remaining.low)
         passes = (weights > 0) & (beyond > 0)
         found = tl.minimum(found, tl.min(tl.where(passes, step, found), 1, keep_dims=True))
         last = tl.maximum(last, tl.max(tl.where(weights > 0, step, last), 1, keep_dims=True))
-        passed = sum_rows(weights, COMPUTE)
+        passed = sum_rows(weights, FORM.compute)
         remaining = add_sums(remaining, Sum(-passed.high, -passed.low))
-        first += COLUMNS
+        first += FORM.columns
     _store_number(index, span, 0, tl.where(row_sum.high > 0, tl.minimum(found, last), -1))

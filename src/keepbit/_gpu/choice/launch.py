@@ -19,12 +19,9 @@ _UNIFORM_BLOCK = 128
 def _launch(
     kernel: Any, options: ChoiceOptions, tensors: dict[str, Any], **by_row: Tensor | None
 ) -> Iterator[Launch]:
-    settings = split_rate(options.temperature, tensors["x"].dtype) | {
-        "PACKED": options.where_shape is not None
-    }
-    return launch_rows(
-        kernel, tensors, tensors["x"].ndim - 1, STEP_TILE, options.where_shape, by_row, **settings
-    )
+    x = tensors["x"]
+    rate = split_rate(options.temperature, x.dtype)
+    return launch_rows(kernel, tensors, x.ndim - 1, STEP_TILE, options.where_shape, by_row, **rate)
 
 
 def choice(

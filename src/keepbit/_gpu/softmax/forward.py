@@ -16,24 +16,24 @@ def load_logits(
     x: Rows,
     where: Rows | None,
     bias: Rows | None,
-    scale: tl.tensor,
+    scale: tl.tensor | None,
     span: TileSpan,
     first: tl.tensor,
-    PACKED: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> tl.tensor:
     column = columns_at(span, first)
     # What the span hides is not read, in groups of 16 columns so that the loads stay vectors.
     near = (column >= span.start // 16 * 16) & (column < (span.stop + 15) // 16 * 16)
     in_bounds = near & (column < span.length)
-    values = widen(load_tile(x, span, first, in_bounds), scale.dtype)
+    values = widen(load_tile(x, span, first, in_bounds), FORM.compute)
     visible = (column >= span.start) & (column < span.stop) & (values != HIDDEN)
-    logits = values * scale
-    if PACKED:
-        visible &= load_where(where, span.sheet, span.row, column, in_bounds, PACKED)
+    logits = values if scale is None else values * scale
+    if FORM.packed:
+        visible &= load_where(where, span.sheet, span.row, column, in_bounds, FORM.packed)
     elif where is not None:
         visible &= load_tile(where, span, first, in_bounds) != 0
     if bias is not None:
-        addend = widen(load_tile(bias, span, first, in_bounds), scale.dtype)
+        addend = widen(load_tile(bias, span, first, in_bounds), FORM.compute)
         visible &= addend != HIDDEN
         logits += addend
     return tl.where(visible, logits, HIDDEN)
@@ -41,18 +41,13 @@ def load_logits(
 
 @triton.jit
 def _normalize(
-    logits: tl.tensor,
-    weights: tl.tensor,
-    row_max: tl.tensor,
-    row_sum: Sum,
-    rate: Rate,
-    LOG: tl.constexpr,
+    logits: tl.tensor, weights: tl.tensor, row_max: tl.tensor, row_sum: Sum, rate: Rate, FORM: tl.constexpr
 ) -> tl.tensor:
-    if LOG:
+    if FORM.log:
         results = exponent_below(logits, row_max, rate) - tl.log(row_sum.high)
     else:
         results = weights * divide(tl.full((), 1, logits.dtype), row_sum.high)
-    return tl.where(logits == HIDDEN, HIDDEN if LOG else 0.0, results)
+    return tl.where(logits == HIDDEN, HIDDEN if FORM.log else 0.0, results)
 
 
 @triton.jit(do_not_specialize=["first_program", "low", "high", "scale", *RATE_PARAMETERS])
@@ -71,35 +66,26 @@ def softmax_kernel(
     scale: tl.int64,
     rate_high: tl.int64,
     rate_low: tl.int64,
-    UNIT: tl.constexpr,
-    STEP: tl.constexpr,
-    LOG: tl.constexpr,
-    BANDED: tl.constexpr,
-    PACKED: tl.constexpr,
-    WHOLE: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    INDEX: tl.constexpr,
-    COMPUTE: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
     STORED: tl.constexpr = out.pointer.dtype.element_ty
-    scale, rate = from_pattern(scale, COMPUTE), make_rate(rate_high, rate_low, STEP, COMPUTE)
-    own = open_span(first_program, x, row_count, length, UNIT, ROWS, COLUMNS, INDEX)
-    start, stop = visible_span(lengths, starts, own.sheet, own.row, row_count, length, low, high, BANDED)
+    scale, rate = from_pattern(scale, FORM.compute), make_rate(rate_high, rate_low, FORM)
+    own = open_span(first_program, x, row_count, length, FORM)
+    start, stop = visible_span(lengths, starts, own.sheet, own.row, row_count, length, low, high, FORM.banded)
     span = TileSpan(own.sheet, own.row, own.is_row, own.lanes, own.lead, own.length, start, stop)
-    if WHOLE:
-        logits = load_logits(x, where, bias, scale, span, 0, PACKED)
-        row_max = tl.maximum(lowest(span.row, COMPUTE), tl.max(logits, 1, keep_dims=True))
+    if FORM.whole:
+        logits = load_logits(x, where, bias, scale, span, 0, FORM)
+        row_max = tl.maximum(lowest(span.row, FORM.compute), tl.max(logits, 1, keep_dims=True))
         weights = exp_below(logits, row_max, rate, STORED)
-        store_tile(out, span, 0, _normalize(logits, weights, row_max, sum_rows(weights, STORED), rate, LOG))
+        store_tile(out, span, 0, _normalize(logits, weights, row_max, sum_rows(weights, STORED), rate, FORM))
     else:
-        row_max, row_sum = scan_rows(x, where, bias, scale, rate, span, PACKED, STORED)
-        first = tl.full((), 0, INDEX)
+        row_max, row_sum = scan_rows(x, where, bias, scale, rate, span, FORM, STORED)
+        first = tl.full((), 0, FORM.index)
         while first < length + span.lead:
-            logits = load_logits(x, where, bias, scale, span, first, PACKED)
+            logits = load_logits(x, where, bias, scale, span, first, FORM)
             weights = exp_below(logits, row_max, rate, STORED)
-            store_tile(out, span, first, _normalize(logits, weights, row_max, row_sum, rate, LOG))
-            first += COLUMNS
+            store_tile(out, span, first, _normalize(logits, weights, row_max, row_sum, rate, FORM))
+            first += FORM.columns
 
 
 @triton.jit
@@ -107,23 +93,22 @@ def scan_rows(
     x: Rows,
     where: Rows | None,
     bias: Rows | None,
-    scale: tl.tensor,
+    scale: tl.tensor | None,
     rate: Rate,
     span: TileSpan,
-    PACKED: tl.constexpr,
+    FORM: tl.constexpr,
     STORED: tl.constexpr,
 ) -> tl.tuple:
-    """The maximum and the sum of weights of rows that are longer than the tile.
+    """The maximum and the sum of weights of rows of any length. An empty row's maximum is the lowest number.
 
     To shrink the sum at each rise of the maximum would round it again and again. So it is kept relative to an
     earlier maximum, its `base`, until one step outweighs it all.
     """
-    COLUMNS: tl.constexpr = span.lanes.shape[1]
-    first, end = tl.min(span.start) // COLUMNS * COLUMNS, tl.max(span.stop) + span.lead
-    row_max = lowest(span.row, scale.dtype)
+    first, end = tl.min(span.start) // FORM.columns * FORM.columns, tl.max(span.stop) + span.lead
+    row_max = lowest(span.row, FORM.compute)
     base, total = row_max, empty_sum(row_max)
     while first < end:
-        logits = load_logits(x, where, bias, scale, span, first, PACKED)
+        logits = load_logits(x, where, bias, scale, span, first, FORM)
         row_max = tl.maximum(row_max, tl.max(logits, 1, keep_dims=True))
         step = sum_rows(exp_below(logits, row_max, rate, STORED), STORED)
         shrink = exp_below(base, row_max, rate, STORED)
@@ -134,5 +119,5 @@ def scan_rows(
             growth = divide(tl.full((), 1, shrink.dtype), tl.where(moves, 1.0, shrink))
             base = tl.where(moves, row_max, base)
             total = add_sums(times(total, tl.where(moves, shrink, 1.0)), times(step, growth))
-        first += COLUMNS
+        first += FORM.columns
     return row_max, times(total, exp_below(base, row_max, rate, STORED))

@@ -42,19 +42,15 @@ def softmax(
         high=high,
         scale=to_pattern(fitted_factor(options.scale, type_name(x)), x.dtype),
         **split_rate(options.temperature, x.dtype),
-        LOG=options.log,
-        BANDED=banded,
-        PACKED=options.where_shape is not None,
+        log=options.log,
+        banded=banded,
     )
 
 
 def softmax_backward(options: SoftmaxOptions, *, dy: Tensor, y: Tensor, out: Tensor) -> Iterator[Launch]:
     temperature, step = split_temperature(options.temperature, options.scale)
+    factor = to_pattern(fitted_factor(options.scale / temperature, type_name(y)), y.dtype)
+    tensors: dict[str, Tensor | None] = {"y": y, "dy": dy, "out": out}
     return launch_rows(
-        softmax_backward_kernel,
-        {"y": y, "dy": dy, "out": out},
-        options.axis,
-        factor=to_pattern(fitted_factor(options.scale / temperature, type_name(y)), y.dtype),
-        STEP=step,
-        LOG=options.log,
+        softmax_backward_kernel, tensors, options.axis, factor=factor, step=step, log=options.log
     )

@@ -1,6 +1,7 @@
-"""Tiles of rows, which softmax and the choices share. A tile is `(ROWS, COLUMNS)`, and a row is summed."""
+"""Tiles of rows, which softmax and the choices share. A row is what is summed."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +27,22 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     warps: int
+
+
+@dataclass(frozen=True)
+class Form:
+    """What a kernel is compiled for, beside its arguments' types."""
+
+    rows: int  # of a tile
+    columns: int
+    whole: bool  # whether a tile holds its rows from end to end
+    unit: int  # a row's length is a multiple of this
+    index: tl.dtype
+    compute: tl.dtype
+    packed: bool  # whether `where` is a `BitMask`
+    step: float  # `split_temperature`'s
+    log: bool
+    banded: bool
 
 
 class TileSpan(NamedTuple):
@@ -59,6 +76,10 @@ def launch_rows(
     capacity: int = FULL_TILE,
     where_shape: Shape | None = None,
     by_row: dict[str, Tensor | None] | None = None,
+    *,
+    step: float,
+    log: bool = False,
+    banded: bool = False,
     **arguments: Any,
 ) -> Iterator[Launch]:
     """Run `kernel` on the rows along `axis` of the first of `tensors`, to which the others broadcast.
@@ -77,28 +98,18 @@ def launch_rows(
         if numbers is not None:
             given[name] = numbers
             strides.append(row_major_strides((*rows, numbers.numel() // rows.numel())))
-    plan = plan_rows(tuple(data.shape), tuple(strides), axis, banded=arguments.get("BANDED", False))
+    plan = plan_rows(tuple(data.shape), tuple(strides), axis, banded)
     tile = _choose_tile(plan, STEP_TILE if data.dtype == torch.float64 or plan.across else capacity)
-    skips = arguments.get("BANDED") or any(name in given for name in BOUNDS)
+    skips = banded or any(name in given for name in BOUNDS)
     if tile.rows == 1 and tile.columns < plan.length and not skips:
         plan = in_vectors(plan, 16 // data.itemsize)
     operands = {name: Rows(given[name], walk) for name, walk in zip(given, plan.walks, strict=True)}
-    if "WHOLE" in kernel.arg_names:
-        arguments["WHOLE"] = tile.columns >= plan.length
-    yield Launch(
-        kernel,
-        plan.sheets * triton.cdiv(plan.rows, tile.rows),
-        **{**tensors, **(by_row or {}), **operands},
-        **arguments,
-        row_count=plan.rows,
-        length=plan.length,
-        UNIT=common_unit(plan.length),
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-        INDEX=index_type(plan.wide),
-        COMPUTE=kernel_compute_type(data.dtype),
-        num_warps=tile.warps,
-    )
+    whole, unit = tile.columns >= plan.length, common_unit(plan.length).value
+    types = index_type(plan.wide), kernel_compute_type(data.dtype)
+    form = Form(tile.rows, tile.columns, whole, unit, *types, where_shape is not None, step, log, banded)
+    arguments |= {**tensors, **(by_row or {}), **operands, "row_count": plan.rows, "length": plan.length}
+    programs = plan.sheets * triton.cdiv(plan.rows, tile.rows)
+    yield Launch(kernel, programs, **arguments, FORM=form, num_warps=tile.warps)
 
 
 @triton.jit
@@ -110,36 +121,16 @@ def _count_up(COUNT: tl.constexpr, STORED: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def locate_tile(
-    first_program: tl.tensor,
-    row_count: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    INDEX: tl.constexpr,
-    STORED: tl.constexpr,
-) -> tl.tuple:
-    """This program's sheet, its rows there as a `(ROWS, 1)` block, and the first `(1, COLUMNS)` columns."""
-    program = program_index(first_program, INDEX)
-    tiles = (row_count - 1) // ROWS + 1  # a count just below 2**31 arrives in 32 bits
-    row = program % tiles * ROWS + _count_up(ROWS, STORED)[:, None]
-    return program // tiles, row, _count_up(COLUMNS, STORED).to(INDEX)[None, :]
-
-
-@triton.jit
 def open_span(
-    first_program: tl.tensor,
-    x: Rows,
-    row_count: tl.tensor,
-    length: tl.tensor,
-    UNIT: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    INDEX: tl.constexpr,
+    first_program: tl.tensor, x: Rows, row_count: tl.tensor, length: tl.tensor, FORM: tl.constexpr
 ) -> TileSpan:
-    """Of whole rows. `length` is a multiple of `UNIT`."""
+    """This program's whole rows."""
     STORED: tl.constexpr = x.pointer.dtype.element_ty
-    sheet, row, lanes = locate_tile(first_program, row_count, ROWS, COLUMNS, INDEX, STORED)
-    lead, length, is_row = tl.full((), 0, INDEX), in_units(length, UNIT), row < row_count
+    program = program_index(first_program, FORM.index)
+    tiles = (row_count - 1) // FORM.rows + 1  # a count just below 2**31 arrives in 32 bits
+    row = program % tiles * FORM.rows + _count_up(FORM.rows, STORED)[:, None]
+    sheet, lanes = program // tiles, _count_up(FORM.columns, STORED).to(FORM.index)[None, :]
+    lead, length, is_row = tl.full((), 0, FORM.index), in_units(length, FORM.unit), row < row_count
     if x.walk.vector > 1:  # the tile has one row
         lead = tl.sum(offsets(x.walk, sheet, row, 0)) % x.walk.vector
     start = tl.zeros_like(row)

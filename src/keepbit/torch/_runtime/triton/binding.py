@@ -6,6 +6,7 @@ kernels that it compiled.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -13,11 +14,11 @@ from torch import Tensor
 from triton.runtime import driver
 
 from keepbit._gpu.launch import Launch
-from keepbit.torch._runtime.triton.generated import Code, define, listed
 
 Run = Callable[..., None]  # takes the seed, and then the kernel's arrays
 
 _AT_EACH_CALL = {"first_program": "0", "seed_pointer": "seed_pointer", "seed": "seed"}
+_compiled = lru_cache(maxsize=1024)(compile)  # Sizes are globals, so a new shape has the same source.
 
 
 def _tensors_in(value: Any) -> list[Tensor]:
@@ -27,12 +28,15 @@ def _tensors_in(value: Any) -> list[Tensor]:
 
 
 class _Template:
-    """A launch without its tensors. `fill(seed_pointer, seed, *tensors)` gives its arguments, in order."""
+    """A launch without its tensors. `fill(seed_pointer, seed, *tensors)` gives its arguments, in order.
+
+    That function is written out: with no loops and no inner calls, a small call takes a quarter less.
+    """
 
     def __init__(self, launch: Launch, variables: Mapping[int, str]) -> None:
         self.kernel, self.programs, names = launch.kernel, launch.programs, launch.kernel.arg_names
         self.options = {name: value for name, value in launch.arguments.items() if name not in names}
-        constants: dict[str, Any] = {}
+        constants: dict[str, Any] = {"new": tuple.__new__}
 
         def constant(value: Any) -> str:
             constants[name := f"constant_{len(constants)}"] = value
@@ -43,11 +47,11 @@ class _Template:
                 return variables[id(value)]
             if not _tensors_in(value):
                 return constant(value)
-            return f"new({constant(type(value))}, ({listed(map(source, value))}))"
+            return f"new({constant(type(value))}, ({', '.join(map(source, value))},))"
 
-        arguments = listed(_AT_EACH_CALL.get(name) or source(launch.arguments[name]) for name in names)
-        body = Code([f"return {arguments}"], constants | {"new": tuple.__new__})
-        self.fill = define("fill", ("seed_pointer", "seed", *variables.values()), body)
+        arguments = ", ".join(_AT_EACH_CALL.get(name) or source(launch.arguments[name]) for name in names)
+        function = f"lambda seed_pointer, seed, {', '.join(variables.values())}: ({arguments},)"
+        self.fill = eval(_compiled(function, "<keepbit fill>", "eval"), constants)
 
     def start(self, seed: int | Tensor, tensors: tuple[Tensor, ...]) -> Callable[..., None] | None:
         """Go through Triton's own entry. Returns what starts the compiled kernel, where there is one."""
