@@ -35,11 +35,8 @@ def describe(device: torch.device) -> list[str]:
     if backend := chosen_backend():
         return [name, build, f"KEEPBIT_BACKEND is {backend}"]
     reason = why_no_kernel(device)
-    return [
-        name,
-        build,
-        f"the formulas serve, and are slower: {reason}" if reason else "Triton's kernels serve",
-    ]
+    server = f"the formulas serve, and are slower: {reason}" if reason else "Triton's kernels serve"
+    return [name, build, server]
 
 
 def _agree(found: Sequence[Tensor], wanted: Sequence[Any], tolerance: float = 0.0) -> bool:
@@ -108,10 +105,8 @@ class _Trial:
     def attention(self) -> bool:
         options: Any = {"causal": True, "dropout_p": _P, "seed": _SEED}
         dy, *inputs = self.draw(4, 1, 2, 144, 64)
-        wanted = (
-            attention.attention(*inputs, **options),
-            *attention.attention_backward(dy, *inputs, **options),
-        )
+        gradients = attention.attention_backward(dy, *inputs, **options)
+        wanted = attention.attention(*inputs, **options), *gradients
         found = self.both_passes(partial(kb.attention, **options), dy, *inputs)
         return _agree(found, wanted, _TOLERANCES[self.dtype])
 
@@ -142,29 +137,22 @@ def _milliseconds(function: Callable[[Tensor], Tensor], x: Tensor) -> float:
 def timings(device: torch.device) -> Iterator[str]:
     rows, heads = ((4, 256), (1, 1, 16, 64)) if device.type == "cpu" else ((8192, 4096), (4, 16, 1024, 64))
     where = torch.rand(1, rows[-1], device=device) < 0.8
-    rivals: dict[str, Any] = {
+    own = {
         # With no seed, a device that has no kernels would run PyTorch's own dropout.
-        "dropout": (
-            rows,
-            lambda x: kb.dropout(x, _P, seed=kb.draw_seed(device=device)),
-            partial(F.dropout, p=_P),
-        ),
-        "softmax": (
-            rows,
-            partial(kb.masked_softmax, where=where),
-            lambda x: x.where(where, -torch.inf).softmax(-1),
-        ),
-        "attention": (
-            heads,
-            lambda x: kb.attention(x, x, x, causal=True, dropout_p=_P),
-            lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=_P, is_causal=True),
-        ),
+        "dropout": lambda x: kb.dropout(x, _P, seed=kb.draw_seed(device=device)),
+        "softmax": lambda x: kb.masked_softmax(x, where),
+        "attention": lambda x: kb.attention(x, x, x, causal=True, dropout_p=_P),
+    }
+    stock = {
+        "dropout": lambda x: F.dropout(x, _P),
+        "softmax": lambda x: x.where(where, -torch.inf).softmax(-1),
+        "attention": lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=_P, is_causal=True),
     }
     yield "forward plus backward, in bfloat16" + ("; on the CPU they mean nothing" * (device.type == "cpu"))
-    for name, (shape, *functions) in rivals.items():
+    for name, shape in {"dropout": rows, "softmax": rows, "attention": heads}.items():
         x = torch.randn(shape, dtype=torch.bfloat16, device=device, requires_grad=True)
         try:
-            own, other = (_milliseconds(function, x) for function in functions)
-            yield f"{name} {shape}: {own:.3f} ms; PyTorch {other:.3f} ms, or {other / own:.2f} times that"
+            ours, other = _milliseconds(own[name], x), _milliseconds(stock[name], x)
+            yield f"{name} {shape}: {ours:.3f} ms; PyTorch {other:.3f} ms, or {other / ours:.2f} times that"
         except RuntimeError as error:  # The device may be full, or PyTorch may lack the operator there.
             yield f"{name} {shape}: not timed ({type(error).__name__}: {error})"

@@ -70,11 +70,6 @@ def check_alike(name: str, array: ArrayInfo, model_name: str, model: ArrayInfo) 
         )
 
 
-def check_accumulate(accumulate: bool, has_out: bool) -> None:
-    if accumulate and not has_out:
-        raise ValueError("accumulate=True adds to out, but out is None; pass the array to add to as out=")
-
-
 def check_writable(name: str, *, read_only: bool, overlaps_itself: bool) -> None:
     if overlaps_itself:
         raise ValueError(

@@ -43,17 +43,13 @@ class BitMask:
     """
 
     __module__ = "keepbit"  # pickles name the public path
-    __slots__ = (
-        "_bits",
-        "_box",
-        "_shape",
-    )  # `_box`: for a `DTensor`'s piece, the whole's shape and its start
+    __slots__ = ("_bits", "_box", "_shape")
 
     def __init__(self, bits: Any, shape: Any) -> None:
         self._shape = check_shape("shape", shape)
         check_bits(bits, self._shape)
         self._bits = bits
-        self._box: Any = None
+        self._box: Any = None  # for a `DTensor`'s piece, the whole's shape and its start
 
     @property
     def bits(self) -> Any:

@@ -5,15 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from keepbit._contract.arrays import (
-    FLOATS,
-    INTEGERS,
-    ArrayInfo,
-    Shape,
-    broadcasts_to,
-    check_addend,
-    check_integers,
-)
+from keepbit._contract import arrays
+from keepbit._contract.arrays import FLOATS, INTEGERS, ArrayInfo, Shape, broadcasts_to
 from keepbit._contract.bitmask import BitMask
 from keepbit._contract.scalars import MAX_ELEMENTS, check_flag, check_integer
 
@@ -115,7 +108,7 @@ def mask_operands(masks: Mapping[str, Any], rank: int, axis: int) -> dict[str, A
 
 
 def _check_bounds(own_name: str, bounds: ArrayInfo, name: str, shape: Shape, axis: int) -> None:
-    check_integers(own_name, bounds)
+    arrays.check_integers(own_name, bounds)
     if len(bounds.shape) >= len(shape) or not broadcasts_to(
         aligned_bounds_shape(bounds.shape, len(shape), axis), shape
     ):
@@ -134,7 +127,7 @@ def check_masks(name: str, shape: Shape, axis: int, masks: Infos, is_choice: boo
         if own_name in masks:
             _check_bounds(own_name, masks[own_name], name, shape, axis)
     if "bias" in masks:
-        check_addend("bias", masks["bias"], name, shape)
+        arrays.check_addend("bias", masks["bias"], name, shape)
     return tuple(where.shape) if where is not None and where.dtype == BIT else None
 
 

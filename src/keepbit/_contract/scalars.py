@@ -129,10 +129,3 @@ def check_shape(name: str, value: Any) -> Shape:
     if any(is_fixed(count) and count > MAX_ELEMENTS for count in (math.prod(shape), *shape)):
         raise ValueError(f"{name} is {shape}; it must have under 2**63 elements")
     return shape
-
-
-def check_thread_count(value: Any, limit: int) -> int:
-    count = check_integer("n", value, "an int, the number of threads")
-    if not 1 <= count <= limit:
-        raise ValueError(f"n is {count}; the number of threads must be from 1 to {limit}")
-    return count

@@ -12,13 +12,12 @@ def _is_traced(position: Any) -> bool:
 
 
 def _check_position(position: Any) -> Any:
-    # A traced JAX integer has no value yet, so it stays as it is.
-    if _is_traced(position) and position.ndim == 0 and position.dtype.name in INTEGERS:
-        try:
-            return check_integer("a position in Shard.start", position)
-        except TypeError:
-            return position
-    return check_integer("a position in Shard.start", position)
+    try:
+        return check_integer("a position in Shard.start", position)
+    except TypeError:
+        if _is_traced(position) and position.ndim == 0 and position.dtype.name in INTEGERS:
+            return position  # A traced JAX integer has no value yet.
+        raise
 
 
 @dataclass(frozen=True, init=False)

@@ -1,4 +1,4 @@
-"""NumPy's arrays as the checks and the kernels see them."""
+"""NumPy's arrays and masks, as the checks and the kernels see them."""
 
 import ctypes
 import functools
@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keepbit._contract.arrays import ArrayInfo, check_alike, check_writable, is_masked_array
+from keepbit._contract.bitmask import BitMask
+from keepbit._contract.masks import BOUNDS, fitted_bounds
 from keepbit._strides.axes import Strided
 from keepbit._strides.overlap import overlaps_itself
 
@@ -45,6 +47,16 @@ def as_optional_input(name: str, value: Any) -> Array | None:
     return None if value is None else as_input(name, value)
 
 
+def _as_mask(name: str, value: Any) -> Any:
+    if name == "where" and isinstance(value, BitMask):
+        return BitMask(np.ascontiguousarray(value.bits), value.shape)
+    return as_input(name, fitted_bounds(value) if name in BOUNDS else value)
+
+
+def given_masks(**masks: Any) -> dict[str, Any]:
+    return {name: _as_mask(name, value) for name, value in masks.items() if value is not None}
+
+
 @functools.lru_cache(64)
 def dtype_name(dtype: np.dtype[Any]) -> str:
     return dtype.name  # NumPy works it out afresh each time, which takes longer than a small kernel
@@ -67,8 +79,10 @@ def address(array: Array) -> int:
     return _word_at(id(array) + _HEADER_BYTES).value
 
 
-def check_out(out: Any, result: ArrayInfo) -> None:
+def check_out(out: Any, result: ArrayInfo, accumulate: bool = False) -> None:
     if out is None:
+        if accumulate:
+            raise ValueError("accumulate=True adds to out, but out is None; pass the array to add to as out=")
         return
     _refuse_masked("out", out)
     if not isinstance(out, np.ndarray):
@@ -76,11 +90,6 @@ def check_out(out: Any, result: ArrayInfo) -> None:
     check_alike("out", info(out), "the result", result)
     overlapping = not out.flags.forc and overlaps_itself(out.shape, out.strides, out.itemsize)
     check_writable("out", read_only=not out.flags.writeable, overlaps_itself=overlapping)
-
-
-def empty_like(model: Array, dtype: Any = None) -> Array:
-    """A new array whose axes lie in memory in `model`'s order, or row-major if `model` repeats."""
-    return np.empty_like(model, dtype, order="C" if 0 in model.strides else "K")
 
 
 class Destination:
@@ -103,6 +112,6 @@ class Destination:
 
 def copy_into(out: Array | None, array: Array) -> Array:
     """The result where nothing is dropped. Multiplying by 1 would change the bits of some NaNs."""
-    out = empty_like(array) if out is None else out
+    out = np.empty_like(array, order="C" if 0 in array.strides else "K") if out is None else out
     np.copyto(out, array)
     return out

@@ -12,18 +12,11 @@ from keepbit._contract.bitmask import BitMask
 from keepbit._contract.kernel import Result
 from keepbit._contract.masks import Causal, Window, mask_infos
 from keepbit._contract.shard import Shard
-from keepbit._numpy.arrays import Array, as_input, info
+from keepbit._numpy.arrays import Array, as_input, given_masks, info
 from keepbit._numpy.launch import launch
-from keepbit._numpy.masks import given_masks
 from keepbit._numpy.seeds import Seed, resolve_seed, resolve_seed_again
-from keepbit._operators.attention import (
-    ATTENTION,
-    ATTENTION_BACKWARD,
-    AttentionOptions,
-    attention_operands,
-    check_attention,
-    check_wanted_gradient,
-)
+from keepbit._operators import attention as operators
+from keepbit._operators.attention import ATTENTION, ATTENTION_BACKWARD, AttentionOptions
 
 
 def _checked(
@@ -31,8 +24,8 @@ def _checked(
 ) -> tuple[AttentionOptions, dict[str, Any]]:
     """The options and the operands."""
     q, k, v = as_input("q", q), as_input("k", k), as_input("v", v)
-    options = check_attention(info(q), info(k), info(v), mask_infos(masks, info), *settings)
-    return options, {"q": q, "k": k, "v": v, **attention_operands(masks, q.ndim)}
+    options = operators.check_attention(info(q), info(k), info(v), mask_infos(masks, info), *settings)
+    return options, {"q": q, "k": k, "v": v, **operators.attention_operands(masks, q.ndim)}
 
 
 def _gradient_like(name: str, gradient: Any, result_name: str, result: Result) -> Array:
@@ -126,8 +119,8 @@ def attention_backward(
     if dlse is not None:
         given["dlse"] = np.ascontiguousarray(_gradient_like("dlse", dlse, "lse", results["lse"]))
     options = options._replace(
-        with_dbias=check_wanted_gradient("bias", return_dbias, bias is not None),
-        with_dsinks=check_wanted_gradient("sinks", return_dsinks, sinks is not None),
+        with_dbias=operators.check_wanted_gradient("bias", return_dbias, bias is not None),
+        with_dsinks=operators.check_wanted_gradient("sinks", return_dsinks, sinks is not None),
     )
     operands["seed"] = resolve_seed_again(seed, options.p, shard)
     forward = launch(ATTENTION, options, **operands)
@@ -136,7 +129,6 @@ def attention_backward(
     )
     if options.with_dsinks:
         shares = np.moveaxis(gradients["dsinks"][None], -3, 0)  # by head
-        gradients["dsinks"] = shares.sum(tuple(range(1, shares.ndim)), np.float64).astype(
-            masks["sinks"].dtype
-        )
+        totals = shares.sum(tuple(range(1, shares.ndim)), np.float64)
+        gradients["dsinks"] = totals.astype(masks["sinks"].dtype)
     return tuple(gradients.values())

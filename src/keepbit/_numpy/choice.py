@@ -12,9 +12,8 @@ from keepbit._contract.bitmask import BitMask
 from keepbit._contract.indices import check_below
 from keepbit._contract.masks import mask_infos, mask_operands
 from keepbit._contract.scalars import check_flag
-from keepbit._numpy.arrays import Array, as_input, info, optional_info
+from keepbit._numpy.arrays import Array, as_input, given_masks, info, optional_info
 from keepbit._numpy.launch import launch
-from keepbit._numpy.masks import given_masks
 from keepbit._numpy.seeds import Seed, resolve_seed
 from keepbit._operators import choice
 from keepbit._operators.choice import ChoiceOptions

@@ -8,32 +8,16 @@ from typing import Any, Literal, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from keepbit._contract.arrays import ArrayInfo, Axes, check_accumulate, check_float
+from keepbit._contract.arrays import ArrayInfo, Axes, check_float
 from keepbit._contract.bitmask import BitMask, rebuild_bitmask
 from keepbit._contract.dropout import DropoutOptions, MaskOptions, check_mask_box
 from keepbit._contract.scalars import check_flag, check_probability, check_shape
 from keepbit._contract.shard import Shard
-from keepbit._numpy.arrays import (
-    Array,
-    as_input,
-    as_optional_input,
-    check_out,
-    copy_into,
-    dtype_name,
-    info,
-    optional_info,
-    without_broadcast,
-)
+from keepbit._numpy.arrays import Array, as_input, check_out, copy_into, dtype_name, info, without_broadcast
 from keepbit._numpy.launch import launch
 from keepbit._numpy.seeds import Seed, resolve_seed
-from keepbit._operators.dropout import (
-    APPLY_MASK,
-    DROPOUT,
-    KEEP_MASK,
-    check_addends,
-    check_keep,
-    check_packed_keep,
-)
+from keepbit._operators import dropout as operators
+from keepbit._operators.dropout import check_addends, check_keep, check_packed_keep
 
 
 def _dropout(
@@ -57,10 +41,10 @@ def _dropout(
     options = DropoutOptions(box, p if training else 0.0, with_bits=return_mask and training)
     number = resolve_seed(seed, options.p, shard)
     if options.p == 0.0 and residual is None:
-        results = launch(KEEP_MASK, options, seed=number) if options.with_bits else {}
+        results = launch(operators.KEEP_MASK, options, seed=number) if options.with_bits else {}
         results["out"] = copy_into(out, x)
     else:
-        results = launch(DROPOUT, options, out, x=x, bias=bias, residual=residual, seed=number)
+        results = launch(operators.DROPOUT, options, out, x=x, bias=bias, residual=residual, seed=number)
     keep = rebuild_bitmask(results["bits"], box.shape) if options.with_bits else None
     return (results["out"], keep) if return_mask else results["out"]
 
@@ -136,8 +120,9 @@ def dropout_add(
 
     `residual` and `bias` broadcast to `x`, and the result has the promoted type of all three.
     """
-    data, added, offset = as_input("x", x), as_input("residual", residual), as_optional_input("bias", bias)
-    dtype = check_addends("x", info(data), info(added), optional_info(offset))
+    data, added = as_input("x", x), as_input("residual", residual)
+    offset = None if bias is None else as_input("bias", bias)
+    dtype = check_addends("x", info(data), info(added), None if offset is None else info(offset))
     return _dropout(data, offset, added, dtype, p, seed, shared_axes, training, shard, out, return_mask)
 
 
@@ -147,7 +132,7 @@ def keep_mask(
     """The mask that `dropout` gives an array of `shape` under the same arguments."""
     box = check_mask_box(check_shape("shape", shape), shared_axes, shard)
     p = check_probability("p", p)
-    results = launch(KEEP_MASK, DropoutOptions(box, p), seed=resolve_seed(seed, p, shard))
+    results = launch(operators.KEEP_MASK, DropoutOptions(box, p), seed=resolve_seed(seed, p, shard))
     return BitMask(results["bits"], box.shape)
 
 
@@ -164,15 +149,15 @@ def _apply(name: str, x: Any, keep: Any, p: Any, out: Any, accumulate: Any) -> A
     data = as_input(name, x)
     check_float(name, info(data).dtype)
     p, accumulate = check_probability("p", p), check_flag("accumulate", accumulate)
-    check_accumulate(accumulate, out is not None)
-    check_out(out, info(data))
+    check_out(out, info(data), accumulate)
     if keep is None and not accumulate:
         return copy_into(out, data)
     if keep is None:
         keep, p = np.ones((1,) * data.ndim, bool), 0.0
     mask = _as_bitmask(keep, data)
     bits, earlier = np.ascontiguousarray(mask.bits), as_input("out", out) if accumulate else None
-    return launch(APPLY_MASK, MaskOptions(mask.shape, p), out, x=data, bits=bits, residual=earlier)["out"]
+    options = MaskOptions(mask.shape, p)
+    return launch(operators.APPLY_MASK, options, out, x=data, bits=bits, residual=earlier)["out"]
 
 
 def apply_mask(

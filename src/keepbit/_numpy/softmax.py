@@ -6,13 +6,11 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from keepbit._contract.arrays import check_accumulate
 from keepbit._contract.bitmask import BitMask
 from keepbit._contract.masks import Causal, Window, mask_infos, mask_operands
 from keepbit._contract.scalars import check_flag
-from keepbit._numpy.arrays import Array, as_input, check_out, info
+from keepbit._numpy.arrays import Array, as_input, check_out, given_masks, info
 from keepbit._numpy.launch import launch
-from keepbit._numpy.masks import given_masks
 from keepbit._operators.softmax import SOFTMAX, SOFTMAX_BACKWARD, check_softmax, check_softmax_backward
 
 
@@ -84,8 +82,7 @@ def _backward(dy: Any, y: Any, out: Any, accumulate: Any, *settings: Any) -> Arr
     dy, y = as_input("dy", dy), as_input("y", y)
     options = check_softmax_backward(info(dy), info(y), *settings)
     accumulate = check_flag("accumulate", accumulate)
-    check_accumulate(accumulate, out is not None)
-    check_out(out, info(y))
+    check_out(out, info(y), accumulate)
     return launch(SOFTMAX_BACKWARD, options._replace(accumulate=accumulate), out, dy=dy, y=y)["out"]
 
 

@@ -2,16 +2,8 @@
 
 from collections.abc import Sequence
 
-from keepbit._contract.arrays import (
-    ArrayInfo,
-    Shape,
-    broadcasts_to,
-    check_addend,
-    check_float,
-    compute_type,
-    promoted_type,
-    type_name,
-)
+from keepbit._contract import arrays
+from keepbit._contract.arrays import ArrayInfo, Shape, compute_type, promoted_type, type_name
 from keepbit._contract.bitmask import BitMask, check_bits
 from keepbit._contract.dropout import DropoutOptions, MaskOptions, describe_bits, keep_scale
 from keepbit._contract.kernel import Result, Results
@@ -21,10 +13,10 @@ from keepbit._operators.definition import Definition, Gradient, Needs, Saves
 
 def check_addends(name: str, x: ArrayInfo, residual: ArrayInfo, bias: ArrayInfo | None) -> str:
     """Check `dropout_add`'s arrays, and return the result's type."""
-    check_float(name, x.dtype)
-    check_addend("residual", residual, name, x.shape)
+    arrays.check_float(name, x.dtype)
+    arrays.check_addend("residual", residual, name, x.shape)
     if bias is not None:
-        check_addend("bias", bias, name, x.shape)
+        arrays.check_addend("bias", bias, name, x.shape)
     return _sum_type(x, residual, bias)
 
 
@@ -38,7 +30,7 @@ def check_keep(keep: ArrayInfo, shape: Shape) -> None:
         raise TypeError(
             f"keep has type {keep.dtype}; it must be a BitMask, None or a bool array, as `keep != 0` is"
         )
-    if len(keep.shape) != len(shape) or not broadcasts_to(keep.shape, shape):
+    if len(keep.shape) != len(shape) or not arrays.broadcasts_to(keep.shape, shape):
         raise ValueError(
             f"keep has shape {tuple(keep.shape)}, but the data has {tuple(shape)}; it must have "
             "as many axes, each of the data's size or 1"

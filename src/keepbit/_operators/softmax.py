@@ -25,14 +25,7 @@ class SoftmaxOptions(NamedTuple):
 
 
 def check_softmax(
-    x: ArrayInfo,
-    masks: Infos,
-    axis: Any,
-    causal: Any,
-    window: Any,
-    scale: Any,
-    temperature: Any,
-    log: bool,
+    x: ArrayInfo, masks: Infos, axis: Any, causal: Any, window: Any, scale: Any, temperature: Any, log: bool
 ) -> SoftmaxOptions:
     check_float("x", x.dtype)
     axis = check_axis("axis", axis, len(x.shape))

@@ -2,27 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from string import ascii_lowercase
 from typing import NamedTuple
 
-from keepbit._contract.arrays import Shape
+from keepbit._contract.arrays import FLOATS, INTEGERS, Shape
 from keepbit._contract.masks import BIT
 
-ITEM_SIZES = {
-    "bool": 1,
-    "int8": 1,
-    "uint8": 1,
-    "int16": 2,
-    "uint16": 2,
-    "int32": 4,
-    "uint32": 4,
-    "int64": 8,
-    "uint64": 8,
-    "float16": 2,
-    "bfloat16": 2,
-    "float32": 4,
-    "float64": 8,
-    BIT: 0,
-}
+_NUMBER_SIZES = {dtype: int(dtype.lstrip(ascii_lowercase)) // 8 for dtype in (*INTEGERS, *FLOATS)}
+ITEM_SIZES = {"bool": 1, **_NUMBER_SIZES, BIT: 0}
 # A kernel learns the type of a secondary operand at run time, as one of these numbers. Shifted right by
 # 4, each is the size of an item.
 TYPE_CODES = {dtype: size << 4 | number for number, (dtype, size) in enumerate(ITEM_SIZES.items())}

@@ -22,6 +22,10 @@ def static(name: str, value: Any) -> Any:
     return np.asarray(value) if isinstance(value, jax.Array) else value
 
 
+def statics(**options: Any) -> dict[str, Any]:
+    return {name: static(name, value) for name, value in options.items()}
+
+
 def given(name: str, value: Any) -> Given:
     """A host array stays on the host, where its integers still have all their bits."""
     if isinstance(value, jax.Array):

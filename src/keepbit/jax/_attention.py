@@ -12,10 +12,9 @@ from keepbit._contract.bitmask import BitMask
 from keepbit._contract.masks import Band, Causal, Window, mask_infos
 from keepbit._contract.shard import Shard
 from keepbit._operators.attention import ATTENTION, AttentionOptions, attention_operands, check_attention
-from keepbit.jax._arguments import Given, given, info, largest_int, static, with_rank
+from keepbit.jax._arguments import Given, given, info, largest_int, statics, with_rank
 from keepbit.jax._mask import Seed, seed_words, stream_operands, to_words
-from keepbit.jax._namespace import XP
-from keepbit.jax._operands import Operands
+from keepbit.jax._namespace import XP, Operands
 from keepbit.jax._primitive import run
 from keepbit.jax._task import Task
 from keepbit.jax._visibility import given_masks, visibility_operands
@@ -29,13 +28,7 @@ def score_operands(masks: dict[str, Any], options: AttentionOptions) -> Operands
 
 
 def attend(
-    q: Given,
-    k: Given,
-    v: Given,
-    masks: dict[str, Any],
-    options: AttentionOptions,
-    seed: Any,
-    heads_last: bool = False,
+    q: Given, k: Given, v: Given, masks: Operands, options: AttentionOptions, seed: Any, heads_last: bool
 ) -> list[jax.Array]:
     """The output, and `lse` if it is wanted, for checked arguments. `seed` is the seed's words."""
     scores, band, box = options.scores, options.band, options.box
@@ -53,8 +46,7 @@ def attend(
     options = options._replace(band=band, query_start=0, box=box.resized(scores))
     task = Task(ATTENTION, options if len(scores) == rank else ATTENTION.batched(options, 1), 0, heads_last)
     out, _, *lse = run(task, operands)
-    results = [out, *lse]
-    return results if len(scores) == rank else [result.squeeze(0) for result in results]
+    return [each if len(scores) == rank else each.squeeze(0) for each in (out, *lse)]
 
 
 def _with_signed_start(shard: Any) -> Any:
@@ -106,20 +98,9 @@ def attention(
     """
     q, k, v = given("q", q), given("k", k), given("v", v)
     masks = given_masks(where=where, lengths=lengths, starts=starts, bias=bias, sinks=sinks)
-    options = check_attention(
-        info(q),
-        info(k),
-        info(v),
-        mask_infos(masks, info),
-        static("causal", causal),
-        static("window", window),
-        static("scale", scale),
-        static("dropout_p", dropout_p),
-        static("shared_axes", shared_axes),
-        static("training", training),
-        shard if causal is False and window is None else _with_signed_start(shard),
-        static("softcap", softcap),
-        static("return_lse", return_lse),
-    )
-    results = attend(q, k, v, masks, options, seed_words("seed", seed, options.p, shard))
+    settings = statics(causal=causal, window=window, scale=scale, softcap=softcap, return_lse=return_lse)
+    settings |= statics(dropout_p=dropout_p, shared_axes=shared_axes, training=training)
+    shard = shard if causal is False and window is None else _with_signed_start(shard)
+    options = check_attention(info(q), info(k), info(v), mask_infos(masks, info), **settings, shard=shard)
+    results = attend(q, k, v, masks, options, seed_words("seed", seed, options.p, shard), heads_last=False)
     return tuple(results) if options.with_lse else results[0]

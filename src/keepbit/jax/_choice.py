@@ -20,8 +20,7 @@ from keepbit._formulas.wide import Wide
 from keepbit._operators.choice import CHOICE, SAMPLE, ChoiceOptions, check_choice
 from keepbit.jax._arguments import Given, given, info, largest_int, on_host, optional_info, static
 from keepbit.jax._mask import SEED_SOURCES, Seed, seed_words
-from keepbit.jax._namespace import XP, one_step, repeat, standard_promotion
-from keepbit.jax._operands import Operands
+from keepbit.jax._namespace import XP, Operands, one_step, repeat, standard_promotion
 from keepbit.jax._primitive import run
 from keepbit.jax._task import Task
 from keepbit.jax._visibility import given_masks, visibility_operands
@@ -37,13 +36,10 @@ def _checked(
     x: Any, where: Any, temperature: Any, index: Given | None = None
 ) -> tuple[ChoiceOptions, Operands]:
     x, masks = given("x", x), given_masks(where=where)
-    options = check_choice(
-        info(x), mask_infos(masks, info), optional_info(index), static("temperature", temperature)
-    )
-    axis, is_packed = x.ndim - 1, options.where_shape is not None
-    operands = {"x": jnp.asarray(x)} | visibility_operands(
-        mask_operands(masks, x.ndim, axis), x.shape, axis, is_packed
-    )
+    temperature, axis = static("temperature", temperature), x.ndim - 1
+    options = check_choice(info(x), mask_infos(masks, info), optional_info(index), temperature)
+    masks, is_packed = mask_operands(masks, x.ndim, axis), options.where_shape is not None
+    operands = {"x": jnp.asarray(x)} | visibility_operands(masks, x.shape, axis, is_packed)
     if isinstance(index, np.ndarray) and index.size and not jax.export.is_symbolic_dim(x.shape[-1]):
         check_below("index", int(index.max()), x.shape[-1])
     return options, operands if index is None else operands | {"index": _signed(index)}

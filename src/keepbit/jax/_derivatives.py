@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from keepbit._contract.masks import MASKS
-from keepbit.jax._namespace import XP, JaxNamespace, one_step
-from keepbit.jax._operands import PER_EXAMPLE, Operands, Results, known_as, types_of
+from keepbit.jax._namespace import XP, JaxNamespace, Operands, Results, one_step
+from keepbit.jax._operands import PER_EXAMPLE, known_as, types_of
 from keepbit.jax._task import Task
 
 Run = Callable[[Task, Operands], Results]

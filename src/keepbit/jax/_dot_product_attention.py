@@ -114,9 +114,9 @@ def _sequence_lengths(name: str, value: Any, batch: Shape, size: int) -> jax.Arr
 def _lengths(scores: Shape, query_lengths: Any, key_lengths: Any) -> jax.Array | None:
     """How many keys each query sees: none, if the query is itself padding."""
     batch, (queries, keys) = scores[:-3], scores[-2:]
-    seen = (
-        None if key_lengths is None else _sequence_lengths("key_value_seq_lengths", key_lengths, batch, keys)
-    )
+    seen = None
+    if key_lengths is not None:
+        seen = _sequence_lengths("key_value_seq_lengths", key_lengths, batch, keys)
     if query_lengths is None:
         return seen
     real = _sequence_lengths("query_seq_lengths", query_lengths, batch, queries)[..., None, None]

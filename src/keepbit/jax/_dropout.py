@@ -18,8 +18,7 @@ from keepbit._operators import dropout as operators
 from keepbit._operators.dropout import check_addends, check_keep
 from keepbit.jax._arguments import broadcastable, given, info, optional, optional_info, static
 from keepbit.jax._mask import Seed, seed_words, stream_operands
-from keepbit.jax._namespace import XP
-from keepbit.jax._operands import Operands
+from keepbit.jax._namespace import XP, Operands
 from keepbit.jax._primitive import run
 from keepbit.jax._task import Task
 
@@ -119,10 +118,8 @@ def apply_mask(x: ArrayLike, keep: BitMask | ArrayLike | None, p: float) -> jax.
         return jnp.asarray(x)
     if isinstance(keep, BitMask):
         operators.check_packed_keep(keep, x.shape)
-        bits = jnp.asarray(given("keep.bits", keep.bits))
-        return run(
-            Task(operators.APPLY_MASK, MaskOptions(keep.shape, p)), {"x": jnp.asarray(x), "bits": bits}
-        )[0]
+        operands = {"x": jnp.asarray(x), "bits": jnp.asarray(given("keep.bits", keep.bits))}
+        return run(Task(operators.APPLY_MASK, MaskOptions(keep.shape, p)), operands)[0]
     keep = given("keep", keep)
     check_keep(info(keep), x.shape)
     # XLA makes one pass of this by itself.

@@ -16,8 +16,7 @@ from keepbit._operators.attention import (
 from keepbit._operators.dropout import DROPOUT
 from keepbit._operators.softmax import SOFTMAX, SoftmaxOptions, form_logits
 from keepbit.jax._internals import einsum_through
-from keepbit.jax._namespace import XP, one_step, standard_promotion
-from keepbit.jax._operands import Operands
+from keepbit.jax._namespace import XP, Operands, one_step, standard_promotion
 from keepbit.jax._primitive import run
 from keepbit.jax._task import Task
 

@@ -13,7 +13,8 @@ from keepbit._cpu.program import Launch
 from keepbit._cpu.threads.teams import get_num_threads
 from keepbit._cpu.xla.launch import handler_address, make_request
 from keepbit._strides.axes import Strided, contiguous
-from keepbit.jax._operands import NUMBERS, WHERE_BITS, Operands, Results
+from keepbit.jax._namespace import Operands, Results
+from keepbit.jax._operands import NUMBERS, WHERE_BITS
 
 
 @functools.cache

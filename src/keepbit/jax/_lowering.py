@@ -10,8 +10,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from keepbit.jax._internals import lower_with_devices
-from keepbit.jax._namespace import XP, standard_promotion
-from keepbit.jax._operands import PER_EXAMPLE, Operands, Results, types_of
+from keepbit.jax._namespace import XP, Operands, Results, standard_promotion
+from keepbit.jax._operands import PER_EXAMPLE, types_of
 from keepbit.jax._partitioning import partitioned
 from keepbit.jax._task import Task
 
@@ -83,7 +83,8 @@ def _choose(context: mlir.ModuleContext, task: Task, rank: int, locally: Callabl
         return by_formula if left_to_xla else locally
     if axes.num_devices == 1:
         return locally
-    if axes.abstract_mesh is None or axes.device_assignment is None or task.split_axes(rank) is None:
+    can_split = task.operator.split_axes(task.options, rank) is not None
+    if axes.abstract_mesh is None or axes.device_assignment is None or not can_split:
         return by_formula
     return functools.partial(partitioned, locally)
 

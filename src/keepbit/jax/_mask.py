@@ -16,8 +16,7 @@ from keepbit._contract.scalars import check_integer, check_seed
 from keepbit._contract.shard import Shard, check_shard_has_seed
 from keepbit._formulas import stream, wide
 from keepbit._formulas.wide import Wide
-from keepbit.jax._namespace import XP, repeat
-from keepbit.jax._operands import Operands, Steps
+from keepbit.jax._namespace import XP, Operands, repeat
 
 Seed = int | jax.Array | np.ndarray | np.integer
 
@@ -100,8 +99,8 @@ def stream_operands(box: MaskBox, seed: Any) -> Operands:
     return {"seed": seed, "first_index": to_words(known)} if known else {"seed": seed}
 
 
-def moved(draw: DropoutOptions, operands: Operands, steps: Steps) -> Operands:
-    """A step along a shared axis stays on the same mask."""
+def moved(draw: DropoutOptions, operands: Operands, steps: Iterable[tuple[Any, int, int]]) -> Operands:
+    """For a part that lies `count * size` further along each `axis`. A shared axis stays on the same mask."""
     whole = draw.box.whole
     strides = [(count, size * math.prod(whole[axis:][1:])) for count, size, axis in steps if whole[axis] > 1]
     if draw.p == 0.0 or not strides:

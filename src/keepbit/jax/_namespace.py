@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,9 @@ import numpy as np
 
 from keepbit._contract.arrays import Shape
 from keepbit._formulas.namespace import Namespace
+
+Operands = dict[str, Any]
+Results = Sequence[Any]
 
 
 class JaxNamespace(Namespace):

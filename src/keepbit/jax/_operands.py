@@ -1,17 +1,14 @@
 """A task's operands, and how their leading axes line up: their common sizes, and how they are split."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax.interpreters import ad
 
 from keepbit._contract.arrays import Shape
+from keepbit.jax._namespace import Operands
 
-Operands = dict[str, Any]
-Results = Sequence[Any]
 MeshAxes = tuple[str, ...]
-Steps = Sequence[tuple[jax.Array, int, int]]  # a part lies `count * size` on, for each `(count, size, axis)`
 
 WHERE_BITS = "where_bits"  # the operand `where`, if that is a `BitMask`
 NUMBERS = ("seed", "first_index", "query_start")  # a kernel takes these in its call, and not as arrays

@@ -12,15 +12,9 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from keepbit._contract.arrays import Shape
 from keepbit._cpu.cache import fingerprint
-from keepbit.jax._operands import (
-    MeshAxes,
-    Operands,
-    Results,
-    aligned_shape,
-    common_shape,
-    common_splits,
-    types_of,
-)
+from keepbit.jax._mask import moved
+from keepbit.jax._namespace import Operands, Results
+from keepbit.jax._operands import MeshAxes, aligned_shape, common_shape, common_splits, types_of
 from keepbit.jax._task import Task
 
 Splits = dict[int, MeshAxes]  # the mesh axes that split each axis of the data
@@ -66,9 +60,11 @@ def _sharding(mesh: Mesh, splits: Splits, shape: Shape) -> NamedSharding:
 
 def _on_a_part(locally: Callable, task: Task, splits: Splits, wholes: Results, operands: Operands) -> Results:
     part = common_shape(operands, next(iter(operands.values())).ndim)
-    steps = [(jax.lax.axis_index(names), part[axis], axis - len(part)) for axis, names in splits.items()]
+    if (draw := task.operator.draw(task.options)) is not None:
+        steps = [(jax.lax.axis_index(names), part[axis], axis - len(part)) for axis, names in splits.items()]
+        operands = moved(draw, operands, steps)
     results = []
-    for result, whole in zip(locally(task, task.moved(operands, steps)), wholes, strict=True):
+    for result, whole in zip(locally(task, operands), wholes, strict=True):
         # The gradient of an operand that broadcasts along a split axis is a sum over the devices.
         summed = tuple(name for axis, names in splits.items() if whole.shape[axis] == 1 for name in names)
         results.append(jax.lax.psum(result, summed) if summed else result)
@@ -89,7 +85,7 @@ def partitioned(locally: Callable[[Task, Operands], Results], task: Task, operan
     names = tuple(operands)
     shapes = [aligned_shape(name, array.shape) for name, array in operands.items()]
     rank = len(shapes[0])
-    axes = task.split_axes(rank) or ()
+    axes = task.operator.split_axes(task.options, rank) or ()
     results = task.result_types(types_of(operands))
 
     def named(arrays: Results) -> Operands:

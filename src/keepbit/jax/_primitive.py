@@ -11,8 +11,8 @@ from jax.interpreters import ad, batching, xla
 
 from keepbit.jax import _lowering
 from keepbit.jax._derivatives import cotangents_of, tangents_of
-from keepbit.jax._namespace import one_step
-from keepbit.jax._operands import Operands, Results, types_of
+from keepbit.jax._namespace import Operands, Results, one_step
+from keepbit.jax._operands import types_of
 from keepbit.jax._task import Task
 
 Names = tuple[str, ...]

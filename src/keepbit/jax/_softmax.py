@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from keepbit._contract.bitmask import BitMask
 from keepbit._contract.masks import Causal, Window, mask_infos, mask_operands
 from keepbit._operators.softmax import SOFTMAX, check_softmax
-from keepbit.jax._arguments import given, info, static
+from keepbit.jax._arguments import given, info, statics
 from keepbit.jax._primitive import run
 from keepbit.jax._task import Task
 from keepbit.jax._visibility import given_masks, visibility_operands
@@ -19,8 +19,7 @@ from keepbit.jax._visibility import given_masks, visibility_operands
 
 def _softmax(log: bool, x: Any, masks: dict[str, Any], **settings: Any) -> jax.Array:
     x = given("x", x)
-    settings = {name: static(name, value) for name, value in settings.items()}
-    options = check_softmax(info(x), mask_infos(masks, info), **settings, log=log)
+    options = check_softmax(info(x), mask_infos(masks, info), **statics(**settings), log=log)
     axis, is_packed = options.axis, options.where_shape is not None
     operands = visibility_operands(mask_operands(masks, x.ndim, axis), x.shape, axis, is_packed)
     return run(Task(SOFTMAX, options), {"x": jnp.asarray(x)} | operands)[0]

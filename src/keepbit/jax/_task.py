@@ -1,7 +1,6 @@
 """JAX's reading of an operator's definition: its results' types, its formula and its kernel."""
 
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,19 +12,9 @@ from keepbit._contract.kernel import Result
 from keepbit._contract.masks import MASKS
 from keepbit._operators.definition import Definition
 from keepbit.jax._launch import launch
-from keepbit.jax._mask import from_words, keep_mask, moved
-from keepbit.jax._namespace import XP
-from keepbit.jax._operands import (
-    NUMBERS,
-    PER_EXAMPLE,
-    WHERE_BITS,
-    Operands,
-    Results,
-    Steps,
-    common_shape,
-    common_splits,
-    known_as,
-)
+from keepbit.jax._mask import from_words, keep_mask
+from keepbit.jax._namespace import XP, Operands, Results
+from keepbit.jax._operands import NUMBERS, PER_EXAMPLE, WHERE_BITS, common_shape, common_splits, known_as
 
 _BY_HEAD = frozenset({"q", "k", "v", "out", "dy", "dq", "dk", "dv"})
 
@@ -127,9 +116,6 @@ class Task:
         modelled = {result.like for result in self.described(operands).values() if result.like}
         return operands.keys() - {*PER_EXAMPLE, *MASKS, *self.operator.broadcasts} | modelled
 
-    def split_axes(self, rank: int) -> Sequence[int] | None:
-        return self.operator.split_axes(self.options, rank)
-
     def unpacked(self, operands: Operands) -> Operands:
         """The operands with `WHERE_BITS` as a bool `where`, which broadcasts and splits as the data does."""
         if WHERE_BITS not in operands:
@@ -137,8 +123,3 @@ class Task:
         others = {name: array for name, array in operands.items() if name != WHERE_BITS}
         shape = (1,) * (next(iter(others.values())).ndim - len(self.options.where_shape))
         return others | {"where": XP.unpack(operands[WHERE_BITS], shape + self.options.where_shape)}
-
-    def moved(self, operands: Operands, steps: Steps) -> Operands:
-        """The operands of a part that lies further on in the mask."""
-        draw = self.operator.draw(self.options)
-        return operands if draw is None else moved(draw, operands, steps)

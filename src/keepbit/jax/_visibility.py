@@ -10,7 +10,8 @@ from keepbit._contract.arrays import Shape
 from keepbit._contract.bitmask import BitMask, check_bits
 from keepbit._contract.masks import BOUNDS, fitted_bounds
 from keepbit.jax._arguments import Given, broadcastable, given, largest_int, with_rank, without_broadcast
-from keepbit.jax._operands import WHERE_BITS, Operands
+from keepbit.jax._namespace import Operands
+from keepbit.jax._operands import WHERE_BITS
 
 
 def _as_mask(name: str, value: Any) -> Given | BitMask:

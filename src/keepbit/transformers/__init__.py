@@ -5,8 +5,7 @@ from keepbit._contract.extras import needs_extra as _needs_extra
 with _needs_extra("transformers", "torch", "transformers"):
     from keepbit.transformers import _version  # noqa: F401
     from keepbit.transformers._patch import _AroundLayer, _AroundModel, patch, unpatch
-    from keepbit.transformers._register import register
-    from keepbit.transformers._requests import _after_call, _before_call
+    from keepbit.transformers._register import _after_call, _before_call, register
     from keepbit.transformers._unpadding.calls import _after_logits, _before_logits
 
 __all__ = ["patch", "register", "unpatch"]

@@ -1,7 +1,7 @@
 """`patch` and `unpatch`."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,20 +10,12 @@ from transformers import PreTrainedModel
 
 import keepbit.torch
 from keepbit._contract.scalars import check_flag
-from keepbit.torch._patching.roles import check_model
+from keepbit.torch._patching.roles import Model, check_model
 from keepbit.torch._private.compiler import is_exporting, passes_to_compiler, runs_uncompiled
 from keepbit.torch._private.modules import hooks_of
+from keepbit.transformers import _kinds as kinds
 from keepbit.transformers._keywords import eager_functions
-from keepbit.transformers._kinds import (
-    AROUND,
-    NAME,
-    Args,
-    Kwargs,
-    by_name,
-    has_own_attention,
-    layers_of,
-    parameters_of,
-)
+from keepbit.transformers._kinds import AROUND, NAME, Args, Kwargs
 from keepbit.transformers._offsets import admit_offsets, check_arrival, has_offsets
 from keepbit.transformers._register import register
 from keepbit.transformers._stock import REQUEST, STOCK
@@ -31,8 +23,6 @@ from keepbit.transformers._unpadding import calls
 from keepbit.transformers._unpadding.calls import RUNNING, Call
 from keepbit.transformers._unpadding.study import Study, study, subject_of
 from keepbit.transformers._unpadding.twin import MixesTokens
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 class _AroundLayer:
@@ -81,7 +71,7 @@ class _AroundModel:
     def _start(
         self, model: Any, outer: Call | None, args: Args, kwargs: Kwargs
     ) -> tuple[Call, str | None, Kwargs]:
-        given = by_name(model, args, kwargs)
+        given = kinds.by_name(model, args, kwargs)
         if has_offsets(kwargs) and _checks_offsets(model):
             kwargs = admit_offsets(model, given, kwargs)
         if not self.unpad:
@@ -118,7 +108,7 @@ class _AroundModel:
 
 def _mark_layers(model: nn.Module) -> None:
     """With the names by which its latest study knows them."""
-    for name, layer in layers_of(model):
+    for name, layer in kinds.layers_of(model):
         vars(layer)[AROUND] = _AroundLayer(name)
         for module in list(layer.modules())[1:]:  # It may wrap what used to be a layer.
             if isinstance(vars(module).get(AROUND), _AroundLayer):
@@ -156,7 +146,7 @@ def _stocks(model: nn.Module) -> dict[int, str]:
         )
         # An indexer makes a dense mask, in the form that suits the implementation's name.
         has_indexer = "indexed_attention" in (getattr(part.config, "layer_types", None) or ())
-        if is_clear and not (has_indexer or has_own_attention(type(part))):
+        if is_clear and not (has_indexer or kinds.has_own_attention(type(part))):
             stocks |= dict.fromkeys(map(id, modules), stock)
     return stocks
 
@@ -176,10 +166,9 @@ def _remove_unpadding(model: nn.Module) -> None:
         if isinstance(vars(module).get(AROUND), (_AroundModel, _AroundLayer)):
             del vars(module)[AROUND]
         for hooks in hooks_of(module):
-            for key in [
-                key for key, hook in hooks.items() if hook in (calls._before_logits, calls._after_logits)
-            ]:
-                del hooks[key]
+            for key, hook in list(hooks.items()):
+                if hook in (calls._before_logits, calls._after_logits):
+                    del hooks[key]
 
 
 def patch(model: Model, *, unpad: bool = False) -> Model:
@@ -208,7 +197,7 @@ def patch(model: Model, *, unpad: bool = False) -> Model:
     studies = {
         id(part): _study_or_refuse(part, stocks)
         for part in parts
-        if unpad and "input_ids" in parameters_of(type(part))
+        if unpad and "input_ids" in kinds.parameters_of(type(part))
     }
 
     keepbit.torch.patch(model)

@@ -7,7 +7,7 @@ import os
 import threading
 from typing import Any
 
-from keepbit._contract.scalars import check_thread_count
+from keepbit._contract.scalars import check_integer
 from keepbit._cpu import records
 from keepbit._cpu.cache import function_address, provide_symbol
 from keepbit._cpu.compile_thread import run_undisturbed
@@ -54,7 +54,9 @@ if hasattr(os, "register_at_fork"):
 def set_num_threads(n: int) -> None:
     """Use `n` threads for CPU work from now on, in every front end."""
     global chosen
-    chosen = check_thread_count(n, MAX_THREADS)
+    if not 1 <= (count := check_integer("n", n, "an int, the number of threads")) <= MAX_THREADS:
+        raise ValueError(f"n is {count}; the number of threads must be from 1 to {MAX_THREADS}")
+    chosen = count
     in_use = default_team.cache_info().currsize
     default_team.cache_clear()
     if in_use:  # compiled JAX programs read the team without passing through Python

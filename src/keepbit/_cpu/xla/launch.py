@@ -14,14 +14,7 @@ from keepbit._cpu import records
 from keepbit._cpu.cache import fingerprint, function_address, provide_symbol
 from keepbit._cpu.program import Launch, run_address
 from keepbit._cpu.threads.teams import default_team
-from keepbit._cpu.xla.records import (
-    MAX_CALL_BYTES,
-    REGISTRY_SYMBOL,
-    CallFrame,
-    KnownKernel,
-    Registry,
-    Request,
-)
+from keepbit._cpu.xla import records as xla
 
 _UNKNOWN_KERNEL = (
     b"keepbit: this executable calls a kernel that this process has not loaded; it was compiled in another "
@@ -44,17 +37,16 @@ def _keep_for_good(data: bytes) -> int:
 @functools.cache
 def _registry() -> int:
     messages = _keep_for_good(_UNKNOWN_KERNEL), _keep_for_good(_NO_MEMORY)
-    place = _keep_for_good(
-        records.pack_flat(Registry(run_address(), default_team().value or 0, 0, *messages))
-    )
-    provide_symbol(REGISTRY_SYMBOL, place)
+    registry = xla.Registry(run_address(), default_team().value or 0, 0, *messages)
+    place = _keep_for_good(records.pack_flat(registry))
+    provide_symbol(xla.REGISTRY_SYMBOL, place)
     return place
 
 
 def handler_address() -> int:
     with _lock:
         _registry()
-        return function_address("xla.kernel", "handle", (CallFrame,))
+        return function_address("xla.kernel", "handle", (xla.CallFrame,))
 
 
 def _register(name: str, kernel: int) -> int:
@@ -63,10 +55,9 @@ def _register(name: str, kernel: int) -> int:
     with _lock:
         if key not in _registered:
             # The entry is whole before one store makes it the head, so a running handler needs no lock.
-            newest = ctypes.c_int64.from_address(
-                _registry() + records.field_offset(Registry, "newest_kernel")
-            )
-            newest.value = _keep_for_good(records.pack_flat(KnownKernel(key, kernel, newest.value)))
+            place = _registry() + records.field_offset(xla.Registry, "newest_kernel")
+            newest = ctypes.c_int64.from_address(place)
+            newest.value = _keep_for_good(records.pack_flat(xla.KnownKernel(key, kernel, newest.value)))
         if _registered.setdefault(key, kernel) != kernel:
             raise RuntimeError(f"two kernels are both named {name!r}; give each a name of its own")
     return key
@@ -82,9 +73,9 @@ def make_request(
     """The three lists say which fields of the call get XLA's arguments, in order, and its results."""
     program, call = launch
     packed = records.pack_flat(call)
-    if len(packed) > MAX_CALL_BYTES:
+    if len(packed) > xla.MAX_CALL_BYTES:
         raise ValueError(f"{type(call).__name__} takes {len(packed)} bytes; raise MAX_CALL_BYTES")
-    request = Request(
+    request = xla.Request(
         kernel_key=_register(program.name, program.kernel),
         plan=_words(program.plan),
         call=_words(packed),

@@ -6,8 +6,7 @@ from typing import Any
 import triton
 from torch import Tensor
 
-from keepbit._gpu.choice.kernels import choice_backward_kernel, choice_kernel, sample_kernel
-from keepbit._gpu.choice.uniform import uniform_kernel
+from keepbit._gpu.choice.kernels import choice_backward_kernel, choice_kernel, sample_kernel, uniform_kernel
 from keepbit._gpu.exp import split_rate
 from keepbit._gpu.launch import Launch
 from keepbit._gpu.softmax.rows import STEP_TILE, launch_rows

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,42 +28,23 @@ from keepbit.torch._functions.observers import announce, note_call
 from keepbit.torch._runtime.masks import apply_bits, draw_bits
 
 
-def _warn_of_rank(name: str, rank: int, meaning: str) -> None:
-    if not torch.compiler.is_compiling():  # a warning would break the graph
-        warnings.warn(f"{name} got an input with {rank} axes; {meaning}", stacklevel=5)
-
-
-def _first_shared_1d(rank: int) -> int:
-    if rank not in (2, 3):
-        raise OperandError(f"input has {rank} axes; dropout1d takes (C, L) or (N, C, L)")
-    return rank - 1
-
-
-def _first_shared_2d(rank: int) -> int:
-    if rank == 3:
-        _warn_of_rank(
-            "dropout2d", rank, "like PyTorch, it reads them as (N, C, L); dropout1d says so clearly"
-        )
-    elif rank != 4:
-        _warn_of_rank("dropout2d", rank, "PyTorch has deprecated any but 3 or 4, so use dropout instead")
-    return 2
-
-
-def _first_shared_3d(rank: int) -> int:
-    if rank not in (4, 5):
-        _warn_of_rank("dropout3d", rank, "PyTorch has deprecated any but 4 or 5, so use dropout instead")
-    return 2 if rank == 5 else 1
+def _first_shared_axis(name: str, rank: int) -> int:
+    """The one after the channels, as PyTorch's function of this name reads the rank."""
+    if name == "dropout1d":
+        if rank not in (2, 3):
+            raise OperandError(f"input has {rank} axes; dropout1d takes (C, L) or (N, C, L)")
+        return rank - 1
+    batched = 4 if name == "dropout2d" else 5
+    if rank not in (4, batched) and not torch.compiler.is_compiling():  # a warning would break the graph
+        meaning = f"PyTorch has deprecated any but {batched - 1} or {batched}, so use dropout instead"
+        if (name, rank) == ("dropout2d", 3):
+            meaning = "like PyTorch, it reads them as (N, C, L); dropout1d says so clearly"
+        warnings.warn(f"{name} got an input with {rank} axes; {meaning}", stacklevel=4)
+    return 2 if name == "dropout2d" or rank == 5 else 1
 
 
 def _drop_channels(
-    namesake: Callable[..., Tensor],
-    first_shared: Callable[[int], int],
-    input: Tensor,
-    p: Any,
-    training: bool,
-    inplace: bool,
-    seed: Seed | None,
-    shard: Shard | None,
+    namesake: Any, input: Tensor, p: Any, training: bool, inplace: bool, seed: Any, shard: Any
 ) -> Tensor:
     p = namesake_probability("p", p)
     live = check_flag("training", training) and p > 0.0
@@ -74,7 +54,7 @@ def _drop_channels(
         if live:
             refuse_keywords(f"input is {kind}", TypeError, seed=seed is not None, shard=shard is not None)
         return namesake(input, p, training, inplace)
-    first = first_shared(input.ndim)
+    first = _first_shared_axis(namesake.__name__, input.ndim)
     if live and input.ndim < first and input.numel() > 0:
         raise OperandError(f"input has shape {tuple(input.shape)}, with no channel axis; use dropout instead")
     axes = tuple(range(first, input.ndim))
@@ -91,7 +71,7 @@ def dropout1d(
     shard: Shard | None = None,
 ) -> Tensor:
     """Drop whole channels of `(N, C, L)` or `(C, L)`. The arguments are `dropout`'s."""
-    return _drop_channels(F.dropout1d, _first_shared_1d, input, p, training, inplace, seed, shard)
+    return _drop_channels(F.dropout1d, input, p, training, inplace, seed, shard)
 
 
 def dropout2d(
@@ -104,7 +84,7 @@ def dropout2d(
     shard: Shard | None = None,
 ) -> Tensor:
     """Drop whole channels of `(N, C, H, W)` or `(N, C, L)`. The arguments are `dropout`'s."""
-    return _drop_channels(F.dropout2d, _first_shared_2d, input, p, training, inplace, seed, shard)
+    return _drop_channels(F.dropout2d, input, p, training, inplace, seed, shard)
 
 
 def dropout3d(
@@ -117,7 +97,7 @@ def dropout3d(
     shard: Shard | None = None,
 ) -> Tensor:
     """Drop whole channels of `(N, C, D, H, W)` or `(C, D, H, W)`. The arguments are `dropout`'s."""
-    return _drop_channels(F.dropout3d, _first_shared_3d, input, p, training, inplace, seed, shard)
+    return _drop_channels(F.dropout3d, input, p, training, inplace, seed, shard)
 
 
 def drop_path(
@@ -142,11 +122,9 @@ def drop_path(
     options, seed = draw_for(input, p, seed, tuple(range(1, input.ndim)), shard)
     note_call("drop_path", input, p)
     apply = drop if scale_by_keep else _drop_unscaled
-    return (
-        on_dtensors().dropout(apply, options, seed, input)
-        if is_dtensor(input)
-        else apply(options, seed, input)
-    )
+    if is_dtensor(input):
+        return on_dtensors().dropout(apply, options, seed, input)
+    return apply(options, seed, input)
 
 
 def _drop_unscaled(options: DropoutOptions, seed: Any, input: Tensor) -> Tensor:

@@ -170,14 +170,7 @@ def dropout(
     return (input.copy_(result[0]), result[1]) if return_mask else input.copy_(result)
 
 
-def drop(
-    options: DropoutOptions,
-    seed: Any,
-    input: Tensor,
-    *,
-    inplace: bool = False,
-    **addends: Any,
-) -> Any:
+def drop(options: DropoutOptions, seed: Any, input: Tensor, *, inplace: bool = False, **addends: Any) -> Any:
     """A checked call's result, with its `BitMask` if the options ask for that."""
     bits: Tensor | None
     if options.p == 0.0 and not addends:

@@ -167,8 +167,5 @@ def scaled_dot_product_attention(
         seed=seed,
         shard=shard,
     )
-    return (
-        out
-        if not out.is_cpu or pytorch_keeps_query_order(query, key, value, attn_mask, enable_gqa)
-        else out.contiguous()
-    )
+    keeps_order = not out.is_cpu or pytorch_keeps_query_order(query, key, value, attn_mask, enable_gqa)
+    return out if keeps_order else out.contiguous()

@@ -13,18 +13,11 @@ from torch import Tensor, nn
 
 from keepbit.torch._arguments.seeds import seed_on_host
 from keepbit.torch._functions.dropout import namesake_probability
-from keepbit.torch._patching import watches
+from keepbit.torch._patching import roles, watches
 from keepbit.torch._patching.classes.subclasses import ROLE_LOCK, change_role
 from keepbit.torch._patching.code import allows_subclass
 from keepbit.torch._patching.interrupts import Undoing
-from keepbit.torch._patching.roles import (
-    Model,
-    check_model,
-    descends_from,
-    has_own_forward,
-    may_drop,
-    stock_class,
-)
+from keepbit.torch._patching.roles import Model, check_model, descends_from, stock_class
 from keepbit.torch._patching.sampling import report, traits
 from keepbit.torch._patching.sampling.seeds import SeedStream
 
@@ -52,9 +45,9 @@ def _can_be_sampled(module: nn.Module) -> bool:
     kind = stock_class(module)
     if descends_from(kind, "ScriptModule") or not allows_subclass(kind):
         return False
-    if not has_own_forward(module) and not descends_from(kind, "OptimizedModule"):
+    if not roles.has_own_forward(module) and not descends_from(kind, "OptimizedModule"):
         return True
-    return may_drop(kind) or isinstance(module, nn.RNNBase) or bool(traits.of_class(kind).methods)
+    return roles.may_drop(kind) or isinstance(module, nn.RNNBase) or bool(traits.of_class(kind).methods)
 
 
 def _stop_watching(module: nn.Module, watch: watches.Watch) -> None:

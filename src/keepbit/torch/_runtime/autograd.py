@@ -60,20 +60,8 @@ def make_step(
     pick_saved = picker([names.index(name) for name in saved])
     pick_results = picker(range(len(operator.operands), len(operator.operands) + len(results)))
     is_plain = not (infos is None or operator.remakes_results or "seed" in saved)
-    launcher = launcher_for(own_options)
-    return Step(
-        operator,
-        options,
-        needs,
-        launcher,
-        saved,
-        results,
-        pick_saved,
-        pick_results,
-        is_plain,
-        expected,
-        [],
-    )
+    launcher, picks = launcher_for(own_options), (pick_saved, pick_results)
+    return Step(operator, options, needs, launcher, saved, results, *picks, is_plain, expected, [])
 
 
 def _prepare_backward(

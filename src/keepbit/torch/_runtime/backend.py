@@ -41,12 +41,11 @@ def _bind_formulas(kernel: Kernel, options: Any, layouts: Mapping[str, Strided])
 
 
 def _bind_on_gpu(kernel: Kernel, options: Any, layouts: Mapping[str, Strided]) -> Run:
-    from keepbit.torch._runtime.triton.kernels import bind_kernel
+    from keepbit.torch._runtime.triton import kernels
 
-    try:
-        return bind_kernel(kernel, options, tuple(layouts))
-    except NotImplementedError:  # no GPU has a kernel for it, so a warning would help nobody
+    if kernel.operator not in kernels.OPERATORS:  # no GPU has a kernel for it, so a warning would help nobody
         return _bind_formulas(kernel, options, layouts)
+    return functools.partial(kernels.run, [], kernel, options, tuple(layouts))
 
 
 @constant_when_traced

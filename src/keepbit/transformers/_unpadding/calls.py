@@ -194,9 +194,7 @@ def _choose_plan(call: Call, plans: tuple[Plan, ...], layer: nn.Module, operands
         return CACHE
     plan = next((each for each in plans if fits(each, operands, *call.batch.tokens.shown.shape)), None)
     if plan is None:
-        return f"no way was found to unpad {type(layer).__name__}" + (
-            " with these arguments" if plans else ""
-        )
+        return f"no way was found to unpad {type(layer).__name__}{' with these arguments' if plans else ''}"
     if _runs_unstudied_code(layer):
         return "a hook or a replaced forward inside a layer would see its tokens rearranged"
     if is_dynamo_compiling():
@@ -213,17 +211,14 @@ def call_layer(name: str, layer: nn.Module, forward: Callable[..., Any], args: A
     if call is None or call.batch is None or call.study is None:
         return forward(*args, **kwargs)
     if "token_type_ids" in kwargs and "token_type_ids" not in parameters_of(type(call.model)):
-        kwargs = {
-            key: value for key, value in kwargs.items() if key != "token_type_ids"
-        }  # a tokenizer's stray
+        # It is a tokenizer's stray.
+        kwargs = {key: value for key, value in kwargs.items() if key != "token_type_ids"}
     plan = _choose_plan(call, call.study.plans.get(name, ()), layer, operands_of(args, kwargs))
     call.layer_reasons.append(plan if isinstance(plan, str) else "")
     if isinstance(plan, str):
         return forward(*args, **kwargs)
-    if (
-        call.keeps_states and args and call.falls_back is None
-    ):  # so that the states lie on the gradient's path
-        args = (_with_zeros(call, args[0]), *args[1:])
+    if call.keeps_states and args and call.falls_back is None:
+        args = (_with_zeros(call, args[0]), *args[1:])  # so that the states lie on the gradient's path
     RUNNING.call = None  # Another library's wrapper may enter the layer twice.
     try:
         output = call.batch.run(plan, forward, args, kwargs)

@@ -61,16 +61,13 @@ def fits(plan: Plan, operands: dict[str, Any], rows: int, length: int) -> bool:
         value = operands.get(place)
         if not isinstance(value, (Tensor, CompactMask)) or value.ndim != len(axes):
             return False
-        if (at == 0 and value.shape[0] != rows) or (
-            plan.route == "packed" and axes.count("tokens") > 1 and isinstance(value, Tensor)
-        ):
+        is_pairwise = axes.count("tokens") > 1 and isinstance(value, Tensor)
+        if (at == 0 and value.shape[0] != rows) or (plan.route == "packed" and is_pairwise):
             return False
         for axis, size in zip(axes, value.shape, strict=True):
-            if not (
-                size == 1 or size % rows == 0
-                if axis == "rows"
-                else size == (length if axis == "tokens" else axis)
-            ):
+            if axis == "rows" and size != 1 and size % rows != 0:
+                return False
+            if axis != "rows" and size != (length if axis == "tokens" else axis):
                 return False
     return True
 
@@ -99,21 +96,15 @@ class Batch:
             if results_of(outputs[-1])[0].shape[0] != piece[0].shape[0]:
                 raise KeepsRows
         results = [
-            self._joined(list(parts), plan.route)
-            if source == "tokens"
-            else None
-            if source is None
-            else operands[source]
+            self._joined(list(parts), plan.route) if source == "tokens" else source and operands[source]
             for source, *parts in zip(plan.results, *map(results_of, outputs), strict=True)
         ]
         return results[0] if isinstance(outputs[0], Tensor) else tuple(results)
 
     def _joined(self, parts: list[Tensor], route: Route) -> Tensor:
-        return (
-            self.tokens.pad(parts[0][0])
-            if route == "packed"
-            else self.tokens.join(self._groups[route], parts)
-        )
+        if route == "packed":
+            return self.tokens.pad(parts[0][0])
+        return self.tokens.join(self._groups[route], parts)
 
     def _shared_pieces(self, value: Any, axes: Axes, route: Route) -> list[Any]:
         for known, known_route, pieces in self._cut:
@@ -139,10 +130,7 @@ class Batch:
     def _trimmed(self, value: Tensor, axes: Axes, group: Group) -> Tensor:
         if "rows" in axes and value.shape[at := axes.index("rows")] > 1:
             rows = torch.tensor(group.rows, device=value.device)
-            value = (
-                value.unflatten(at, (self.tokens.shown.shape[0], -1))
-                .index_select(at, rows)
-                .flatten(at, at + 1)
-            )
+            by_row = value.unflatten(at, (self.tokens.shown.shape[0], -1))
+            value = by_row.index_select(at, rows).flatten(at, at + 1)
         columns = tuple(slice(group.start, group.end) if axis == "tokens" else slice(None) for axis in axes)
         return value[columns].contiguous()

@@ -102,9 +102,8 @@ class Trials:
     def split(self, output: Any) -> tuple[list[Tensor], list[Tensor]]:
         """The results that are for each token, and the others."""
         results = _floats_in(output)
-        return list(filter(self.is_of_tokens, results)), [
-            each for each in results if not self.is_of_tokens(each)
-        ]
+        others = [each for each in results if not self.is_of_tokens(each)]
+        return list(filter(self.is_of_tokens, results)), others
 
     def at_real_tokens(self, result: Tensor) -> Tensor:
         return result[self.real.to(result.device)]

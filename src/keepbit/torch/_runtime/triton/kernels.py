@@ -84,14 +84,8 @@ def _bind_to(kernel: Kernel, options: Any, arrays: Mapping[str, Tensor]) -> Run:
     return run
 
 
-def _run(bound: list[Run], kernel: Kernel, options: Any, names: Any, seed: Any, arrays: list[Tensor]) -> None:
+def run(bound: list[Run], kernel: Kernel, options: Any, names: Any, seed: Any, arrays: list[Tensor]) -> None:
+    """The launches are planned from tensors, and so at the first run. `bound` keeps them."""
     if not bound:
         bound.append(_bind_to(kernel, options, dict(zip(names, arrays, strict=True))))
     bound[0](seed if isinstance(seed, Tensor) else (seed or 0) % 2**64, *arrays)
-
-
-def bind_kernel(kernel: Kernel, options: Any, names: tuple[str, ...]) -> Callable[[Any, list[Tensor]], None]:
-    """The launches are planned from tensors, and so at the first run."""
-    if kernel.operator not in OPERATORS:
-        raise NotImplementedError(f"{kernel.name} has no GPU kernel")
-    return partial(_run, [], kernel, options, names)
