@@ -42,7 +42,7 @@ def device(request):
 def by_formula(operator, options, call=None, /, **named):
     if operator is SAMPLE:  # its formula for export draws other numbers
         u = torch.tensor(uniform(named["x"].shape[:-1], named["seed"]))
-        return (SAMPLE.kernel.formula(XP, options, named["x"], torch.stack([u, 0 * u], -1))["index"],)
+        return (SAMPLE.definition.formula(XP, options, named["x"], torch.stack([u, 0 * u], -1))["index"],)
     return operator.by_formula(options, {name: value for name, value in named.items() if value is not None})
 
 

@@ -23,7 +23,7 @@ from keepbit.torch._runtime.operator import Operator
 class _Softmax(Operator):
     def prepare(self, options: Any, device: torch.device, layouts: Layouts) -> Launcher:
         """It writes over the copy of an operand that is not contiguous, so that costs no memory."""
-        return prepare(self.kernel, options, device, layouts, must_pack(layouts[self.tensors[0]]))
+        return prepare(self.definition, options, device, layouts, must_pack(layouts[self.tensors[0]]))
 
 
 _SEGMENTS = "Tensor index, SymInt segments"

@@ -54,7 +54,11 @@ def make_step(
     names, results = (*operator.operands, *operator.results), operator.node_results(options)
     expected = None
     if infos is not None:
-        known = {"seed": ArrayInfo((), "int64"), **infos, **operator.kernel.describe(own_options, **infos)}
+        known = {
+            "seed": ArrayInfo((), "int64"),
+            **infos,
+            **operator.definition.describe(own_options, **infos),
+        }
         arrays = map(known.get, (*saved, *results))
         expected = tuple(each and (DTYPES[each.dtype], each.shape) for each in arrays)
     pick_saved = picker([names.index(name) for name in saved])

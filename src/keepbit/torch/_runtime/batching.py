@@ -14,7 +14,7 @@ def batched_call(
     operator: Any, options: Any, operands: Named, dims: Mapping[str, int], size: int
 ) -> tuple[Results, Collection[str]]:
     """The results with the batch axis first, and the names of those that have none."""
-    definition, is_packed = operator.kernel, getattr(options, "where_shape", None) is not None
+    definition, is_packed = operator.definition, getattr(options, "where_shape", None) is not None
     unbatchable = (*definition.unbatchable, "where") if is_packed else definition.unbatchable
     if not definition.is_batched or any(name in dims for name in unbatchable):
         return _one_by_one(operator, options, operands, dims, size), ()

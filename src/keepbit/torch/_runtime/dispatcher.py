@@ -44,13 +44,14 @@ class DispatcherRoute:
 
     def call(self, options: Any, operands: Named) -> Results:
         schema = self.operator.schema_for(options)
-        if not torch.compiler.is_dynamo_compiling() and self.operator.kernel.has_products:
+        if not torch.compiler.is_dynamo_compiling() and self.operator.definition.has_products:
             teach_counters(
-                schema.op.overloadpacket, lambda *flat: self.operator.kernel.flops(*schema.unflatten(flat))
+                schema.op.overloadpacket,
+                lambda *flat: self.operator.definition.flops(*schema.unflatten(flat)),
             )
         results = schema.op(*schema.flatten(options, operands))
         results = results if schema.result_count > 1 else (results,)
-        wanted = launch.describe(self.operator.kernel, options, operands)
+        wanted = launch.describe(self.operator.definition, options, operands)
         return tuple(results[at] if name in wanted else None for at, name in enumerate(self.operator.results))
 
     def _as_returned(self, schema: Schema, results: Results, operands: Named) -> Any:
@@ -67,7 +68,7 @@ class DispatcherRoute:
         return self._as_returned(schema, method(options, operands), operands)
 
     def _allocate(self, options: Any, operands: Named) -> Results:
-        return launch.allocate(self.operator.kernel, options, operands)
+        return launch.allocate(self.operator.definition, options, operands)
 
     def _compute(self, options: Any, named: Named) -> Results:
         operands = tuple(map(named.get, self.operator.operands))

@@ -39,7 +39,7 @@ class Operator:
 
     def __init__(self, definition: Definition, schema: str, **with_more_results: str) -> None:
         """Each keyword names a flag among the options, and gives the schema of the calls that set it."""
-        self.kernel, self.saves, self.aligned = definition, definition.saves, definition.aligned
+        self.definition, self.saves, self.aligned = definition, definition.saves, definition.aligned
         self.results, self.constant_results = definition.results, definition.constant_results
         self.schemas = [Schema(schema, definition.options_type)] + [
             Schema(text, definition.options_type, **{flag: True}) for flag, text in with_more_results.items()
@@ -52,21 +52,21 @@ class Operator:
 
     def formula(self, options: Any, **operands: Any) -> Named:
         """The results from plain PyTorch operators."""
-        like, draw = operands[self.tensors[0]], self.kernel.draw(options)
+        like, draw = operands[self.tensors[0]], self.definition.draw(options)
         if draw is not None:
             operands["keep"] = bool_mask(draw, like, operands.pop("seed", None))
-        with without_autocast(like) if self.kernel.has_products else nullcontext():
-            results = self.kernel.formula(XP, options, **operands)
+        with without_autocast(like) if self.definition.has_products else nullcontext():
+            results = self.definition.formula(XP, options, **operands)
         if draw and draw.with_bits:
             return results | {"bits": pack_bits(draw, operands["keep"], like)}
         return results
 
     def gradient(self, options: Any, needs: Needs) -> Gradient | None:
-        gradient = self.kernel.gradient(options, needs)
+        gradient = self.definition.gradient(options, needs)
         return gradient and gradient._replace(operator=OPERATORS[gradient.operator.name])
 
     def backward(self, options: Any, needs: Needs, saved: Named, grads: Named) -> Named:
-        found = self.kernel.backward(XP, options, needs, saved, grads)
+        found = self.definition.backward(XP, options, needs, saved, grads)
         return pull_back(self.formula, options, needs, saved, grads) if found is None else found
 
     def note_backward(self, node: Any, saved: Named) -> None:
@@ -76,14 +76,16 @@ class Operator:
         """The results' tangents. `operands` are still dual, and a tangent may be of another type."""
         primals = {name: unpack_dual(operands[name], level=0).primal for name in tangents}
         tangents = {name: tangents[name].to(primal.dtype) for name, primal in primals.items()}
-        if (found := self.kernel.tangent(XP, options, operands | primals | results, tangents)) is not None:
+        if (
+            found := self.definition.tangent(XP, options, operands | primals | results, tangents)
+        ) is not None:
             return found
         duals = self.formula(options, **operands)
         return {name: _tangent(duals[name]) for name in results if name not in self.constant_results}
 
     def prepare(self, options: Any, device: torch.device, layouts: Layouts) -> Launcher:
         """It is traced, so what it gives holds sizes only as a `partial`'s arguments."""
-        return launch.prepare(self.kernel, options, device, layouts)
+        return launch.prepare(self.definition, options, device, layouts)
 
     def node_results(self, options: Any) -> tuple[str, ...]:
         """Those that the caller asked for. `saves` may add more, such as bits for backward."""
