@@ -11,6 +11,8 @@ from keepbit._contract.shard import check_shard
 # Of the mask stream: Philox4x32-10's constants, and the counter's last word.
 PHILOX_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 PHILOX_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
+PHILOX_ROUNDS = 10
+PLANES_PER_CALL = 4
 STREAM_TAG = int.from_bytes(b"keep", "big")
 # A row's random number is its stream number's leading bits, as a sum of two float32s: JAX may lack float64.
 PART_BITS = 24
@@ -82,6 +84,19 @@ def check_mask_box(shape: Shape, shared_axes: Any, shard: Any) -> MaskBox:
 def threshold(p: float) -> int:
     """`floor(p * 2**64)`, exactly. At `p=1` it does not fit 64 bits, and nothing is kept."""
     return int(p * 2.0**64)
+
+
+def deciding_digits(p: float) -> str:
+    """The threshold in binary, highest first. Planes below its lowest 1 cannot change `u >= threshold`."""
+    return f"{threshold(p):064b}".rstrip("0")
+
+
+def split_into_runs(shape: Shape, whole: Shape) -> int:
+    """The first axis of the tail along which the box is one run of the stream."""
+    axis = max(len(shape) - 1, 0)
+    while axis > 0 and shape[axis] == whole[axis]:
+        axis -= 1
+    return axis
 
 
 def keep_scale(p: float) -> float:

@@ -1,1 +1,1 @@
-"""What the operators' formulas share: the array operations, visibility, and the mask stream."""
+"""What the operators' formulas share: the array operations, and visibility."""

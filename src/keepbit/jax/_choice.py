@@ -15,15 +15,15 @@ from keepbit._contract.bitmask import BitMask
 from keepbit._contract.indices import check_below
 from keepbit._contract.masks import mask_infos, mask_operands
 from keepbit._contract.scalars import check_flag
-from keepbit._formulas import stream
-from keepbit._formulas.wide import Wide
 from keepbit._operators.choice import CHOICE, SAMPLE, ChoiceOptions, check_choice
+from keepbit.jax import _stream
 from keepbit.jax._arguments import Given, given, info, largest_int, on_host, optional_info, static
 from keepbit.jax._mask import SEED_SOURCES, Seed, seed_words
-from keepbit.jax._namespace import XP, Operands, one_step, repeat, standard_promotion
+from keepbit.jax._namespace import Operands, one_step, standard_promotion
 from keepbit.jax._primitive import run
 from keepbit.jax._task import Task
 from keepbit.jax._visibility import given_masks, visibility_operands
+from keepbit.jax._wide import Wide
 
 
 def _signed(index: Given) -> jax.Array:
@@ -87,7 +87,7 @@ def masked_entropy(
 @one_step("rows")
 @standard_promotion()
 def _uniform(seed: jax.Array, rows: Shape) -> jax.Array:
-    return stream.uniform(XP, repeat, math.prod(rows), Wide(seed[0], seed[1])).reshape(*rows, 2)
+    return _stream.uniform(math.prod(rows), Wide(seed[0], seed[1])).reshape(*rows, 2)
 
 
 def masked_sample(

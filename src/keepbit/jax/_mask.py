@@ -14,9 +14,10 @@ import numpy as np
 from keepbit._contract.dropout import DropoutOptions, MaskBox
 from keepbit._contract.scalars import check_integer, check_seed
 from keepbit._contract.shard import Shard, check_shard_has_seed
-from keepbit._formulas import stream, wide
-from keepbit._formulas.wide import Wide
-from keepbit.jax._namespace import XP, Operands, repeat
+from keepbit.jax import _stream
+from keepbit.jax import _wide as wide
+from keepbit.jax._namespace import Operands
+from keepbit.jax._wide import Wide
 
 Seed = int | jax.Array | np.ndarray | np.integer
 
@@ -117,7 +118,7 @@ def keep_mask(draw: DropoutOptions, operands: Operands) -> jax.Array | None:
     shape, whole = draw.box.shape[mapped:], draw.box.whole[mapped:]
 
     def function(seed: jax.Array, first_index: jax.Array) -> jax.Array:
-        return stream.keep_mask(XP, repeat, shape, whole, _wide(first_index), draw.p, _wide(seed))
+        return _stream.keep_mask(shape, whole, _wide(first_index), draw.p, _wide(seed))
 
     for _ in range(mapped):
         function = jax.vmap(function)

@@ -95,11 +95,3 @@ def one_step(*static_argnames: str) -> Callable[[Callable[..., Any]], Callable[.
         return call
 
     return decorate
-
-
-def repeat(count: int, step: Callable[[jax.Array, Any], Any], state: Any, straight: bool = False) -> Any:
-    loop = functools.partial(jax.lax.fori_loop, 0, count, step)
-    if not straight:
-        return loop(state)
-    # An accelerator would launch a kernel for each step; the CPU compiles the loop several times faster.
-    return jax.lax.platform_dependent(state, cpu=loop, default=functools.partial(loop, unroll=True))

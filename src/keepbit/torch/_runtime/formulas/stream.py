@@ -5,16 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from keepbit._contract import dropout as contract
 from keepbit._contract.bitmask import BitMask
-from keepbit._contract.dropout import (
-    PART_BITS,
-    PHILOX_KEY_STEPS,
-    PHILOX_MULTIPLIERS,
-    STREAM_TAG,
-    MaskBox,
-    threshold,
-)
-from keepbit._formulas.stream import PLANES_PER_CALL, ROUNDS, split_into_runs
+from keepbit._contract.dropout import PART_BITS, PLANES_PER_CALL, MaskBox
 
 _LOW = 2**32 - 1
 _WORDS_AT_ONCE = 2**16  # each has some 1,500 bytes of temporaries
@@ -23,21 +16,21 @@ _WORDS_AT_ONCE = 2**16  # each has some 1,500 bytes of temporaries
 def _planes(words: Tensor, count: int, seed: int | Tensor) -> list[Tensor]:
     """The first `count` planes of each word, by Philox4x32-10."""
     calls = torch.arange(math.ceil(count / PLANES_PER_CALL), device=words.device)[:, None]
-    state = [words & _LOW, words >> 32, calls, torch.full_like(calls, STREAM_TAG)]
-    for number in range(ROUNDS):
+    state = [words & _LOW, words >> 32, calls, torch.full_like(calls, contract.STREAM_TAG)]
+    for number in range(contract.PHILOX_ROUNDS):
         mixed = []
         for half, (factor, other) in enumerate([(2, 1), (0, 3)]):
-            key = ((seed >> 32 * half) & _LOW) + number * PHILOX_KEY_STEPS[half]
+            key = ((seed >> 32 * half) & _LOW) + number * contract.PHILOX_KEY_STEPS[half]
             # Short of the whole product by `state[factor] * 2**32`, and so within an int64.
-            product = state[factor] * (PHILOX_MULTIPLIERS[factor // 2] - 2**32)
+            product = state[factor] * (contract.PHILOX_MULTIPLIERS[factor // 2] - 2**32)
             mixed += [(((product >> 32) + state[factor]) ^ state[other] ^ key) & _LOW, product]
         state = mixed  # the upper halves of the two products count for nothing
     return [state[plane % PLANES_PER_CALL][plane // PLANES_PER_CALL] for plane in range(count)]
 
 
 def _keep_words(words: Tensor, p: float, seed: int | Tensor) -> Tensor:
-    # Planes below the threshold's lowest set bit cannot change `u >= threshold`. A higher plane overrules.
-    digits, keep = f"{threshold(p):064b}".rstrip("0"), torch.full_like(words, _LOW)
+    # From the lowest plane up, so that a higher plane overrules.
+    digits, keep = contract.deciding_digits(p), torch.full_like(words, _LOW)
     for digit, plane in zip(digits[::-1], _planes(words, len(digits), seed)[::-1], strict=True):
         keep = keep & plane if digit == "1" else keep | plane
     return keep & _LOW
@@ -45,9 +38,9 @@ def _keep_words(words: Tensor, p: float, seed: int | Tensor) -> Tensor:
 
 def keep_mask(box: MaskBox, p: float, seed: int | Tensor, device: torch.device) -> Tensor:
     """As bools."""
-    if p == 1.0 or threshold(p) == 0 or 0 in box.shape:
+    if p == 1.0 or contract.threshold(p) == 0 or 0 in box.shape:
         return torch.full(box.shape, p < 1.0, device=device)
-    runs = split_into_runs(box.shape, box.whole)
+    runs = contract.split_into_runs(box.shape, box.whole)
     length, starts = math.prod(box.shape[runs:]), torch.full((1,), box.first_index(), device=device)
     for axis in range(runs):
         steps = torch.arange(box.shape[axis], device=device) * math.prod(box.whole[axis + 1 :])

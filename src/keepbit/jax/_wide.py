@@ -1,15 +1,13 @@
 """64-bit unsigned arithmetic on pairs of uint32 arrays, for a host that has no 64-bit integers."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from keepbit._formulas.namespace import Array
-
 
 class Wide(NamedTuple):
-    high: Array
-    low: Array
+    high: Any
+    low: Any
 
 
 def constant(number: int) -> Wide:
@@ -22,7 +20,7 @@ def add(a: Wide, b: Wide) -> Wide:
     return Wide(a.high + b.high + (low < a.low).astype(np.uint32), low)
 
 
-def product(a: Array, b: Array) -> Wide:
+def product(a: Any, b: Any) -> Wide:
     """All 64 bits of the product of two words, from products of their halves."""
     a_high, a_low, b_high, b_low = a >> 16, a & 0xFFFF, b >> 16, b & 0xFFFF
     first = a_high * b_low + ((a_low * b_low) >> 16)
