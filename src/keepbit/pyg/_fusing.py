@@ -108,10 +108,12 @@ class Fusing:
             return "a hook needs to see the messages"
         return ""
 
-    def edges_for(self: Any, edge_index: Any, size: Any, pair: Any, rank: int) -> Edges | str:
+    def edges_for(
+        self: Any, edge_index: Any, size: Any, pair: Any, rank: int, features: Any = None
+    ) -> Edges | str:
         """The edges, or why this call cannot be fused. Rows of `rank` 2 have no channels."""
         row = (self.heads, self.out_channels)[: rank - 1]
-        return self.fusion_obstacle() or read_edges(edge_index, size, pair, row, self.flow)
+        return self.fusion_obstacle() or read_edges(edge_index, size, features, pair, row, self.flow)
 
     def dropped(self: Any, weights: Tensor) -> Tensor:
         announce(_OP)

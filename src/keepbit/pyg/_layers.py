@@ -10,13 +10,13 @@ from torch_geometric.typing import Adj, OptTensor, Size
 from torch_geometric.utils import add_self_loops, remove_self_loops
 
 from keepbit._contract.arrays import FLOATS, INTEGERS
+from keepbit.pyg._blocks import scores_in_blocks
 from keepbit.pyg._edges import UNCOVERED, Edges, is_plain
+from keepbit.pyg._features import Features, KeysAndValues, read_features
 from keepbit.pyg._fusing import Fusing, Operands, steps_of
 from keepbit.torch._arguments.indices import checked
 from keepbit.torch._arguments.tensors import without_autocast
 from keepbit.torch._patching.roles import stock_class
-
-_HAS_FEATURES = "the edges have features"
 
 
 class _TwoSteps(Fusing):
@@ -24,8 +24,12 @@ class _TwoSteps(Fusing):
 
     step_that_drops = "edge_updater"
 
+    def edge_updater(self: Any, edge_index: Any, size: Any = None, **operands: Any) -> Tensor:
+        """Each edge's weights, after dropout."""
+        return self.take_step("edge_updater", self._fused_weights, edge_index, size, operands)
+
     def _fused_sums(self: Any, edge_index: Any, size: Any, operands: Operands) -> Tensor | str:
-        if not isinstance(edges := self.edges_for(edge_index, size, operands.get("x"), rank=3), Edges):
+        if isinstance(edges := self.edges_for(edge_index, size, operands.get("x"), 3), str):
             return edges
         alpha: Any = operands.get("alpha")
         if not (is_plain(alpha, FLOATS) and alpha.shape == (*edges.sources.shape, self.heads)):
@@ -39,7 +43,7 @@ class _TwoSteps(Fusing):
 
 
 class GATConv(_TwoSteps, pyg.GATConv):
-    """PyG's `GATConv`, with the same arguments and state, which never makes a message for each edge."""
+    """PyG's `GATConv`, with the same arguments and state, which holds no message for each edge."""
 
     __module__ = "keepbit.pyg"  # pickles name the public path
     stock_layer, stock_steps = pyg.GATConv, steps_of(pyg.GATConv)
@@ -96,58 +100,57 @@ class GATConv(_TwoSteps, pyg.GATConv):
         sums = edges.sum(weights, values).to(torch.promote_types(weights.dtype, values.dtype))
         return sums.flatten(1) if self.concat else sums.mean(1)
 
-    def edge_updater(self, edge_index: Any, size: Any = None, **operands: Any) -> Tensor:
-        """Each edge's weights, after dropout."""
-        return self.take_step("edge_updater", self._fused_weights, edge_index, size, operands)
-
     def _fused_weights(self, edge_index: Any, size: Any, operands: Operands) -> Tensor | str:
-        if not isinstance(edges := self.edges_for(edge_index, size, operands.get("alpha"), rank=2), Edges):
+        edges = self.edges_for(edge_index, size, operands.get("alpha"), 2, operands.get("edge_attr"))
+        if isinstance(edges, str):
             return edges
+        has_features = edges.features is not None and self.lin_edge is not None and edges.sources.numel() > 0
+        features = read_features(self, _with_channels(edges.features), edges) if has_features else None
+        if isinstance(features, str):
+            return features
         by_source, by_target = operands["alpha"]
         if by_target is None:
             by_target = by_source.new_zeros(edges.num_targets, self.heads)
-        return self._weights(edges, by_source[..., None], by_target[..., None], operands.get("edge_attr"))
+        return self._weights(edges, by_source[..., None], by_target[..., None], features)
 
-    def _weights(self, edges: Edges, by_source: Tensor, by_target: Tensor, edge_attr: OptTensor) -> Tensor:
+    def _weights(
+        self, edges: Edges, by_source: Tensor, by_target: Tensor, features: Features | None
+    ) -> Tensor:
         """From each node's two terms, as rows of one channel."""
         terms = by_source, by_target, by_source.new_ones(self.heads, 1)
-        if edge_attr is None or self.lin_edge is None or edges.sources.numel() == 0:
+        if features is None:
             scores = edges.dot(*terms, self.negative_slope)
         else:
-            features = self.lin_edge(edge_attr[:, None] if edge_attr.ndim == 1 else edge_attr)
-            features = features.reshape(-1, self.heads, self.out_channels)
-            own_terms = (features * self.att_edge).sum(-1)
-            scores = F.leaky_relu(edges.dot(*terms) + own_terms, self.negative_slope)
+            scores = F.leaky_relu(edges.dot(*terms) + features.dot(self.att_edge), self.negative_slope)
         return self.dropped(edges.softmax(scores, by_source)).to(_weight_type(by_source))
 
 
 class GATv2Conv(_TwoSteps, pyg.GATv2Conv):
-    """PyG's `GATv2Conv`, with the same arguments and state. Only edge features need a row for each edge."""
+    """PyG's `GATv2Conv`, with the same arguments and state, which holds no message for each edge."""
 
     __module__ = "keepbit.pyg"
     stock_layer, stock_steps = pyg.GATv2Conv, steps_of(pyg.GATv2Conv)
 
-    def edge_updater(self, edge_index: Any, size: Any = None, **operands: Any) -> Tensor:
-        """Each edge's weights, after dropout."""
-        return self.take_step("edge_updater", self._fused_weights, edge_index, size, operands)
-
     def _fused_weights(self, edge_index: Any, size: Any, operands: Operands) -> Tensor | str:
-        if operands.get("edge_attr") is not None:
-            return _HAS_FEATURES
-        if not isinstance(edges := self.edges_for(edge_index, size, operands.get("x"), rank=3), Edges):
+        edges = self.edges_for(edge_index, size, operands.get("x"), 3, operands.get("edge_attr"))
+        if isinstance(edges, str):
             return edges
-        if (by_target := operands["x"][1]) is None:
+        by_source, by_target = operands["x"]
+        if by_target is None:
             return UNCOVERED
-        by_source, att = operands["x"][0], self.att
-        scores = edges.dot(by_source, by_target, att[0], self.negative_slope)
+        features = (
+            None if edges.features is None else read_features(self, _with_channels(edges.features), edges)
+        )
+        if isinstance(features, str):
+            return features
+        att = self.att
+        terms = by_source, by_target, att[0], self.negative_slope
+        scores = edges.dot(*terms) if features is None else scores_in_blocks(edges, *terms, features)
         return self.dropped(edges.softmax(scores, by_source)).to(_weight_type(att))
 
 
 class TransformerConv(Fusing, pyg.TransformerConv):
-    """PyG's `TransformerConv`, with the same arguments and state.
-
-    Only edge features need a row for each edge.
-    """
+    """PyG's `TransformerConv`, with the same arguments and state, which holds no message for each edge."""
 
     __module__ = "keepbit.pyg"
     stock_layer, stock_steps = pyg.TransformerConv, steps_of(pyg.TransformerConv)
@@ -158,18 +161,32 @@ class TransformerConv(Fusing, pyg.TransformerConv):
         return self.take_step("propagate", self._fused_sums, edge_index, size, operands)
 
     def _fused_sums(self, edge_index: Any, size: Any, operands: Any) -> Tensor | str:
-        if self.lin_edge is not None or operands.get("edge_attr") is not None:
-            return _HAS_FEATURES
         query, key, value = map(operands.get, ("query", "key", "value"))
-        if not isinstance(edges := self.edges_for(edge_index, size, (key, query), rank=3), Edges):
+        edges = self.edges_for(edge_index, size, (key, query), 3, operands.get("edge_attr"))
+        if isinstance(edges, str):
             return edges
         if query is None or not is_plain(value, FLOATS) or value.shape != key.shape:
             return UNCOVERED
+        of_edges = None
+        if self.lin_edge is not None or edges.features is not None:
+            if isinstance(features := read_features(self, edges.features, edges), str):
+                return features
+            of_edges = KeysAndValues(features, edges, key.dtype)
+        scores = edges.dot(key, query) if of_edges is None else edges.dot(key, query) + of_edges.dot(query)
         # `forward` returns these weights, from before dropout. The sum must pass through that very tensor.
-        weights = edges.softmax(edges.dot(key, query) * self.out_channels**-0.5, value).to(_weight_type(key))
-        self._alpha = weights
-        sums = edges.sum(self.dropped(weights), value)
+        weights = self._alpha = edges.softmax(scores * self.out_channels**-0.5, value).to(_weight_type(key))
+        dropped = self.dropped(weights)
+        sums = (
+            edges.sum(dropped, value)
+            if of_edges is None
+            else edges.sum(dropped, value) + of_edges.sum(dropped)
+        )
         return sums.to(torch.promote_types(weights.dtype, value.dtype))
+
+
+def _with_channels(features: Any) -> Any:
+    """The two GAT layers read a vector as one feature for each edge."""
+    return features[:, None] if isinstance(features, Tensor) and features.ndim == 1 else features
 
 
 def _weight_type(scores: Tensor) -> torch.dtype:

@@ -1,0 +1,79 @@
+"""Edge features, whose projection by `lin_edge` is folded into other products, and so is never made."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch_geometric.nn import Linear
+
+from keepbit._contract.arrays import FLOATS
+from keepbit.pyg._edges import Edges, is_plain
+from keepbit.torch._arguments.tensors import autocast_type, without_autocast
+from keepbit.torch._patching.roles import stock_class
+from keepbit.torch._private.modules import any_is_hooked
+from keepbit.torch._runtime.namespace import XP
+
+_FORWARDS = {kind: kind.forward for kind in (Linear, nn.Linear)}  # before anything could replace them
+
+
+class Features(NamedTuple):
+    rows: Tensor  # (E, D)
+    weight: Tensor  # (H, C, D)
+
+    def dot(self, att: Tensor) -> Tensor:
+        """Each edge's `att . projection`, in the compute type."""
+        dtype = XP.compute_type(att)
+        with without_autocast(att):
+            return F.linear(self.rows.to(dtype), (self.weight.to(dtype) * att[0, ..., None]).sum(1))
+
+
+class KeysAndValues:
+    """The projection as a further key and value of each edge. The weight is applied at the targets."""
+
+    def __init__(self, features: Features, edges: Edges, dtype: torch.dtype) -> None:
+        rows, weight = (each.to(dtype) for each in features)
+        heads, channels, width = weight.shape
+        self.edges = edges.from_own_rows()
+        if width <= 2 * channels:
+            self.rows, self.weight = rows[:, None].expand(-1, heads, -1), weight
+        else:  # Their gradient, which is first made for each head, would dwarf the projection.
+            self.rows, self.weight = F.linear(rows, weight.flatten(0, 1)).unflatten(1, (heads, -1)), None
+
+    def dot(self, query: Tensor) -> Tensor:
+        folded = query if self.weight is None else torch.einsum("nhc,hcd->nhd", query, self.weight)
+        return self.edges.dot(self.rows, folded)
+
+    def sum(self, weights: Tensor) -> Tensor:
+        sums = self.edges.sum(weights, self.rows)
+        return sums if self.weight is None else torch.einsum("nhd,hcd->nhc", sums, self.weight)
+
+
+def _is_bare_product(lin_edge: Any) -> bool:
+    """Whether to call it would do no more than multiply by its weight."""
+    kind = stock_class(lin_edge)
+    return (
+        kind in _FORWARDS
+        and kind.forward is _FORWARDS[kind]
+        and not any_is_hooked([lin_edge])  # as a lazy one is, until its first call
+        and lin_edge.bias is None
+        and is_plain(lin_edge.weight, FLOATS)
+    )
+
+
+def read_features(layer: Any, rows: Any, edges: Edges) -> Features | str:
+    """The features, or why the call is left to PyG."""
+    if layer.lin_edge is None or rows is None:
+        return "there are edge features without edge_dim, or the reverse"
+    if not _is_bare_product(layer.lin_edge):
+        return "lin_edge is hooked, lazy, or no plain linear layer"
+    weight, row = layer.lin_edge.weight, (layer.heads, layer.out_channels)
+    if not (
+        is_plain(rows, FLOATS)
+        and rows.device == weight.device == edges.sources.device
+        and autocast_type(rows) == autocast_type(weight)
+        and rows.shape[:-1] == edges.sources.shape
+        and weight.shape == (row[0] * row[1], rows.shape[-1])
+    ):
+        return "the edge features do not fit lin_edge and the edges"
+    return Features(rows, weight.unflatten(0, row))
