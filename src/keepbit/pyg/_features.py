@@ -34,19 +34,25 @@ class KeysAndValues:
     def __init__(self, features: Features, edges: Edges, dtype: torch.dtype) -> None:
         rows, weight = (each.to(dtype) for each in features)
         heads, channels, width = weight.shape
-        self.edges = edges.from_own_rows()
-        if width <= 2 * channels:
-            self.rows, self.weight = rows[:, None].expand(-1, heads, -1), weight
-        else:  # Their gradient, which is first made for each head, would dwarf the projection.
-            self.rows, self.weight = F.linear(rows, weight.flatten(0, 1)).unflatten(1, (heads, -1)), None
+        self.edges, self.weight = edges.from_own_rows(), None
+        if width > 2 * channels:  # Their gradient, which is first made for each head, would dwarf the projection.
+            self.rows = F.linear(rows, weight.flatten(0, 1)).unflatten(1, (heads, channels))
+        else:  # One product for all the heads is several times as fast as one for each.
+            self.rows = rows[:, None].expand(-1, heads, -1)
+            one_head = torch.eye(heads, dtype=dtype, device=rows.device)[:, None, :, None]
+            self.weight = (one_head * weight[:, :, None]).reshape(heads * channels, heads * width)
 
     def dot(self, query: Tensor) -> Tensor:
-        folded = query if self.weight is None else torch.einsum("nhc,hcd->nhd", query, self.weight)
-        return self.edges.dot(self.rows, folded)
+        return self.edges.dot(self.rows, query if self.weight is None else _times(query, self.weight))
 
     def sum(self, weights: Tensor) -> Tensor:
         sums = self.edges.sum(weights, self.rows)
-        return sums if self.weight is None else torch.einsum("nhd,hcd->nhc", sums, self.weight)
+        return sums if self.weight is None else _times(sums, self.weight.T)
+
+
+def _times(rows: Tensor, matrix: Tensor) -> Tensor:
+    heads = rows.shape[1]
+    return (rows.flatten(1) @ matrix).unflatten(1, (heads, matrix.shape[1] // heads))
 
 
 def _is_bare_product(lin_edge: Any) -> bool:
