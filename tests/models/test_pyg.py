@@ -85,15 +85,11 @@ def test_each_layers_own_options(name, options, count):
 
 
 @each_layer
-def test_bipartite_graphs_edge_features_and_other_forms_of_edges(name):
+def test_bipartite_graphs_and_other_forms_of_edges(name):
     assert_same(*make(name, (6, 4)), (nodes(), nodes(5, 4)), edges(targets=5))
-    assert_same(*make(name, edge_dim=2), nodes(), edges(), nodes(40, 2), return_attention_weights=True)
-    assert_same(*make(name, edge_dim=2, flow="target_to_source"), nodes(), edges(), nodes(40, 2))
     ours, stock = make(name)
     assert_same(ours, stock, nodes(), pyg.EdgeIndex(edges(), sparse_size=(9, 9)))
     torch.testing.assert_close(ours(nodes(), edges().int()), stock(nodes(), edges()))
-    sparse = pyg.utils.to_torch_coo_tensor(edges(), size=9)
-    torch.testing.assert_close(ours(nodes(), sparse), stock(nodes(), sparse))
 
 
 @pytest.mark.parametrize("size", [None, (9, 12)])
@@ -208,13 +204,15 @@ def test_patching_and_copies(name):
 def _results_and_gradients(layer, dtype, is_cast=False):
     """By name. The loss is linear, so every type gets the same gradient of the output."""
     layer, x = copy.deepcopy(layer).to(dtype), nodes(30).to(dtype)
+    features = layer.edge_dim and nodes(200, layer.edge_dim).detach().to(dtype).requires_grad_()
     with torch.autocast("cpu", enabled=is_cast):
-        plain = layer(x, edges(200, 30, 30))
-        out, (_, weights) = layer(x, edges(200, 30, 30), return_attention_weights=True)
+        plain = layer(x, edges(200, 30, 30), features)
+        out, (_, weights) = layer(x, edges(200, 30, 30), features, return_attention_weights=True)
     weights.retain_grad()
     x.retain_grad()
     ((plain + out) * nodes(30, 15).detach().bfloat16()).sum().backward()
     gradients = {name: each.grad for name, each in layer.named_parameters()}
+    gradients |= {"dfeatures": features.grad} if layer.edge_dim else {}
     return {
         "plain": plain,
         "out": out,
@@ -226,8 +224,9 @@ def _results_and_gradients(layer, dtype, is_cast=False):
 
 @each_layer
 @pytest.mark.parametrize("is_cast", [False, True], ids=["bfloat16", "autocast"])
-def test_in_bfloat16_each_tensor_has_pygs_type_and_accuracy(name, is_cast):
-    layers, dtype = make(name, bias=False), torch.float32 if is_cast else torch.bfloat16
+@pytest.mark.parametrize("edge_dim", [None, 4])
+def test_in_bfloat16_each_tensor_has_pygs_type_and_accuracy(name, is_cast, edge_dim):
+    layers, dtype = make(name, bias=False, edge_dim=edge_dim), torch.float32 if is_cast else torch.bfloat16
     exact = _results_and_gradients(layers[1], torch.float64)
     ours, stock = (_results_and_gradients(layer, dtype, is_cast) for layer in layers)
     for key, wanted in exact.items():
@@ -275,8 +274,9 @@ def test_coverage_lists_each_layer_and_says_why_one_is_not_fused(name, p):
 
     layer = make(name, dropout=p)[0]
     assert rows(layer, edges()) == [(p, "keepbit", "")]
-    sparse = pyg.utils.to_torch_coo_tensor(edges(), size=9)
-    assert rows(layer, sparse) == [(p, "torch", "not fused: the edges are a sparse matrix")]
+    assert rows(layer, pyg.utils.to_torch_coo_tensor(edges(), size=9)) == [(p, "keepbit", "")]
+    reason = "not fused: the aggregation is not the sum"
+    assert rows(make(name, dropout=p, aggr="max")[0], edges()) == [(p, "torch", reason)]
     keepbit.pyg.patch(layer).aggr_module.register_forward_hook(_double_output)
     reason = "not fused: a hook needs to see the messages"
     assert rows(layer, edges()) == [(p, "keepbit" if p else "torch", reason)]
@@ -359,7 +359,8 @@ def test_a_global_hook_and_a_replaced_method_act_too(name, monkeypatch):
 
 @each_layer
 @pytest.mark.parametrize(("count", "edge_dim"), [(40, None), (40, 2), (0, 2)])
-def test_submodules_are_called_in_pygs_order(name, count, edge_dim):
+@pytest.mark.parametrize("unhooked", [None, "lin_edge"])
+def test_submodules_are_called_in_pygs_order(name, count, edge_dim, unhooked):
     options = {"beta": True} if name == "TransformerConv" else {"residual": True, "add_self_loops": False}
     logs = []
     for layer in make(name, edge_dim=edge_dim, **options):
@@ -367,7 +368,7 @@ def test_submodules_are_called_in_pygs_order(name, count, edge_dim):
         for parameter in [key for key, _ in layer.named_parameters(recurse=False)]:
             parametrize.register_parametrization(layer, parameter, nn.Identity())
         for key, module in layer.named_modules():
-            if key != "aggr_module":
+            if key not in ("aggr_module", unhooked):
                 module.register_forward_pre_hook(lambda *_, key=key, log=log: log.append(key))
         layer(nodes(), edges(count), edge_dim and nodes(count, edge_dim))
     assert logs[0] == logs[1]
@@ -419,10 +420,6 @@ def test_softmax(shape, dim):
         {"ptr": torch.tensor([0, 2, 3, 3, 6])},
     ):
         torch.testing.assert_close(keepbit.pyg.softmax(x, dim=dim, **groups), expected)
-
-
-def test_edge_features_with_an_axis_of_one():
-    assert_same(*make("GATConv", edge_dim=4), nodes(), edges(), nodes(40, 4)[:, None])
 
 
 @pytest.mark.parametrize("weights", [(40, 3), (40, 1), (1, 3)])

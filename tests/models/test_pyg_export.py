@@ -71,6 +71,20 @@ def test_a_layer(name, exporter):
         assert "keepbit.edge_sum" in program.code
 
 
+@each_layer
+@pytest.mark.parametrize("exporter", [onnx, export, strict_export])
+def test_a_layer_with_edge_features(name, exporter):
+    class WithFeatures(Network):
+        def forward(self, x, edge_index):
+            return self.layer(x, edge_index, x[edge_index[0], :2])
+
+    ours, stock = (WithFeatures(layer).float().eval() for layer in make(name, edge_dim=2))
+    program = exporter(ours)
+    torch.testing.assert_close(program(*LARGE), stock(*LARGE))
+    if exporter is not onnx:
+        assert "keepbit.edge_dot" in program.code
+
+
 class Operators(torch.nn.Module):
     def forward(self, x, edge_index):
         scores = x[edge_index[0], :2]

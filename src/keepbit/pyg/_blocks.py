@@ -20,6 +20,7 @@ from keepbit.torch._private.dispatch import is_transformed
 from keepbit.torch._runtime.namespace import XP
 
 _BLOCK_ELEMENTS = 2**19
+_times_slope = torch.ops.aten.leaky_relu_backward
 
 
 def _widened(*tensors: Tensor) -> list[Tensor]:
@@ -70,19 +71,17 @@ class _ScoresInBlocks(torch.autograd.Function):
         with without_autocast(by_source):
             for sources, targets, features, dy in blocks:
                 with torch.no_grad():
-                    rows = _rows(by_source, weight, sources, features).add_(
-                        by_target.index_select(0, targets)
-                    )
-                rows = torch.ops.aten.leaky_relu_backward(
-                    dy[..., None].expand_as(rows), rows, ctx.slope, False
-                )
-                own, ones = Edges(sources, targets, len(by_target)).from_own_rows(), torch.ones_like(dy)
-                of_source = Edges(own.sources, sources, len(by_source)).sum(ones, rows).add_(of_source)
-                of_target = own.sum(ones, rows).add_(of_target)
-                of_weight = (features.T @ rows.flatten(1)).add_(of_weight)
+                    rows = _rows(by_source, weight, sources, features)
+                    rows += by_target.index_select(0, targets)
+                rows = _times_slope(dy.unsqueeze(2).expand_as(rows), rows, ctx.slope, False)
+                own, ones = XP.positions(len(rows), rows), att.new_ones(dy.shape)
+                of_source = Edges(own, sources, len(by_source)).sum(ones, rows).add_(of_source)
+                of_target = Edges(own, targets, len(by_target)).sum(ones, rows).add_(of_target)
+                rows = rows.reshape(len(rows), att.numel())  # batched gradients have no `flatten`
+                of_weight = (features.T @ rows).add_(of_weight)
                 if needs_features:
-                    of_features.append(rows.flatten(1) @ (weight * att[..., None]).flatten(0, 1))
-        of_weight = of_weight.T.unflatten(0, att.shape)
+                    of_features.append(rows @ (weight * att[..., None]).flatten(0, 1))
+        of_weight = of_weight.t().reshape(weight.shape)
         # Leaky ReLU is its input times its slope, and that input has three terms.
         of_att = (of_source * by_source).sum(0) + (of_target * by_target).sum(0) + (of_weight * weight).sum(2)
         found = of_source * att, of_target * att, of_att, torch.cat(of_features) if needs_features else None

@@ -1,4 +1,4 @@
-"""Edge features, whose projection by `lin_edge` is folded into other products, and so is never made."""
+"""Edge features, whose projection by `lin_edge` is folded into other products."""
 
 from typing import Any, NamedTuple
 
@@ -35,7 +35,7 @@ class KeysAndValues:
         rows, weight = (each.to(dtype) for each in features)
         heads, channels, width = weight.shape
         self.edges, self.weight = edges.from_own_rows(), None
-        if width > 2 * channels:  # Their gradient, which is first made for each head, would dwarf the projection.
+        if width > 2 * channels:  # Their gradient is made for each head, and would dwarf the projection.
             self.rows = F.linear(rows, weight.flatten(0, 1)).unflatten(1, (heads, channels))
         else:  # One product for all the heads is several times as fast as one for each.
             self.rows = rows[:, None].expand(-1, heads, -1)
