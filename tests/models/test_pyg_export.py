@@ -61,28 +61,25 @@ EXPORTERS = [
 ]
 
 
+class WithFeatures(Network):
+    def forward(self, x, edge_index):
+        return self.layer(self.dropout(x), edge_index, x[edge_index[0], :2]).relu()
+
+
 @each_layer
 @pytest.mark.parametrize("exporter", EXPORTERS)
 def test_a_layer(name, exporter):
-    ours, stock = (Network(layer).float().eval() for layer in make(name))
+    kind, edge_dim = (WithFeatures, 2) if exporter in (onnx, strict_export) else (Network, None)
+    ours, stock = (kind(layer).float().eval() for layer in make(name, edge_dim=edge_dim))
     program = exporter(ours if name == "GATv2Conv" else keepbit.pyg.patch(ours))
     torch.testing.assert_close(program(*LARGE), stock(*LARGE))
     if exporter in (export, strict_export):
-        assert "keepbit.edge_sum" in program.code
+        assert "keepbit.edge_sum" in program.code and "keepbit.edge_dot" in program.code
 
 
-@each_layer
-@pytest.mark.parametrize("exporter", [onnx, export, strict_export])
-def test_a_layer_with_edge_features(name, exporter):
-    class WithFeatures(Network):
-        def forward(self, x, edge_index):
-            return self.layer(x, edge_index, x[edge_index[0], :2])
-
-    ours, stock = (WithFeatures(layer).float().eval() for layer in make(name, edge_dim=2))
-    program = exporter(ours)
-    torch.testing.assert_close(program(*LARGE), stock(*LARGE))
-    if exporter is not onnx:
-        assert "keepbit.edge_dot" in program.code
+def test_gats_commonest_call_in_onnx():
+    ours, stock = (Network(layer).float().eval() for layer in make("GATConv"))
+    torch.testing.assert_close(onnx(ours)(*LARGE), stock(*LARGE))
 
 
 class Operators(torch.nn.Module):

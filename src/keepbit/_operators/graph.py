@@ -181,9 +181,14 @@ def _long_sums(xp: Namespace, rows: Array, index: Array, count: int) -> Array:
     return xp.segment_sum(rows, index, count)
 
 
+def is_empty(array: Array) -> bool:
+    """Along its first axis. An exporter cannot compare a size that depends on data."""
+    return type(array.shape[0]) is int and array.shape[0] == 0
+
+
 def _rows(xp: Namespace, nodes: Array, index: Array, is_good: Array) -> Array:
     """A row for each edge, in the compute type. A bad edge's is 0."""
-    if nodes.shape[0] == 0:
+    if is_empty(nodes):
         nodes = xp.sum(nodes, axis=0, keepdims=True)
     rows = xp.cast(nodes[xp.where(is_good, index, 0)], xp.compute_type(nodes))
     return xp.where(is_good[:, None, None], rows, 0.0)

@@ -10,6 +10,7 @@ from torch_geometric.typing import Adj, OptTensor, Size
 from torch_geometric.utils import add_self_loops, remove_self_loops
 
 from keepbit._contract.arrays import FLOATS, INTEGERS
+from keepbit._operators.graph import is_empty
 from keepbit.pyg._blocks import scores_in_blocks
 from keepbit.pyg._edges import UNCOVERED, Edges, is_plain
 from keepbit.pyg._features import Features, KeysAndValues, read_features
@@ -104,7 +105,9 @@ class GATConv(_TwoSteps, pyg.GATConv):
         edges = self.edges_for(edge_index, size, operands.get("alpha"), 2, operands.get("edge_attr"))
         if isinstance(edges, str):
             return edges
-        has_features = edges.features is not None and self.lin_edge is not None and edges.sources.numel() > 0
+        has_features = (
+            edges.features is not None and self.lin_edge is not None and not is_empty(edges.sources)
+        )
         features = read_features(self, _with_channels(edges.features), edges) if has_features else None
         if isinstance(features, str):
             return features
