@@ -201,16 +201,16 @@ def test_patching_and_copies(name):
     )
 
 
-def _results_and_gradients(layer, dtype, is_cast=False):
+def _results_and_gradients(layer, count, dtype, is_cast=False):
     """By name. The loss is linear, so every type gets the same gradient of the output."""
-    layer, x = copy.deepcopy(layer).to(dtype), nodes(30).to(dtype)
+    layer, x, edge_index = copy.deepcopy(layer).to(dtype), nodes(count).to(dtype), edges(200, count, count)
     features = layer.edge_dim and nodes(200, layer.edge_dim).detach().to(dtype).requires_grad_()
     with torch.autocast("cpu", enabled=is_cast):
-        plain = layer(x, edges(200, 30, 30), features)
-        out, (_, weights) = layer(x, edges(200, 30, 30), features, return_attention_weights=True)
+        plain = layer(x, edge_index, features)
+        out, (_, weights) = layer(x, edge_index, features, return_attention_weights=True)
     weights.retain_grad()
     x.retain_grad()
-    ((plain + out) * nodes(30, 15).detach().bfloat16()).sum().backward()
+    ((plain + out) * nodes(count, 15).detach().bfloat16()).sum().backward()
     gradients = {name: each.grad for name, each in layer.named_parameters()}
     gradients |= {"dfeatures": features.grad} if layer.edge_dim else {}
     return {
@@ -226,12 +226,18 @@ def _results_and_gradients(layer, dtype, is_cast=False):
 @pytest.mark.parametrize("is_cast", [False, True], ids=["bfloat16", "autocast"])
 @pytest.mark.parametrize("edge_dim", [None, 4])
 def test_in_bfloat16_each_tensor_has_pygs_type_and_accuracy(name, is_cast, edge_dim):
+    """The median over several graphs, since one leaky ReLU whose sign is rounded away can rule an error."""
     layers, dtype = make(name, bias=False, edge_dim=edge_dim), torch.float32 if is_cast else torch.bfloat16
-    exact = _results_and_gradients(layers[1], torch.float64)
-    ours, stock = (_results_and_gradients(layer, dtype, is_cast) for layer in layers)
-    for key, wanted in exact.items():
-        error, stock_error = ((each[key] - wanted).norm() / wanted.norm() for each in (ours, stock))
-        assert ours[key].dtype == stock[key].dtype and error < 1.5 * stock_error < 0.15, key
+    errors = {}
+    for count in range(30, 37):
+        exact = _results_and_gradients(layers[1], count, torch.float64)
+        both = [_results_and_gradients(layer, count, dtype, is_cast) for layer in layers]
+        for key, wanted in exact.items():
+            assert both[0][key].dtype == both[1][key].dtype, key
+            errors.setdefault(key, []).append([(each[key] - wanted).norm() / wanted.norm() for each in both])
+    for key, pairs in errors.items():
+        error, stock_error = torch.tensor(pairs).median(0).values
+        assert error < 1.5 * stock_error < 0.15, key
 
 
 def is_fused(model, *inputs):
