@@ -22,7 +22,8 @@ def describe_processor() -> str:
     generation = get_host_cpu_name().replace("znver", "Zen ")
     vectors = "AVX-512" if "avx512f" in flags else "AVX2" if "avx2" in flags else platform.machine()
     model = models[0] if models else "a CPU"
-    return f"{len(os.sched_getaffinity(0))} cores of {model} ({generation}, {vectors})"
+    cores = len(os.sched_getaffinity(0))
+    return f"{cores} core{'s' * (cores > 1)} of {model} ({generation}, {vectors})"
 
 
 def describe_machine(devices: Sequence[str]) -> str:
