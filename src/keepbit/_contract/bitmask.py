@@ -39,7 +39,8 @@ class BitMask:
     `bits` is uint8, row-major, lowest bit first, with 1 for a kept element and spare bits 0:
     `numpy.packbits(keep, bitorder="little")`.
 
-    To NumPy and JAX it is its array of bools. But `==` between two masks gives one bool, and a mask is true.
+    NumPy's and JAX's functions accept it as an array of bools. Unlike with arrays, `==` between two masks
+    gives a single bool, and `bool(mask)` is always true.
     """
 
     __module__ = "keepbit"  # pickles name the public path

@@ -22,7 +22,7 @@ def _check_position(position: Any) -> Any:
 
 @dataclass(frozen=True, init=False)
 class Shard:
-    """Says that the array in hand is the box at `start` of a whole array of `shape`.
+    """Says that an array is the piece, or box, that begins at `start` in a whole array of `shape`.
 
     An operator given `shard=` returns exactly that box of the whole array's result.
     """

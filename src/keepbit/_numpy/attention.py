@@ -69,7 +69,7 @@ def attention(
         softcap: A number `c` above 0, which makes each logit `c * tanh(score / c) + bias`.
         sinks: `(H,)`. One more logit for each head, which joins each row's sum and has no value.
         return_lse: Return `(out, lse)`, where `lse` is `(..., H, Q)`: the log of each row's sum before
-            dropout. Then `shard` may cut the keys too.
+            dropout. With this option, `shard` may split the keys too.
         dropout_p: The chance to drop a weight, after the softmax.
 
     Returns:
@@ -108,7 +108,7 @@ def attention_backward(
 ) -> tuple[Array, ...]:
     """`(dq, dk, dv)`, and then `dbias` and `dsinks` if asked for, given the gradient `dy` of the output.
 
-    `dlse` is the gradient of `lse`, if that was used, as it is when `shard` cuts the keys. Pass the other
+    `dlse` is the gradient of `lse`, if your loss uses it, as when `shard` splits the keys. Pass the other
     arguments as in the forward call, which is recomputed. With dropout, `seed` must be the same int.
     """
     masks = given_masks(where=where, lengths=lengths, starts=starts, bias=bias, sinks=sinks)

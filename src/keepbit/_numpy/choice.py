@@ -63,7 +63,7 @@ def masked_entropy(
 ) -> Array:
     """The entropy of each row's `masked_softmax`, in nats. An empty row gives 0.
 
-    The arguments, and the result's shape and type, are `masked_log_prob`'s.
+    See `masked_log_prob` for the arguments, and for the result's shape and type.
     """
     options, operands = _checked(x, where, temperature)
     return launch(choice.CHOICE, options, **operands)["entropy"]
@@ -74,8 +74,8 @@ def masked_sample(
 ) -> Array:
     """Draw one position from each row's `masked_softmax`, as int64. It is never a hidden one.
 
-    A row that is empty, or has a visible NaN or +inf, gives -1. `seed` is `dropout`'s, and gives the same
-    samples in every front end. The other arguments are `masked_log_prob`'s.
+    A row that is empty, or has a visible NaN or +inf, gives -1. `seed` works as in `dropout`, with the same
+    samples in every front end. See `masked_log_prob` for the other arguments.
     """
     options, operands = _checked(x, where, temperature)
     rows = choice.UniformOptions(operands["x"].shape[:-1])

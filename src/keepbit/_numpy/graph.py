@@ -111,7 +111,7 @@ def graph_attention(
         values: `(sources, H, C)`. The result is `(num_targets, H, C)`, of their type.
         edges: `(2, E)` integers: the sources, and then the targets.
         num_targets: By default, the number of sources.
-        dropout_p: The chance to drop a weight. `seed` and `training` are `dropout`'s.
+        dropout_p: The chance to drop a weight. `seed` and `training` work as in `dropout`.
     """
     options, p, operands = _on_edges(scores, values, edges, num_targets, dropout_p, training)
     dropout(operands["weights"], p, seed=seed, out=operands["weights"])

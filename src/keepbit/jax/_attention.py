@@ -94,7 +94,7 @@ def attention(
         softcap: A static number `c` above 0, which makes each logit `c * tanh(score / c) + bias`.
         sinks: `(H,)`. One more logit for each head, which joins each row's sum and has no value.
         return_lse: Return `(out, lse)`, where `lse` is `(..., H, Q)`: the log of each row's sum before
-            dropout. It is differentiable. Then `shard` may cut the keys too.
+            dropout. It is differentiable. With this option, `shard` may split the keys too.
     """
     q, k, v = given("q", q), given("k", k), given("v", v)
     masks = given_masks(where=where, lengths=lengths, starts=starts, bias=bias, sinks=sinks)

@@ -78,7 +78,7 @@ def masked_entropy(
 ) -> jax.Array:
     """The entropy of each row's `masked_softmax`, in nats. An empty row gives 0.
 
-    The arguments, and the result's shape and type, are `masked_log_prob`'s.
+    See `masked_log_prob` for the arguments, and for the result's shape and type.
     """
     options, operands = _checked(x, where, temperature)
     return run(Task(CHOICE, options), operands)[0]
@@ -99,8 +99,8 @@ def masked_sample(
 ) -> jax.Array:
     """Draw one position from each row's `masked_softmax`. It is never a hidden one.
 
-    A row that is empty, or has a visible NaN or +inf, gives -1. `seed` is `dropout`'s, and gives the same
-    samples in every front end; it must be given. The other arguments are `masked_log_prob`'s.
+    A row that is empty, or has a visible NaN or +inf, gives -1. `seed` works as in `dropout`, with the same
+    samples in every front end; it must be given. See `masked_log_prob` for the other arguments.
     """
     options, operands = _checked(x, where, temperature)
     if seed is None:

@@ -53,7 +53,7 @@ def dropout(
     Args:
         x: A float16, bfloat16, float32 or float64 array.
         p: The chance to drop, from 0 to 1. It is static.
-        seed: A key, typed or legacy, or an int; it may be traced. Needed whenever a mask is.
+        seed: A key, typed or legacy, or an int; it may be traced. It is required if a mask is drawn.
         shared_axes: The axes along which the mask is the same.
         training: If false, nothing is dropped.
         shard: Says that `x` is a box of a larger array, and gives that box of the larger result.
@@ -80,7 +80,7 @@ def dropout_add(
 ) -> jax.Array:
     """`residual + dropout(x + bias)` in one pass, in the promoted type of the three.
 
-    `residual` and `bias` broadcast to `x`. The other arguments are `dropout`'s.
+    `residual` and `bias` broadcast to `x`. See `dropout` for the other arguments.
     """
     x, residual, addend = given("x", x), given("residual", residual), optional("bias", bias)
     check_addends("x", info(x), info(residual), optional_info(addend))

@@ -123,7 +123,7 @@ def attention(
         softcap: A number `c` above 0, which makes each logit `c * tanh(score / c) + bias`.
         sinks: `(H,)`. One more logit for each head, which joins each row's sum and has no value.
         return_lse: Return `(out, lse)`, where `lse` is `(..., H, Q)`: the log of each row's sum before
-            dropout. It has a gradient. Then `shard` may cut the keys too.
+            dropout. It has a gradient. With this option, `shard` may split the keys too.
     """
     if count_modes():
         dropout_p, training, seed = adjusted("attention", q, dropout_p, training, seed)

@@ -70,7 +70,7 @@ def dropout1d(
     seed: Seed | None = None,
     shard: Shard | None = None,
 ) -> Tensor:
-    """Drop whole channels of `(N, C, L)` or `(C, L)`. The arguments are `dropout`'s."""
+    """Drop whole channels of `(N, C, L)` or `(C, L)`. See `dropout` for the arguments."""
     return _drop_channels(F.dropout1d, input, p, training, inplace, seed, shard)
 
 
@@ -83,7 +83,7 @@ def dropout2d(
     seed: Seed | None = None,
     shard: Shard | None = None,
 ) -> Tensor:
-    """Drop whole channels of `(N, C, H, W)` or `(N, C, L)`. The arguments are `dropout`'s."""
+    """Drop whole channels of `(N, C, H, W)` or `(N, C, L)`. See `dropout` for the arguments."""
     return _drop_channels(F.dropout2d, input, p, training, inplace, seed, shard)
 
 
@@ -96,7 +96,7 @@ def dropout3d(
     seed: Seed | None = None,
     shard: Shard | None = None,
 ) -> Tensor:
-    """Drop whole channels of `(N, C, D, H, W)` or `(C, D, H, W)`. The arguments are `dropout`'s."""
+    """Drop whole channels of `(N, C, D, H, W)` or `(C, D, H, W)`. See `dropout` for the arguments."""
     return _drop_channels(F.dropout3d, input, p, training, inplace, seed, shard)
 
 
@@ -111,7 +111,7 @@ def drop_path(
 ) -> Tensor:
     """Drop whole samples, along the first axis: stochastic depth.
 
-    With `scale_by_keep=False` a kept sample is left as it is. The other arguments are `dropout`'s.
+    With `scale_by_keep=False` a kept sample is left as it is. See `dropout` for the other arguments.
     """
     p = namesake_probability("p", p)
     scale_by_keep = check_flag("scale_by_keep", scale_by_keep)

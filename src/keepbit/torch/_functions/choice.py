@@ -156,7 +156,7 @@ def masked_log_prob(
 def masked_entropy(x: Tensor, where: Where = None, *, temperature: float = 1.0) -> Tensor:
     """The entropy of each row's `masked_softmax`, in nats. An empty row gives 0.
 
-    The arguments, and the result's shape and type, are `masked_log_prob`'s.
+    See `masked_log_prob` for the arguments, and for the result's shape and type.
     """
     return _choose(x, where, None, temperature)[1]
 
@@ -166,8 +166,8 @@ def masked_sample(
 ) -> Tensor:
     """Draw one position from each row's `masked_softmax`, as int64. It is never a hidden one.
 
-    A row that is empty, or has a visible NaN or +inf, gives -1. `seed` is `dropout`'s, and gives the same
-    samples in every front end. The other arguments are `masked_log_prob`'s.
+    A row that is empty, or has a visible NaN or +inf, gives -1. `seed` works as in `dropout`, with the same
+    samples in every front end. See `masked_log_prob` for the other arguments.
     """
     mask, mask_shape = split_mask(where)
     if results := SAMPLE.run_if_plain(

@@ -106,7 +106,7 @@ def _as_index(distribution: Distribution, value: Tensor, too_large: int) -> Tens
 class MaskedCategorical(Categorical):
     """A `Categorical` in which hidden elements have no chance, and no gradient.
 
-    `log_prob`, `entropy` and `sample` are `masked_log_prob`, `masked_entropy` and `masked_sample`, so a row
+    `log_prob`, `entropy` and `sample` call `masked_log_prob`, `masked_entropy` and `masked_sample`, so a row
     with nothing visible samples -1, whose log-probability is 0. `logits` and `probs` are made only if asked
     for. The logits and the mask are copied, so no later write to them changes the distribution.
 
@@ -172,7 +172,7 @@ class MaskedCategorical(Categorical):
 
     @property
     def mode(self) -> Tensor:
-        """The likeliest position, or -1 wherever `sample` gives that."""
+        """The likeliest position, or -1 in a row with nothing visible or with a NaN."""
         return _likeliest(self.probs) if self._num_events else self.sample(seed=0)
 
     @property
@@ -195,7 +195,7 @@ class MaskedCategorical(Categorical):
         return masked_sample(x, where, temperature=self._temperature, seed=seed)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        """`value` broadcasts with the rows. As in `Categorical`, it may be whole numbers of a float type."""
+        """The log-probability of `value`, which broadcasts with the rows and may have a float type."""
         check_tensor("value", value)
         value, rows = _as_index(self, value, self._num_events), self._batch_shape
         if value.shape != rows:
@@ -205,7 +205,7 @@ class MaskedCategorical(Categorical):
         return masked_log_prob(x, value, where, temperature=self._temperature)
 
     def entropy(self) -> Tensor:
-        """Each row's, in nats."""
+        """The entropy of each row, in nats."""
         return masked_entropy(*self._inputs(self._batch_shape), temperature=self._temperature)
 
 
@@ -218,9 +218,9 @@ class MaskedMultiCategorical(Distribution):
 
     Args:
         logits: The last axis holds one head after another.
-        sizes: Each head's, 1 or more. They sum to the last axis. A `MultiDiscrete` space's `nvec` will do.
-        where: A mask for the whole of `logits`. It, `temperature` and `validate_args` are as in
-            `MaskedCategorical`.
+        sizes: The number of choices in each head, as in `MultiDiscrete.nvec`. They sum to the last axis.
+        where: A mask for the whole of `logits`. See `MaskedCategorical` for this, `temperature` and
+            `validate_args`.
     """
 
     arg_constraints = {"logits": constraints.real_vector}  # noqa: RUF012  As in PyTorch's own.
@@ -272,7 +272,7 @@ class MaskedMultiCategorical(Distribution):
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        """Each head's."""
+        """The number of choices in each head."""
         return self._sizes
 
     @property
@@ -297,7 +297,7 @@ class MaskedMultiCategorical(Distribution):
 
     @property
     def mode(self) -> Tensor:
-        """Each head's likeliest position, or -1 wherever `sample` gives that."""
+        """Each head's likeliest position, or -1 in a head with nothing visible or with a NaN."""
         return joined([_likeliest(rows) for rows in self._normalized(masked_softmax)], self._layout.heads)
 
     @property
@@ -347,7 +347,7 @@ class MaskedMultiCategorical(Distribution):
         return index
 
     def log_prob(self, value: Tensor) -> Tensor:
-        """`value` has a position for each head on its last axis. Its other axes broadcast with the rows."""
+        """The sum over the heads, which lie on `value`'s last axis. Its other axes broadcast."""
         check_tensor("value", value)
         index, rows = self._as_index(value), self._batch_shape
         if index.shape[:-1] != rows:
@@ -360,7 +360,7 @@ class MaskedMultiCategorical(Distribution):
         return joined(parts).sum(-1)
 
     def entropy(self) -> Tensor:
-        """Each row's, in nats."""
+        """The entropy of each row, in nats."""
         inputs, temperature = self._inputs(self._batch_shape), self._whole._temperature
         return joined([masked_entropy(x, where, temperature=temperature) for x, where in inputs]).sum(-1)
 

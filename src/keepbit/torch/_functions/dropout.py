@@ -196,7 +196,7 @@ def dropout_add(
     """`residual + dropout(input + bias)` in one pass.
 
     `residual` and `bias` broadcast to `input`. The result has the promoted type of the three, so a float32
-    residual stays float32 under autocast. The other arguments are `dropout`'s.
+    residual stays float32 under autocast. See `dropout` for the other arguments.
     """
     if count_modes():
         p, training, seed = adjusted("dropout_add", input, p, training, seed)

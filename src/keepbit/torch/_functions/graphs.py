@@ -95,7 +95,7 @@ def graph_attention(
         values: `(sources, H, C)`. The result is `(num_targets, H, C)`, of their type.
         edges: `(2, E)` integers: the sources, and then the targets.
         num_targets: By default, the number of sources.
-        dropout_p: The chance to drop a weight. `seed` and `training` are `dropout`'s.
+        dropout_p: The chance to drop a weight. `seed` and `training` work as in `dropout`.
     """
     check_tensor("values", values)
     check_tensor("edges", edges)

@@ -137,7 +137,7 @@ def scaled_dot_product_attention(
 
     The arguments mean what PyTorch's do. In a bool `attn_mask` true is visible, and a float one is added
     to the scores, so zeros and ones in it hide nothing. `is_causal` is upper left, and applies together
-    with a mask. `dropout_p` applies in eval too: pass 0 there. `seed` and `shard` are `attention`'s.
+    with a mask. `dropout_p` applies in eval too: pass 0 there. `seed` and `shard` work as in `attention`.
     On the CPU the result has the strides that PyTorch's has at `dropout_p=0`.
 
     A call that no kernel covers goes to PyTorch's own function. With `seed` or `shard` it cannot, so it
