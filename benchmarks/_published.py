@@ -8,9 +8,9 @@ from .harness.page import PAGE, README, describe_processor, write_section
 
 TRAINING = {
     "speed-up": quotient("time: stock", "time: keepbit"),
-    "over dropout off": inverse("time: keepbit"),
+    "speed-up over dropout off": inverse("time: keepbit"),
     "memory": quotient("held: keepbit", "held: stock"),
-    "against dropout off": "held: keepbit",
+    "memory against dropout off": "held: keepbit",
 }
 PEERS = {"keepbit": "keepbit", "over PyTorch": "PyTorch / keepbit", "over compiled": "compiled / keepbit"}
 ALL_PEERS = PEERS | {"over JAX": "JAX / keepbit", "over ONNX Runtime": "ONNX Runtime / keepbit"}
@@ -29,8 +29,9 @@ EXCERPTS = {
     "models": [
         Excerpt(
             "A training step",
-            "A training step with AdamW after `keepbit.torch.patch`, which skips no padding. It is compared "
-            "with the unpatched model, and with that model's dropout turned off.",
+            "A training step with AdamW after `keepbit.torch.patch`, which skips no padding, on random "
+            "inputs. It is compared with the unpatched model, and with that model's dropout turned off. A "
+            "padded batch has rows from the full length down to half of it.",
             TRAINING,
             [
                 "all-MiniLM-L6-v2, 4 x 512, padded",
@@ -72,13 +73,25 @@ EXCERPTS = {
                 "over compiled PyG": "compiled PyG / keepbit",
                 "memory": "/ PyG's",
             },
-        )
+        ),
+        Excerpt(
+            "Edge features and sparse matrices",
+            columns={"keepbit": "keepbit", "over PyG": inverse("/ PyG"), "memory": "/ PyG's"},
+            rows=[
+                "GATv2Conv, 6 edge features",
+                "GATv2Conv, molecules with 6 edge features",
+                "TransformerConv, molecules with 6 edge features",
+                "GATConv, a CSR matrix",
+            ],
+        ),
+        Excerpt("A network after one patch", columns={"keepbit": "keepbit", "over PyG": inverse("/ PyG")}),
     ],
     "jax_models": [
         Excerpt(
             "An NNX transformer block",
             "A Flax NNX transformer block under `jit`, on 4 x 512 tokens, with width 768 and 12 heads. "
-            "Attention has a dropout mask for each head, except in the row with Flax's default of one mask.",
+            "The stock block is Flax's own. Attention has a dropout mask for each head, except in the row "
+            "with Flax's default of one mask.",
             {"forward plus backward": "forward plus backward", "XLA's temporaries": "XLA's temporaries"},
         )
     ],

@@ -98,7 +98,7 @@ def features_and_matrices(report: Report) -> None:
     x, atoms, features = torch.randn(5000, 64), torch.randn(25_000, 64), torch.randn(50_000, 6)
     cases = {
         "6 edge features": (x, edges, features),
-        "molecules with 6": (atoms, bonds, features),
+        "molecules with 6 edge features": (atoms, bonds, features),
         "a CSR matrix": (x, torch_geometric.utils.to_torch_csr_tensor(edges.flip(0), size=5000)),
         "a COO matrix": (x, torch_geometric.utils.to_torch_coo_tensor(edges.flip(0), size=5000)),
     }

@@ -1,6 +1,9 @@
 """Sphinx's settings for `make docs`."""
 
-project = html_title = "keepbit"
+from keepbit import __version__
+
+project = "keepbit"
+html_title = f"keepbit {__version__}"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme = "furo"
 html_show_copyright = False
