@@ -8,8 +8,8 @@ import keepbit.torch as kb
 from keepbit import Shard
 from keepbit._contract.dropout import check_mask_box
 from keepbit._contract.masks import Band
+from keepbit._formulas import blocks as plan
 from keepbit._operators.attention import ATTENTION, ATTENTION_BACKWARD, AttentionOptions
-from keepbit.torch._runtime.formulas import blocks as plan
 from keepbit.torch._runtime.formulas import kernels
 from tests.cases import Array
 from tests.cases.attention import DROP, attention_case

@@ -48,7 +48,7 @@ def test_what_counts_as_a_break_of_a_schema(new, fits):
 
 
 # Between them they hold every operator. New operators get a program of their own.
-PROGRAMS = ["every_operator", "options_graphs_and_choices"]
+PROGRAMS = ["every_operator", "options_graphs_and_choices", "attention_tangent"]
 
 
 def test_every_operator_is_in_a_saved_program():

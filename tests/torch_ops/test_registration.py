@@ -27,6 +27,9 @@ def _operator_calls(call):
     with _Recorder() as recorder:
         call.bound(torch.tensor(3))(*call.inputs(requires_grad=False))
         call.bound(2**63)(*call.inputs()).sum().backward()
+        if call.name == "attention":  # no other has an operator for its tangent
+            inputs = tuple(call.inputs(requires_grad=False))
+            torch.func.jvp(call.bound(), inputs, inputs)
     return recorder.calls
 
 

@@ -30,6 +30,7 @@ class Kernel(ABC):
     operands: tuple[str, ...]
     results: tuple[str, ...] = ("out",)
     packed: tuple[str, ...] = ()  # operands that must be contiguous
+    is_by_blocks = False  # no back end has it, so its formula serves, a block of queries at a time
 
     def __init__(self) -> None:
         self.operator = type(self).__module__.rpartition(".")[2]

@@ -178,6 +178,17 @@ def zero_unseen_keys(xp: Namespace, grouped: Array, visible: Array) -> Array:
     return xp.where(xp.any(visible, axis=-2)[..., None], wide, 0.0)
 
 
+def _scores(xp: Namespace, q: Array, k: Array, visible: Array) -> Array:
+    return xp.matmul(
+        zero_empty_queries(xp, q, visible), xp.swapaxes(zero_unseen_keys(xp, k, visible), -1, -2)
+    )
+
+
+def _with_sinks(xp: Namespace, logits: Array, sinks: Array) -> Array:
+    column = xp.broadcast_to(xp.cast(sinks, logits.dtype), (*logits.shape[:-1], 1))
+    return xp.concatenate([logits, column], axis=-1)
+
+
 class _Softmax(NamedTuple):
     """With `sinks`, the logits and the weights have one more column than the scores."""
 
@@ -200,23 +211,37 @@ def _softmax(
     compute = xp.compute_type(q)
     bias = None if bias is None else xp.cast(bias, compute)
     visible = visible_scores(xp, options, q, bias=bias, **masks)
-    scores = xp.matmul(
-        zero_empty_queries(xp, q, visible), xp.swapaxes(zero_unseen_keys(xp, k, visible), -1, -2)
-    )
+    scores = _scores(xp, q, k, visible)
     if options.softcap is None:
         tanh, logits = None, form_logits(xp, scores, visible, bias, options.scale)
     else:
         tanh = xp.tanh(times(xp, xp.where(visible, scores, 0.0), options.scale / options.softcap))
         logits = form_logits(xp, tanh, visible, bias, options.softcap)
     if sinks is not None:
-        column = xp.broadcast_to(xp.cast(sinks, compute), (*options.scores[:-1], 1))
-        logits = xp.concatenate([logits, column], axis=-1)
+        logits = _with_sinks(xp, logits, sinks)
     weights = normalize(xp, logits, SoftmaxOptions(q.ndim - 1, 1.0, 1.0))
     return _Softmax(visible, visible if options.p < 1.0 else visible & False, tanh, logits, weights)
 
 
 def _of_keys(array: Array, masks: dict[str, Array]) -> Array:
     return array[..., :-1] if "sinks" in masks else array
+
+
+def _tangent_of_logits(xp: Namespace, options: AttentionOptions, softmax: _Softmax, given: Named) -> Array:
+    """It may be anything where the weight is 0."""
+    pairs = [pair for pair in (("dq", "k"), ("q", "dk")) if set(pair) <= given.keys()]
+    terms = [_scores(xp, given[left], given[right], softmax.visible) for left, right in pairs]
+    if terms:
+        dlogits = times(xp, sum(terms[1:], terms[0]), options.scale)
+    else:
+        dlogits = xp.zeros_like(_of_keys(softmax.weights, given))
+    if softmax.tanh is not None:
+        dlogits = dlogits * (1.0 - softmax.tanh * softmax.tanh)
+    if "dbias" in given:
+        dlogits = dlogits + xp.cast(given["dbias"], dlogits.dtype)
+    if "sinks" not in given:
+        return dlogits
+    return _with_sinks(xp, dlogits, given["dsinks"] if "dsinks" in given else xp.zeros_like(given["sinks"]))
 
 
 def _log_sum_exp(xp: Namespace, logits: Array) -> Array:
@@ -329,6 +354,46 @@ class Attention(_OverScores):
             grads = grads | {"out": xp.zeros_like(saved["out"])}
         return super().backward(xp, options, needs, saved, grads)
 
+    def tangent(self, xp: Namespace, options: AttentionOptions, known: Named, tangents: Named) -> Named:
+        operands = {name: array for name, array in known.items() if name not in self.results}
+        return xp.run(
+            ATTENTION_TANGENT, options, **operands, **{f"d{name}": t for name, t in tangents.items()}
+        )
+
+
+class AttentionTangent(_OverScores):
+    """Forward mode. It is one operator, so that no compiler unrolls its blocks, and no tape keeps them."""
+
+    name, operands = "attention_tangent", (*_INPUTS, "dq", "dk", "dv", "dbias", "dsinks", "seed")
+    results, products, is_by_blocks = ("out", "lse"), (3, 2), True
+
+    def describe(self, options: AttentionOptions, **operands: ArrayInfo) -> Results:
+        results = ATTENTION.describe(options, **operands)
+        return {name: results[name] for name in self.results if name in results}
+
+    def formula(
+        self, xp: Namespace, options: AttentionOptions, keep: Array | None, **operands: Array
+    ) -> Named:
+        q, k, v = operands["q"], operands["k"], operands["v"]
+        masks = {name: operands[name] for name in _INPUTS[3:] if name in operands}
+        softmax = _softmax(xp, options, q, k, **masks)
+        dlogits = _tangent_of_logits(xp, options, softmax, operands)
+        dweights = SOFTMAX_BACKWARD.formula(
+            xp, SoftmaxOptions(q.ndim - 1, 1.0, 1.0), dlogits, softmax.weights
+        )
+
+        def product(weights: Array, values: Array) -> Array:
+            dropped = apply_mask(xp, _of_keys(weights, masks), keep, options.p)
+            return xp.matmul(dropped, zero_unseen_keys(xp, values, softmax.for_values))
+
+        out = product(dweights["out"], v)
+        if "dv" in operands:
+            out = out + product(softmax.weights, operands["dv"])
+        results = {"out": xp.cast(zero_empty_queries(xp, out, softmax.for_values), v.dtype)}
+        if options.with_lse:
+            results["lse"] = xp.sum(softmax.weights * xp.where(softmax.weights != 0.0, dlogits, 0.0), axis=-1)
+        return results
+
 
 class AttentionBackward(_OverScores):
     """`out` and `stats` only spare the kernel some work: the formula makes them again from the inputs."""
@@ -377,4 +442,4 @@ class AttentionBackward(_OverScores):
         return gradients | {"dsinks": dall[..., -1:]} if options.with_dsinks else gradients
 
 
-ATTENTION, ATTENTION_BACKWARD = Attention(), AttentionBackward()
+ATTENTION, ATTENTION_TANGENT, ATTENTION_BACKWARD = Attention(), AttentionTangent(), AttentionBackward()

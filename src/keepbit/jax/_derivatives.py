@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from keepbit._contract.masks import MASKS
+from keepbit.jax._blocks import by_blocks
 from keepbit.jax._namespace import XP, JaxNamespace, Operands, Results, one_step
 from keepbit.jax._operands import PER_EXAMPLE, known_as, types_of
 from keepbit.jax._task import Task
@@ -28,7 +29,8 @@ class Calls(JaxNamespace):
     def run(self, operator: Any, options: Any, /, **operands: Any) -> Operands:
         task = Task(operator, options, *self._axes)
         operands = dict(sorted(operands.items(), key=lambda item: operator.operands.index(known_as(item[0]))))
-        return dict(zip(task.result_names(operands), self._evaluate(task, operands), strict=True))
+        evaluate = by_blocks if operator.is_by_blocks else self._evaluate
+        return dict(zip(task.result_names(operands), evaluate(task, operands), strict=True))
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,8 @@ class Tangent(Task):
 
     def formula(self, operands: Operands, evaluate: Run = Task.formula) -> Results:
         task, own, tangents = self.parts(operands)
-        found = self.operator.tangent(Calls(evaluate, task), self.options, operands, tangents)
+        saved = {name: array for name, array in operands.items() if _TANGENT not in name}
+        found = self.operator.tangent(Calls(evaluate, task), self.options, saved, tangents)
         if found is None:  # This starts again from the inputs, so derivatives through `out` are not missed.
             moving = {name: own[name] for name in tangents}
             _, listed = jax.jvp(lambda moved: task.formula(own | moved), (moving,), (tangents,))

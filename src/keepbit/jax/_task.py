@@ -79,7 +79,7 @@ class Task:
         operands = self.unpacked(operands)
         options, arrays = self.options_for(operands), {n: x for n, x in operands.items() if n not in NUMBERS}
         if "query_start" in operands:
-            start = from_words(operands["query_start"])
+            start = from_words(operands["query_start"]) + options.query_start
             options = options._replace(
                 query_start=jnp.expand_dims(start, range(start.ndim, operands["q"].ndim))
             )

@@ -43,6 +43,10 @@ _BACKWARD = (
     f"{_INPUTS}, Tensor out, Tensor stats, Tensor dy, {_OPTIONS}, SymInt forward_seed_number, "
     f"bool forward_seed_is_given, bool with_dbias, {_OPTIONAL}, Tensor? dlse=None"
 )
+_TANGENT = (
+    f"{_INPUTS}, Tensor? dq, Tensor? dk, Tensor? dv, Tensor? dbias, Tensor? dsinks, {_OPTIONS}, "
+    f"SymInt seed_number, bool seed_is_given, bool with_lse, {_OPTIONAL}"
+)
 _GRADIENTS = "Tensor, Tensor, Tensor, Tensor"
 
 
@@ -69,6 +73,7 @@ Operator(
     f"attention_backward({_BACKWARD}) -> ({_GRADIENTS})",
     with_dsinks=f"attention_backward_with_dsinks({_BACKWARD}) -> ({_GRADIENTS}, Tensor)",
 )
+Operator(definitions.ATTENTION_TANGENT, f"attention_tangent({_TANGENT}) -> (Tensor, Tensor)")
 
 
 def _autocast(tensor: Tensor) -> Tensor:

@@ -84,3 +84,7 @@ def backend_for(device: torch.device) -> Backend:
     if obstacle := triton_obstacle():
         raise ImportError(f"KEEPBIT_BACKEND is 'triton', but {obstacle}")
     return _bind_on_gpu
+
+
+def bind_on(device: torch.device, kernel: Kernel, options: Any, layouts: Mapping[str, Strided]) -> Run:
+    return (_bind_formulas if kernel.is_by_blocks else backend_for(device))(kernel, options, layouts)

@@ -15,7 +15,7 @@ from keepbit._strides.results import dense, result_layouts
 from keepbit.torch._arguments.tensors import DTYPES, info, memory_order
 from keepbit.torch._private.dispatch import empty_on_cpu
 from keepbit.torch._private.modes import has_function_modes, without_function_modes
-from keepbit.torch._runtime.backend import backend_for, thread_counts
+from keepbit.torch._runtime.backend import bind_on, thread_counts
 from keepbit.torch._runtime.signatures import device_of, layouts_of, signature
 
 Operands = tuple[Any, ...]  # in a given order, with None for those that are absent
@@ -108,7 +108,7 @@ def prepare(kernel: Kernel, options: Any, device: Any, layouts: Layouts, in_plac
     )
     arrays = {name: given[name] for _, name, *_ in reads} | made
     empty = empty_on_cpu if device.type == "cpu" else partial(_empty_on, device)
-    run = backend_for(device)(kernel, options, arrays)
+    run = bind_on(device, kernel, options, arrays)
     return partial(_launch, tuple(reads), "seed" in kernel.operands, in_place, empty, wanted, run)
 
 

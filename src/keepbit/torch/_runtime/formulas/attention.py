@@ -3,22 +3,21 @@
 A block holds whole rows of the scores, so backward works it out again from the inputs alone.
 """
 
+import functools
 from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from keepbit._contract.arrays import Shape
+from keepbit._contract.dropout import DropoutOptions
 from keepbit._contract.masks import BOUNDS
 from keepbit._contract.scalars import MAX_ELEMENTS
-from keepbit._operators.attention import ATTENTION, ATTENTION_BACKWARD, AttentionOptions
-from keepbit.torch._runtime.formulas.blocks import Block, Box, plan_blocks
-from keepbit.torch._runtime.formulas.stream import keep_mask
+from keepbit._formulas.blocks import OF_KEYS, OF_QUERIES, OF_ROWS, Block, Box, plan_blocks
+from keepbit._operators.attention import ATTENTION, ATTENTION_BACKWARD, ATTENTION_TANGENT, AttentionOptions
+from keepbit._operators.definition import Definition
+from keepbit.torch._runtime.masks import bool_mask
 from keepbit.torch._runtime.namespace import XP
-
-_OF_QUERIES = ("q", "out", "dy", "dq", "dsinks")
-_OF_KEYS = ("k", "v", "dk", "dv")
-_OF_ROWS = ("lse", "dlse")
 
 
 def _cuts(shape: Shape, box: Box) -> Box:
@@ -28,8 +27,8 @@ def _cuts(shape: Shape, box: Box) -> Box:
 
 
 def _part(name: str, tensor: Tensor, block: Block) -> Tensor:
-    box = block.of_queries if name in _OF_QUERIES else block.of_keys if name in _OF_KEYS else block.of_scores
-    box = box[:-1] if name in _OF_ROWS else box
+    box = block.of_queries if name in OF_QUERIES else block.of_keys if name in OF_KEYS else block.of_scores
+    box = box[:-1] if name in OF_ROWS else box
     tensor = tensor[(None,) * (len(box) - tensor.ndim)]
     return tensor[_cuts(tensor.shape, box)]
 
@@ -61,30 +60,30 @@ def _operands(options: AttentionOptions, block: Block, arrays: Mapping[str, Tens
 
 
 def _results_by_block(
-    options: AttentionOptions, seed: int | Tensor, arrays: Mapping[str, Tensor]
+    definition: Definition, options: AttentionOptions, seed: int | Tensor, arrays: Mapping[str, Tensor]
 ) -> Iterator[tuple[Block, dict[str, Tensor]]]:
-    formula = (ATTENTION_BACKWARD if "dy" in arrays else ATTENTION).formula
     k, v = arrays["k"], arrays["v"]
     for block in plan_blocks(options, k.shape[-3] if k.ndim > 2 else 1, k.shape[-1] + v.shape[-1]):
         own = options._replace(scores=block.shape, band=block.band, query_start=0, where_shape=None)
-        keep = keep_mask(block.mask, options.p, seed, k.device) if options.p > 0.0 else None
-        yield block, formula(XP, own, keep, **_operands(options, block, arrays))
+        keep = bool_mask(DropoutOptions(block.mask, options.p), k, seed)
+        yield block, definition.formula(XP, own, keep, **_operands(options, block, arrays))
 
 
-def attention(
-    options: AttentionOptions,
-    *,
-    seed: int | Tensor,
-    out: Tensor,
-    stats: Tensor,
-    lse: Tensor | None = None,
-    **operands: Tensor,
+def _fill_rows(
+    definition: Definition, options: AttentionOptions, seed: int | Tensor, **arrays: Tensor
 ) -> None:
-    wanted = {"out": out} if lse is None else {"out": out, "lse": lse}
-    stats.zero_()  # backward needs none, but the same call must give the same bits
-    for block, results in _results_by_block(options, seed, operands):
+    wanted = {name: arrays.pop(name) for name in definition.results if name in arrays}
+    for block, results in _results_by_block(definition, options, seed, arrays):
         for name, result in wanted.items():
             _part(name, result, block).copy_(results[name])
+
+
+def attention(options: AttentionOptions, *, seed: int | Tensor, stats: Tensor, **arrays: Tensor) -> None:
+    stats.zero_()  # backward needs none, but the same call must give the same bits
+    _fill_rows(ATTENTION, options, seed, **arrays)
+
+
+attention_tangent = functools.partial(_fill_rows, ATTENTION_TANGENT)
 
 
 def attention_backward(
@@ -95,7 +94,7 @@ def attention_backward(
         arrays["dlse"] = arrays["dlse"].reshape(options.scores[:-1])
     # Blocks add up in the compute type, in a fixed order. A gradient of that type is its own total.
     totals = {name: gradient.zero_().to(XP.compute_type(out)) for name, gradient in wanted.items()}
-    for block, shares in _results_by_block(options, seed, arrays):
+    for block, shares in _results_by_block(ATTENTION_BACKWARD, options, seed, arrays):
         for name, total in totals.items():
             _part(name, total, block).add_(shares[name])
     for name, gradient in wanted.items():

@@ -3,12 +3,11 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from keepbit._contract.arrays import Shape
 from keepbit._contract.dropout import MaskBox
 from keepbit._contract.masks import Band
-from keepbit._operators.attention import AttentionOptions
 from keepbit._strides.axes import round_up
 
 Box = tuple[slice, ...]
@@ -17,6 +16,11 @@ Box = tuple[slice, ...]
 BLOCK_ELEMENTS = 2**24
 # Few queries let a block skip most of what a band hides.
 BLOCK_QUERIES = 128
+
+# How attention's arrays lie. All the others broadcast to the scores.
+OF_QUERIES = ("q", "out", "dy", "dq", "dsinks")
+OF_KEYS = ("k", "v", "dk", "dv")
+OF_ROWS = ("lse", "dlse")
 
 
 class Block(NamedTuple):
@@ -79,7 +83,12 @@ def _mask_of(mask: MaskBox, box: Box) -> MaskBox:
     return MaskBox(_sizes(box), whole, tuple(at + cut.start for at, cut in zip(start, box, strict=True)))
 
 
-def plan_blocks(options: AttentionOptions, groups: int, key_size: int) -> Iterator[Block]:
+def queries_in_block(queries: int, row_elements: int) -> int:
+    """If each has that many scores."""
+    return max(min(queries, BLOCK_QUERIES, BLOCK_ELEMENTS // max(row_elements, 1)), 1)
+
+
+def plan_blocks(options: Any, groups: int, key_size: int) -> Iterator[Block]:
     """Blocks that cover each row once, and all that the band shows of it.
 
     Scores without heads count as one head. `key_size` is the number of elements of one key and its value.
@@ -88,7 +97,7 @@ def plan_blocks(options: AttentionOptions, groups: int, key_size: int) -> Iterat
         return
     *batch, heads, queries, keys = options.scores if len(options.scores) > 2 else (1, *options.scores)
     group_size = heads // groups
-    block_queries = max(min(queries, BLOCK_QUERIES, BLOCK_ELEMENTS // max(group_size * keys, 1)), 1)
+    block_queries = queries_in_block(queries, group_size * keys)
     rows = group_size * block_queries
     group_elements = max(rows * keys + (rows + group_size * keys) * key_size, 1)
     for *batch_box, group_cut in _boxes((*batch, groups), BLOCK_ELEMENTS // group_elements):
