@@ -113,7 +113,8 @@ def tangents_of(
     if not saved.keys() & results.keys():  # no kernel gives its gradient
         return None
     linear, given = Tangent(**vars(task)), saved | {_TANGENT + name: x for name, x in tangents.items()}
-    if jax.debug_infs.value:
+    # With `jit` off nothing checks what is kept, and backward would be caught putting the -inf back.
+    if jax.debug_infs.value and not jax.config.jax_disable_jit:
         found = _keeping_flags(list(given.values()), run=run, task=linear, names=tuple(given))
     else:
         found = run(linear, given)
