@@ -43,7 +43,7 @@ def _onnx_call(
     graph = helper.make_graph(
         [node], node.op_type, [*map(described.get, inputs)], [*map(described.get, outputs)], constants
     )
-    model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 21)])
+    model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 23)])
     model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
@@ -54,10 +54,11 @@ def _onnx_call(
     for name, x in arrays.items():
         bind = binding.bind_ortvalue_input if name in inputs else binding.bind_ortvalue_output
         bind(name, onnxruntime.OrtValue.ortvalue_from_numpy(x))
+    result = outputs[node.output[0]]
 
     def call() -> torch.Tensor:
         session.run_with_iobinding(binding)
-        return torch.from_numpy(arrays[node.output[0]])
+        return result
 
     return call
 
@@ -72,9 +73,10 @@ def onnx_operator(operator: str, x: torch.Tensor, *constants: np.generic) -> Cal
 def onnx_attentions(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool
 ) -> dict[str, Callable[[], torch.Tensor]]:
-    """ONNX Runtime's fused attentions that take this mask. Inputs are (B, H, L, D), results (B, L, H * D).
+    """ONNX Runtime's fused attentions that take this mask, on inputs of shape (B, H, L, D).
 
-    Each gets its inputs in the layout that it likes best, arranged beforehand.
+    Each gets its inputs in the layout that it likes best, arranged beforehand. The standard `Attention`
+    gives a result of that shape, and the others one of (B, L, H * D).
     """
     batch, heads, length, _ = q.shape
     by_token = {
@@ -89,8 +91,14 @@ def onnx_attentions(
         )
         return _onnx_call(node, inputs, outputs)
 
-    by_head = by_token | {"k": k.contiguous(), "v": v.contiguous()}
-    peers = {"MultiHeadAttention": fused("MultiHeadAttention", by_head, {}, unidirectional=int(causal))}
+    by_head = {name: x.contiguous() for name, x in zip("qkv", (q, k, v), strict=True)}
+    standard = helper.make_node("Attention", [*"qkv"], ["y"], is_causal=int(causal))
+    peers = {
+        "Attention": _onnx_call(standard, by_head, {"y": torch.empty(q.shape)}),
+        "MultiHeadAttention": fused(
+            "MultiHeadAttention", by_head | {"q": by_token["q"]}, {}, unidirectional=int(causal)
+        ),
+    }
     if causal:
         sizes = {"last": torch.full((batch,), length - 1).int(), "length": torch.tensor(length).int()}
         caches = {name: torch.empty(q.shape) for name in ("cached_k", "cached_v")}

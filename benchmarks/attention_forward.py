@@ -25,9 +25,9 @@ def full_rows(report: Report, products: Products) -> None:
     table = report.table(
         "Attention forward",
         ["(B, H, L, D)", "keepbit", "ONNX Runtime / keepbit", "PyTorch / keepbit", SHARE],
-        "float32, without dropout. ONNX Runtime's time is the better of `MultiHeadAttention` and, for causal "
-        "rows, `GroupQueryAttention`. The share counts two products over the visible scores, beside the "
-        "fastest large matrix product of PyTorch and NumPy.",
+        "float32, without dropout. ONNX Runtime's time is the best of `Attention`, `MultiHeadAttention` and, "
+        "for causal rows, `GroupQueryAttention`. The share counts two products over the visible scores, "
+        "beside the fastest large matrix product of PyTorch and NumPy.",
     )
     for label in filter(table.wants, SHAPES):
         (batch, heads, length, depth), causal = SHAPES[label]
@@ -38,7 +38,8 @@ def full_rows(report: Report, products: Products) -> None:
         onnx = onnx_attentions(*inputs, causal)
         check_agreement("keepbit", ours(), pytorch())
         for name, call in onnx.items():
-            check_agreement(name, call(), pytorch().transpose(1, 2).flatten(2))
+            expected = pytorch() if name == "Attention" else pytorch().transpose(1, 2).flatten(2)
+            check_agreement(name, call(), expected)
         result = race({"keepbit": ours, "PyTorch": pytorch, **onnx, **products.contenders})
         scores = batch * heads * length * ((length + 1) / 2 if causal else length)
         target = at_least(78) if length == 128 and not causal else None
@@ -54,18 +55,21 @@ def full_rows(report: Report, products: Products) -> None:
 def packed(report: Report, products: Products) -> None:
     table = report.table(
         "Packed documents, forward",
-        ["work", "keepbit", "PyTorch padded / keepbit", SHARE],
-        "float32, through `varlen_attn`. PyTorch gets the documents padded to the longest.",
+        ["work", "keepbit", "PyTorch / keepbit", SHARE],
+        "float32, through `varlen_attn`. PyTorch takes one document at a time, which beats padding them.",
     )
     if not table.wants(label := "64 documents of 16 to 150 tokens, 12 heads of 32"):
         return
     lengths = torch.linspace(16, 150, 64).long()[torch.randperm(64)]
-    offsets, is_token = F.pad(lengths.cumsum(0), (1, 0)), torch.arange(150) < lengths[:, None]
-    padded = [torch.randn(64, 150, 12, 32) for _ in range(3)]
-    ours = partial(kb.varlen_attn, *(x[is_token] for x in padded), offsets, offsets, 150, 150)
-    by_head = [x.transpose(1, 2) for x in padded]
-    pytorch = partial(F.scaled_dot_product_attention, *by_head, attn_mask=is_token[:, None, None])
-    check_agreement("varlen_attn", ours(), pytorch().transpose(1, 2)[is_token])
+    offsets = F.pad(lengths.cumsum(0), (1, 0))
+    inputs = [torch.randn(int(offsets[-1]), 12, 32) for _ in range(3)]
+    ours = partial(kb.varlen_attn, *inputs, offsets, offsets, 150, 150)
+    documents = list(zip(*(x.transpose(0, 1)[None].split(lengths.tolist(), 2) for x in inputs), strict=True))
+
+    def pytorch() -> torch.Tensor:
+        return torch.cat([F.scaled_dot_product_attention(*document) for document in documents], 2)
+
+    check_agreement("varlen_attn", ours(), pytorch()[0].transpose(0, 1))
     result = race({"keepbit": ours, "PyTorch": pytorch, **products.contenders})
     table.add(
         label,

@@ -4,6 +4,7 @@ Threads and malloc decide both by chance, so a runner in Python takes their plac
 """
 
 import ctypes
+import itertools
 import random
 import struct
 
@@ -49,9 +50,9 @@ class Runner:
             self._dirty(shared_bytes),
         )
         for first, end in zip((0, *ends), ends, strict=False):
-            for chunk in self.order(range(first, end)):
+            for chunk, next_chunk in itertools.pairwise([*self.order(range(first, end)), -1]):
                 own = self._dirty(own_bytes)
-                scratch = records.pack_flat(Scratch(own.ctypes.data, shared.ctypes.data))
+                scratch = records.pack_flat(Scratch(own.ctypes.data, shared.ctypes.data, next_chunk))
                 _KERNEL(kernel.value)(plan, call, chunk, scratch)
         return 0
 

@@ -75,8 +75,8 @@ def _form_logits(work: AttentionWork, own: BlockScratch, block: Block, scale: Sc
     nothing = pointer(own.scores.start, 0)
     for is_masked in if_else((work.call.bias | work.call.where) != 0):
         for row in count_up(0, block.rows.size):
-            masks = row_masks(work, own, block, row) if is_masked else (nothing, pointer(FLAG, 0))
-            scores = Scores(row_of(own.products, row), *masks, ceilings=nothing, scale=scale)
+            bias, where = row_masks(work, own, block, row) if is_masked else (nothing, pointer(FLAG, 0))
+            scores = Scores(row_of(own.products, row), bias, where, ceilings=nothing, scale=scale)
             lane_max = Variable(splat(HIDDEN, nothing))
             for step in vector_steps(nothing, 0, block.keys.size):
                 logits = logits_at(scores, step)

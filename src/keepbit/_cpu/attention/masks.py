@@ -136,6 +136,7 @@ def visible_block(work: AttentionWork, block_rows: Range, tile: GroupSpan) -> Bl
     if low < high and (work.call.where != 0 or work.call.bias != 0):
         _find_masks(work, whole)
         # Each row is searched only beyond what earlier rows reach, so a dense mask costs next to nothing.
+        # `low` stays a multiple of a vector, so that no read of a mask passes the end of the tile.
         low, high = tile.size, 0
         for row in range(block_rows.size):
             visible, masks = visible_keys(rows, whole, row), row_masks(work, own, whole, row)

@@ -62,7 +62,8 @@ def _rows_seeing_alike(work: AttentionWork, first: int, row_count: int, tile: Gr
         start, end = _seen_by(work, row, tile)
         if start != low or end != high:
             is_apart = maximum(start, low) >= minimum(end, high)
-            if is_apart and (row - first >= _FEWEST_ROWS or high - low >= _DRIFT):
+            widens_much = start < end and high - low >= _DRIFT
+            if is_apart and (row - first >= _FEWEST_ROWS or widens_much):
                 break
             if row - first >= _DRIFT and maximum(start - low, end - high) >= _DRIFT:
                 break

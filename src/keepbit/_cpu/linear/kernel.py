@@ -114,7 +114,7 @@ def _backward_part(plan: BackwardPlan, call: LinearCall, scratch: Scratch, part:
     """Work through one part's rows, in the span of columns that starts at `left`."""
     columns, rank, right = plan.columns, plan.rank, minimum(left + plan.span, plan.columns)
     start, end = part * plan.part_rows, minimum((part + 1) * plan.part_rows, plan.rows)
-    weight = _dense(call.weight, rank, columns)
+    weight, no_lookahead = _dense(call.weight, rank, columns), pointer(I64, 0)
     dweight = _dense(scratch.shared + part * plan.part_size * item_size(F32), rank, columns)
     for first_row in range(start, end, BLOCK_ROWS):
         rows = minimum(BLOCK_ROWS, end - first_row)
@@ -130,15 +130,10 @@ def _backward_part(plan: BackwardPlan, call: LinearCall, scratch: Scratch, part:
             if call.dweight != 0:
                 next_x = _next_strip(x, column + width, left, right)
                 _drop_strip(stage, columns_of(x, column, width), keep, call.keep_scale, next_x)
-                matmul(
-                    columns_of(dweight, column, width),
-                    Transposed(dy),
-                    stage,
-                    first_row != start,
-                    pointer(I64, 0),
-                )
+                adding = first_row != start
+                matmul(columns_of(dweight, column, width), Transposed(dy), stage, adding, no_lookahead)
             if call.dx != 0:
-                matmul(stage, dy, columns_of(weight, column, width), SET, pointer(I64, 0))
+                matmul(stage, dy, columns_of(weight, column, width), SET, no_lookahead)
                 next_dx = _next_strip(dx, column + width, left, right)
                 _drop_strip(columns_of(dx, column, width), stage, keep, call.keep_scale, next_dx)
 
