@@ -136,8 +136,8 @@ EXCERPTS = {
     "attention_forward": [
         Excerpt(
             "Attention forward",
-            "Forward alone and without dropout, as in inference. ONNX Runtime runs the faster of its "
-            "`MultiHeadAttention` and, on causal rows, `GroupQueryAttention`.",
+            "Forward alone and without dropout, as in inference. ONNX Runtime runs the fastest of its "
+            "`Attention`, `MultiHeadAttention` and, on causal rows, `GroupQueryAttention`.",
             {
                 "keepbit": "keepbit",
                 "over PyTorch": "PyTorch / keepbit",

@@ -9,7 +9,7 @@ from keepbit._cpu.simd.values import BOOL, BYTE_POINTER, F64, I64, Pointer, Reco
 
 
 class Kind(NamedTuple):
-    holder: type  # `Value`, `Pointer`, `Record`, a tuple's class, or `object` if it is known while compiling
+    holder: Any  # `Value`, `Pointer`, `Record`, a tuple's class, or `object` if it is known while compiling
     details: tuple[Any, ...]
 
     @property

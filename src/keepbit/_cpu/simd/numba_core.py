@@ -111,7 +111,8 @@ class Body:
                     error.add_note(f"in the routine at {statement.loc.filename}:{statement.loc.line}")
                     raise
             self.ends[label] = builder().block
-        late = {merge.name: kind for merge in self.merges if (kind := self._kind_at(merge)) != merge.kind}
+        kinds = [(merge, self._kind_at(merge)) for merge in self.merges]
+        late = {merge.name: kind for merge, kind in kinds if kind is not None and kind != merge.kind}
         if late:
             self.widened.update(late)
             return None
