@@ -115,7 +115,7 @@ def run(report: Report) -> None:
         "Training steps on uneven batches",
         [
             "a training step of",
-            "with keepbit",
+            "time with keepbit",
             "speed-up",
             "the best without keepbit",
             "speed-up over that",
