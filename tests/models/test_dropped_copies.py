@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import keepbit.torch as kb
 from keepbit.torch._patching.memory import dropped_copies
+from keepbit.torch._patching.memory.checksums import checksum
 from tests.models import families
 from tests.models.observing import assert_same_step, step
 
@@ -93,6 +94,11 @@ class Product(torch.autograd.Function):
         return dy @ w.T, h.flatten(0, -2).T @ dy.flatten(0, -2)
 
 
+class Flat(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, h: h.view(-1, 32))
+    backward = staticmethod(lambda ctx, dy: dy.view(SHAPE))
+
+
 USES = {
     "linear": (F.linear, BYTES),
     "convolution": (lambda h, w: F.conv2d(h, w.view(2, 8, 8, 8)), BYTES),
@@ -103,6 +109,7 @@ USES = {
     "in another memory order": (lambda h, w: h.mT.contiguous() * w, BYTES),
     "a slice": (lambda h, w: F.linear(h[1:, 2, 3], w), BYTES),
     "chunks": (lambda h, w: sum(F.linear(part, w) for part in h.chunk(2)), BYTES),
+    "a function's view": (lambda h, w: F.linear(Flat.apply(h), w), BYTES),
     "twice": (lambda h, w: F.linear(h, w) + h @ w, BYTES),
     "a narrowing cast": (lambda h, w: F.linear(h.bfloat16(), w.bfloat16()), BYTES // 2),
     "a view and a widening cast": (
@@ -332,6 +339,39 @@ def test_a_write_to_the_last_element_of_an_odd_size_raises(dtype):
     seen[0].data[-1, -1] = 0.25
     with pytest.raises(RuntimeError, match="a dropout's input"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("size", [1, 31, 32, 33, 32 * 17 + 9])
+def test_one_pass_makes_the_copy_and_its_checksum_sees_every_element(dtype, size):
+    x = torch.randn(size, generator=torch.Generator().manual_seed(0)).to(dtype)
+    dropped, keep = kb.dropout(x, 0.3, seed=1, return_mask=True)
+    padded, expected = torch.full((size + 32,), 7, dtype=dtype), checksum(dropped)
+    assert checksum(x, keep.bits, 0.3, padded[:size]) == checksum(x, keep.bits, 0.3) == expected
+    assert torch.equal(padded[:size], dropped) and (padded[size:] == 7).all()
+    with_one_bit_flipped = dropped.repeat(size, 1)
+    with_one_bit_flipped.view(torch.uint8)[:, :: dtype.itemsize].diagonal().bitwise_xor_(1)
+    assert expected not in map(checksum, with_one_bit_flipped)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_changes_that_would_cancel_in_a_sum_change_the_checksum(dtype):
+    x = torch.randn(64, 32, generator=torch.Generator().manual_seed(0)).to(dtype)
+    two_signs = x * torch.tensor([-1, -1] + [1] * 62)[:, None]
+    changed = [x, two_signs, x[[1, 0, *range(2, 64)]], x.roll(4, 0), x.roll(1, 1)]
+    assert len(set(map(checksum, changed))) == len(changed)
+
+
+def test_a_tracer_of_backward_alone_sees_the_copy_being_made():
+    model = kb.patch(Block())
+    y = model(data())
+
+    def backward(dy):
+        return torch.autograd.grad(y, model.weight, dy, retain_graph=True)
+
+    graph = make_fx(backward)(torch.ones(SHAPE))
+    assert "apply_mask" in graph.code
+    torch.testing.assert_close(graph(data().detach()), backward(data().detach()))
 
 
 def _twice(model, x):

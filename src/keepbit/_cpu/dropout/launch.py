@@ -1,4 +1,4 @@
-"""Dropout's one routine, which draws a mask, applies one, or does both."""
+"""Dropout's routines. One draws a mask, applies one, or does both. The other checks a dropped copy."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,7 @@ from keepbit._contract.dropout import DropoutOptions, MaskOptions, keep_scale, t
 from keepbit._cpu.dropout.plan import plan_dropout
 from keepbit._cpu.program import Launch, Routine, make_program
 from keepbit._cpu.records import Unsigned
+from keepbit._cpu.schedule import AnyPlan, schedule
 from keepbit._strides.axes import Strided
 
 
@@ -24,8 +25,26 @@ class DropoutCall(NamedTuple):
     residual: int = 0
 
 
+class ChecksumCall(NamedTuple):
+    keep_scale: float
+    x: int = 0
+    count: int = 0
+    bits: int = 0
+    out: int = 0
+    sums: int = 0
+
+
+CHECKSUM_CHUNKS = 16  # whatever the team, so that the sums do not depend on it
+CHECKSUM_BYTES = CHECKSUM_CHUNKS * 32 * 8  # a sum for each lane of a word, in the widest type
+
+
+def _plan_checksum() -> AnyPlan:
+    return AnyPlan(schedule([CHECKSUM_CHUNKS], own_bytes=0))
+
+
 ROUTINE = Routine("dropout.kernel", "dropout", plan_dropout, DropoutCall)
-ROUTINES = (ROUTINE,)
+CHECKSUM = Routine("dropout.checksum", "checksum", _plan_checksum, ChecksumCall)
+ROUTINES = (ROUTINE, CHECKSUM)
 MASK_DTYPE = "float32"  # whose routine draws a mask that comes without data
 
 
@@ -61,3 +80,7 @@ def apply_mask(
 ) -> Launch:
     program = make_program(ROUTINE, x.dtype, x, out, None, residual, options.mask_shape, None, True)
     return Launch(program, DropoutCall(*drop_rule(options.p), accumulate=residual is not None))
+
+
+def checksum(dtype: str, p: float) -> Launch:
+    return Launch(make_program(CHECKSUM, dtype), ChecksumCall(keep_scale(p)))

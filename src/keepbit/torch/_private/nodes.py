@@ -14,6 +14,7 @@ Node = Any
 Slot = Any  # where a node keeps one saved tensor
 Rearrange = Callable[[Tensor], Tensor]
 
+LEAF_ORDER = 2**64 - 1  # what `order_of` gives for the node of a leaf
 _SAVED = "_raw_saved_"
 _RESHAPES = ("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Alias", "Clone")
 
@@ -31,8 +32,8 @@ def plain_slots(node: Node) -> Iterator[tuple[Slot, Tensor]]:
         except RuntimeError:  # backward has freed them
             return
         for slot in found if isinstance(found, tuple) else (found,):
-            if slot is not None and slot.unpack_hook is None and slot.data is not None:
-                yield slot, slot.data
+            if slot is not None and slot.unpack_hook is None and (saved := slot.data) is not None:
+                yield slot, saved
 
 
 def saves_its_result(node: Node) -> bool:

@@ -9,20 +9,23 @@ make the copy again in backward. No other saved tensor is touched, and nor is on
 import threading
 import weakref
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 from torch.compiler import is_dynamo_compiling
 
+from keepbit._contract.arrays import FLOATS
 from keepbit._contract.dropout import DropoutOptions
+from keepbit.torch._arguments.tensors import type_name
 from keepbit.torch._functions.attention import ATTENTION
 from keepbit.torch._functions.dropout import DROPOUT
+from keepbit.torch._patching.memory.checksums import checksum
 from keepbit.torch._private import nodes
 from keepbit.torch._private.autograd import has_saved_tensor_hooks, is_in_backward
 from keepbit.torch._private.compiler import runs_uncompiled
-from keepbit.torch._private.dispatch import are_bare, is_bare_call, is_transformed
+from keepbit.torch._private.dispatch import are_bare, empty_on_cpu, is_bare_call, is_transformed
 from keepbit.torch._private.modes import without_function_modes
 from keepbit.torch._private.nodes import Node, Rearrange, Slot
 from keepbit.torch._private.trees import tree_leaves
@@ -31,8 +34,8 @@ from keepbit.torch._runtime.masks import apply_bits
 FEWEST_ELEMENTS = 2**15  # for less, the search takes more time than the memory is worth
 
 _RECENT = 16  # the search goes on while one of so many originals may have a copy left to find
-_COLUMNS = 251  # of a checksum; a prime, so that no usual shape lines up with it
-_SEARCHED, _ORIGINAL = "keepbit.searched", "keepbit.original"  # in a node's metadata
+# In a node's metadata. One that has been searched says whether its result may be a copy.
+_CARRIES, _ORIGINAL = "keepbit.carries", "keepbit.original"
 
 _Layout = tuple[tuple[int, ...], tuple[int, ...], int]  # size, stride and offset
 
@@ -41,12 +44,8 @@ def _layout(tensor: Tensor) -> _Layout:
     return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
 
 
-def _checksum(tensor: Tensor) -> int:
-    """Of a dense tensor's memory. Sums of integers are exact in any order, and as quick as a read."""
-    memory = tensor.as_strided((tensor.numel(),), (1,), 0).view(torch.uint8).numpy()
-    end = len(memory) - len(memory) % (8 * _COLUMNS)
-    sums = np.add.reduce(memory[:end].view(np.uint64).reshape(-1, _COLUMNS))
-    return hash(sums.tobytes() + memory[end:].tobytes())
+def _fills_its_storage(tensor: Tensor) -> bool:
+    return tensor.storage_offset() == 0 and tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
 class _Original:
@@ -81,12 +80,30 @@ class _Recipe(NamedTuple):
         """None if it has changed. A write through `.data` or NumPy leaves no trace but the values."""
         if self.original.untyped_storage().nbytes() < self.nbytes:
             return None
-        copy = apply_bits(self.options, self.original, self.bits)
-        for step in self.steps:
-            copy = step(copy)
-        if _layout(copy) != self.base:
-            copy = copy.new_empty_strided(*self.base[:2]).copy_(copy)
-        return copy.as_strided(*self.view) if _checksum(copy) == self.checksum else None
+        if self._takes_one_pass() and is_bare_call():  # a tracer would not see the pass
+            copy = empty_on_cpu(*self.base[:2], self.original.dtype)
+            is_same = checksum(self.original, self.bits, self.options.p, copy) == self.checksum
+        else:
+            copy = apply_bits(self.options, self.original, self.bits)
+            for step in self.steps:
+                copy = step(copy)
+            if _layout(copy) != self.base:
+                copy = copy.new_empty_strided(*self.base[:2]).copy_(copy)
+            is_same = _fills_its_storage(copy) and checksum(copy) == self.checksum
+        return copy.as_strided(*self.view) if is_same else None
+
+    def holds(self) -> bool:
+        """Whether `remake` would succeed."""
+        if self._takes_one_pass():
+            return checksum(self.original, self.bits, self.options.p) == self.checksum
+        return self.remake() is not None
+
+    def _takes_one_pass(self) -> bool:
+        """Whether the original, its bits and the copy all lie in one order."""
+        original, bits = self.original, self.bits
+        lies_alike = not self.steps and self.base[:2] == (original.shape, original.stride())
+        has_own_bits = self.options.box.shape == original.shape and 8 * bits.nbytes >= original.numel()
+        return lies_alike and original.is_contiguous() and has_own_bits and _fills_its_storage(bits)
 
 
 @runs_uncompiled
@@ -147,14 +164,12 @@ def release(results: Any) -> None:
     LEDGER.recent = [each for each in LEDGER.recent if not each.is_settled()]
     if LEDGER.recent and _is_plain_call():
         with without_function_modes():
-            for node in _new_nodes([nodes.node_of(tensor) for tensor in _tensors_in(results)]):
-                for slot, saved in nodes.plain_slots(node):
-                    if are_bare((saved,)) and saved.untyped_storage().nbytes() >= FEWEST_ELEMENTS:
-                        _replace_if_copy(slot, saved)
+            _search([nodes.node_of(tensor) for tensor in _tensors_in(results)])
 
 
 def _tensors_in(results: Any) -> Iterator[Tensor]:
-    for leaf in (results,) if isinstance(results, Tensor) else tree_leaves(results):
+    is_flat = type(results) is tuple and all(each is None or type(each) is Tensor for each in results)
+    for leaf in (results,) if isinstance(results, Tensor) else results if is_flat else tree_leaves(results):
         if isinstance(leaf, Tensor):
             yield leaf
         elif fields := getattr(leaf, "__dataclass_fields__", None):
@@ -162,31 +177,54 @@ def _tensors_in(results: Any) -> Iterator[Tensor]:
             yield from (value for value in values if isinstance(value, Tensor))
 
 
-def _new_nodes(roots: list[Node]) -> Iterator[Node]:
+def _search(roots: list[Node]) -> None:
+    """Reading what a node has saved is slow, so that is done only where a copy may have reached it."""
+    oldest, new, carriers = LEDGER.oldest, [], set()
     while roots:
         node = roots.pop()
-        if node is not None and nodes.order_of(node) > LEDGER.oldest and _SEARCHED not in node.metadata:
-            node.metadata[_SEARCHED] = True
-            roots.extend(earlier for earlier, _ in node.next_functions)
-            yield node
+        if node is None or not oldest < (order := nodes.order_of(node)) < nodes.LEAF_ORDER:
+            continue
+        if _CARRIES not in (metadata := node.metadata):
+            metadata[_CARRIES], inputs = False, [earlier for earlier, _ in node.next_functions]
+            new.append((order, node, inputs))
+            roots += inputs
+        elif metadata[_CARRIES]:
+            carriers.add(node)
+    for _, node, inputs in sorted(new, key=itemgetter(0)):
+        is_reached = not carriers.isdisjoint(inputs)
+        slots = list(nodes.plain_slots(node)) if is_reached else []
+        for slot, saved in slots:
+            if are_bare((saved,)) and saved.untyped_storage().nbytes() >= FEWEST_ELEMENTS:
+                _replace_if_copy(slot, saved)
+        if (is_reached and not slots) or _original_of(node):  # views and casts save nothing
+            node.metadata[_CARRIES] = True
+            carriers.add(node)
+
+
+def _original_of(node: Node) -> _Original | None:
+    """None unless it is the dropout of a noted input."""
+    if type(node) is not DROPOUT.node_type:
+        return None
+    producer, place = node.next_functions[0]
+    return producer and producer.metadata.get((_ORIGINAL, place))
 
 
 def _replace_if_copy(slot: Slot, saved: Tensor) -> None:
     base = nodes.base_of(saved)
     dropout, steps = nodes.source_of(base.grad_fn)
-    if not isinstance(dropout, DROPOUT.node_type):
+    if (original := _original_of(dropout)) is None:
         return
-    producer, place = dropout.next_functions[0]
-    original = producer and producer.metadata.get((_ORIGINAL, place))
-    storage, bits = original and original.storage(), [each for _, each in nodes.plain_slots(dropout)]
+    storage, bits = original.storage(), [each for _, each in nodes.plain_slots(dropout)]
     if storage is None or not bits or original.layout[0] != nodes.result_shape(dropout):
         return
-    if not (saved.is_cpu and base.dtype == saved.dtype and base.nbytes == saved.untyped_storage().nbytes()):
+    if not (saved.is_cpu and base.dtype == saved.dtype and type_name(base) in FLOATS):
+        return
+    if not (base.untyped_storage() is saved.untyped_storage() and _fills_its_storage(base)):
         return
     size, stride, offset = original.layout
     kept = torch.empty(0, dtype=original.dtype, device="cpu").set_(storage, offset, size, stride)
-    known = bits[0], dropout.step.options, steps, _layout(base), _layout(saved), _checksum(base.detach())
+    known = bits[0], dropout.step.options, steps, _layout(base), _layout(saved), checksum(base)
     recipe = _Recipe(kept, storage.nbytes(), *known)
-    if recipe.remake() is not None:
+    if recipe.holds():
         original.copies.append(weakref.ref(saved.untyped_storage()))
         slot.register_hooks(lambda _: recipe, _unpack)
