@@ -1,6 +1,5 @@
 """Forward plus backward of each operator, in keepbit and in PyTorch, on the same float32 tensors."""
 
-import copy
 from collections.abc import Callable
 from functools import partial
 
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 import keepbit
 import keepbit.torch as kb
 
+from ._training import twin
 from .harness import Race, check_agreement, race
 
 P = 0.1
@@ -75,7 +75,7 @@ def patched_mlp(width: int, batch: int, rounds: int, summed: bool = False) -> Ra
     hidden = [layer for _ in range(3) for layer in (nn.Linear(width, width), nn.ReLU(), nn.Dropout(P))]
     stock, x = nn.Sequential(*hidden, *[nn.Linear(width, width)][summed:]), torch.randn(batch, width)
     parameters = list(stock.parameters())
-    patched = kb.patch(copy.deepcopy(stock, {id(parameter): parameter for parameter in parameters}))
+    patched = kb.patch(twin(stock))
     if summed:  # so that the dropout's gradient is one number, broadcast
         return _race(lambda: patched(x).sum(), lambda: stock(x).sum(), parameters, rounds)
     return _race(lambda: patched(x), lambda: stock(x), parameters, rounds)

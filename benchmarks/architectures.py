@@ -33,7 +33,7 @@ SIZES = {
 DROPOUT_RATE = re.compile(r"dropout|pdrop")
 
 
-def small_model(kind: str) -> Any:
+def small_model(kind: str, **settings: Any) -> Any:
     defaults = transformers.AutoConfig.for_model(kind).to_dict()
     options: dict[str, Any] = {name: size for size, names in SIZES.items() for name in names.split()}
     options |= {
@@ -41,7 +41,7 @@ def small_model(kind: str) -> Any:
     }
     options |= {"conv_dim": [64] * 7, "use_cache": False, "word_embed_proj_dim": 128, "attention_window": 64}
     config = transformers.AutoConfig.for_model(
-        kind, **{name: options[name] for name in options.keys() & defaults}
+        kind, **{name: options[name] for name in options.keys() & defaults} | settings
     )
     return transformers.AutoModel.from_config(config)
 

@@ -29,6 +29,7 @@ from ._training import (
     tokens,
     twin,
 )
+from .architectures import small_model
 from .harness import Report, at_most, held_bytes, megabytes, times
 
 MINILM = partial(AutoModel.from_pretrained, "sentence-transformers/all-MiniLM-L6-v2")
@@ -41,6 +42,7 @@ WHISPER = partial(
 )
 
 
+NARROW_MLP, FEW_ROWS = partial(relu_mlp, 512), lambda: {"input": torch.randn(256, 512)}
 MLP, ROWS = partial(relu_mlp, 1024), lambda: {"input": torch.randn(2048, 1024)}
 LAYER, SEQUENCES = (
     partial(nn.TransformerEncoderLayer, 256, 4, batch_first=True),
@@ -53,6 +55,15 @@ def deberta() -> nn.Module:
     sizes = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 6, "intermediate_size": 1536}
     positions = {"relative_attention": True, "position_buckets": 256, "pos_att_type": ["p2c", "c2p"]}
     return AutoModel.from_config(DebertaV2Config(vocab_size=20_000, **sizes, **positions))
+
+
+def small(kind: str, **settings: Any) -> Callable[[], nn.Module]:
+    """Random, with two layers of width 128. Its own vocabulary would take most of a step."""
+    return partial(small_model, kind, vocab_size=20_000, bos_token_id=1, eos_token_id=2, **settings)
+
+
+def small_batch() -> Batch:
+    return {"input_ids": tokens(4, 128)}
 
 
 def letters() -> Batch:
@@ -76,6 +87,7 @@ class Work(NamedTuple):
     held_limit: float | None = None
 
 
+GPT_NEO = small("gpt_neo", attention_types=[[["global", "local"], 1]])
 WORK = [
     Work("all-MiniLM-L6-v2, 4 x 512, padded", MINILM, partial(padded_text, 4, 512), 7, 1.08, 1.05),
     Work("distilgpt2, 1 x 1024", DISTILGPT2, partial(text_to_predict, 1, 1024), 5, 1.08, 1.05),
@@ -85,6 +97,10 @@ WORK = [
     Work("DeBERTa-v2, 2 x 384, padded", deberta, partial(padded_text, 2, 384), 7, 1.1, 1.05),
     Work("nanoGPT with its attention written out, 2 x 512", NanoGPT, letters, 7, 1.1, 1.05),
     Work("a ReLU MLP of width 1,024, 2,048 rows", MLP, ROWS, 15, 1.15, 1.05),
+    Work("a ReLU MLP of width 512, 256 rows", NARROW_MLP, FEW_ROWS, 31, 1.12, 1.05),
+    Work("a small BLOOM, 4 x 128", small("bloom"), small_batch, 31, 1.08, 1.05),
+    Work("a small XLNet, 4 x 128", small("xlnet"), small_batch, 31, 1.08, 1.05),
+    Work("a small GPT-Neo, 4 x 128", GPT_NEO, small_batch, 31, 1.08, 1.05),
     Work("`nn.TransformerEncoderLayer(256, 4)`, 16 x 128", LAYER, SEQUENCES, 15, 1.15, 1.05),
     Work("all-MiniLM-L6-v2, 16 x 128, padded", MINILM, partial(padded_text, 16, 128), 3),
     Work("distilgpt2, 16 x 128", DISTILGPT2, partial(text_to_predict, 16, 128), 1),

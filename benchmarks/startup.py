@@ -6,17 +6,26 @@ import sys
 import tempfile
 from statistics import median
 
-from .harness import Figure, Report, under
+from .harness import Figure, Report, at_most, under
 
 RUNS = 3
 NUMPY = "import keepbit, numpy; x = numpy.ones((4, 4, 256, 256), 'float32')"
 TORCH = "import torch, keepbit.torch; x = torch.ones(4, 4, 256, 256, requires_grad=True)"
+ENCODER = """import torch, keepbit.torch
+layer, x = torch.nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True), torch.randn(8, 128, 256)
+model = keepbit.torch.patch(torch.nn.TransformerEncoder(layer, 2))"""
+NOTICE = "keepbit is compiling"
 
 
 def seconds_in_new_process(setup: str, statement: str, cache: str) -> float:
+    """The process must say so, once, if it compiles."""
     script = f"import time\n{setup}\nstart = time.time()\n{statement}\nprint(time.time() - start)"
-    environment = os.environ | {"KEEPBIT_CACHE_DIR": cache}
-    return float(subprocess.check_output([sys.executable, "-c", script], env=environment))
+    environment, before = os.environ | {"KEEPBIT_CACHE_DIR": cache}, len(os.listdir(cache))
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    has_compiled = len(os.listdir(cache)) > before
+    if done.returncode or done.stderr.count(NOTICE) != int(has_compiled):
+        raise AssertionError(f"`{statement}` failed, or gave the wrong notice:\n{done.stderr}")
+    return float(done.stdout)
 
 
 def run(report: Report) -> None:
@@ -33,6 +42,7 @@ def run(report: Report) -> None:
         "`keepbit.torch.dropout`": (TORCH, "keepbit.torch.dropout(x, 0.1)", first_call),
         "`keepbit.torch.masked_softmax`": (TORCH, "keepbit.torch.masked_softmax(x, x > 0)", first_call),
         "`keepbit.torch.attention`": (TORCH, "keepbit.torch.attention(x, x, x, dropout_p=0.1)", (None, None)),
+        "a patched encoder's first step": (ENCODER, "model(x).square().sum().backward()", (at_most(6), None)),
     }
     for label in filter(table.wants, rows):
         setup, statement, (cold_target, cached_target) = rows[label]
