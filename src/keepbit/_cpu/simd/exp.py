@@ -19,6 +19,7 @@ from keepbit._cpu.simd.lanes import (
     select,
 )
 from keepbit._cpu.simd.loops import Variable, if_else, when
+from keepbit._cpu.simd.memory import pin
 from keepbit._cpu.simd.values import F32, F64, I32, I64, Element, Index, Scalar, Value, Vector, as_value
 
 # Exponents count in powers of 4, so that the rate is finite whenever 1 / temperature is.
@@ -36,7 +37,6 @@ class Rate(NamedTuple):
     high: Value
     low: Value
     step: Value
-    is_quick: Value  # whether `quick_exp_from` gives the same bits as `exp_from`
 
 
 class Factor(NamedTuple):
@@ -77,6 +77,7 @@ def _polynomial(value: Value, coefficients: tuple[float, ...]) -> Value:
     result = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
         result = multiply_add(value, result, coefficient)
+        pin(result)  # or LLVM finishes one register before it starts the next, and each waits on itself
     return as_value(result)
 
 
@@ -143,8 +144,8 @@ def rate_for_rows(temperature: Scalar, step: Scalar, element: Element, length: I
     """
     (high, low), limits = exp_rate(temperature, element), _limits(element.compute)
     depth = (64 - leading_zeros(length)).to(high.element) * math.log(2)
-    is_quick = (absolute(low) * depth <= high * float(0.8 * limits.eps)) & (as_value(step) == 1)
-    return Rate(high, select(is_quick, 0.0, low), as_value(step).to(element.compute), is_quick)
+    is_negligible = (absolute(low) * depth <= high * float(0.8 * limits.eps)) & (as_value(step) == 1)
+    return Rate(high, select(is_negligible, 0.0, low), as_value(step).to(element.compute))
 
 
 def exp_origin(row_max: Value, rate: Rate) -> Origin:
@@ -160,16 +161,22 @@ def _exponential(
 ) -> tuple[Vector, Vector]:
     """The result, and the rounded exponent from which it was made."""
     element, rounded = logits.element, fma(logits, high, bias)
-    fraction = fma(logits, high, bias - rounded)
+    fraction = Variable(fma(logits, high, bias - rounded))
     if low is not None:
-        fraction = fma(logits, low, fraction)
+        with when(low != 0):
+            fraction.value = fma(logits, low, fraction.value)
+            pin(fraction.value)  # or LLVM computes it anyway, and selects
     power = (rounded.view(I32 if element == F32 else I64) << _limits(element).nmant).view(element)
     powers_of_four = tuple(term * 2**degree for degree, term in enumerate(_POWERS_OF_TWO[element]))
-    return _polynomial(fraction, powers_of_four) * power, rounded
+    # Horner's last step takes in the power, whose product is exact and need not wait for the polynomial.
+    slope = _polynomial(fraction.value, powers_of_four[1:])
+    return multiply_add(slope, fraction.value * power, power), rounded
 
 
-def _floored_exponential(logits: Vector, floor: Scalar, bias: Scalar, rate: Scalar) -> Vector:
-    result, _ = _exponential(select(logits < floor, floor, logits), bias, rate)
+def _floored_exponential(
+    logits: Vector, floor: Scalar, bias: Scalar, high: Scalar, low: Scalar | None = None
+) -> Vector:
+    result, _ = _exponential(select(logits < floor, floor, logits), bias, high, low)
     return result
 
 
@@ -184,8 +191,8 @@ def exp_from(logits: Vector, origin: Origin, rate: Rate) -> Vector:
 
 
 def quick_exp_from(logits: Vector, origin: Origin, rate: Rate) -> Vector:
-    """`exp_from` for a shift of 0, in three fewer operations."""
-    return _floored_exponential(logits, origin.floor, origin.exponent_bias, rate.high)
+    """`exp_from` for a shift of 0 and a step of 1, in two fewer operations."""
+    return _floored_exponential(logits, origin.floor, origin.exponent_bias, rate.high, rate.low)
 
 
 @traced

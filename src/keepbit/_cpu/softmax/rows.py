@@ -108,9 +108,9 @@ def reset(state: RowState, count: Index) -> None:
 def set_origins(work: SegmentPass, first_row: Index, end_row: Index) -> Value:
     """Prepare each row's exponential from its maximum. Return whether all may take the quick form.
 
-    That needs a `shift` of 0, and gives the same bits.
+    That needs a `shift` of 0 and a `step` of 1, and gives the same bits.
     """
-    state, all_quick = work.state, Variable(work.rate.is_quick)
+    state, all_quick = work.state, Variable(work.rate.step == 1)
     for rows in vector_steps(work.compute, first_row, end_row, registers=1):
         row_max = rows.load(state.row_max)
         origin = exp_origin(row_max, work.rate)
