@@ -112,6 +112,18 @@ def test_no_row_depends_on_its_neighbours(rng, log, rows, keys):
     assert_same_bits(function(x, where, lengths=lengths, out=x), np.concatenate(alone))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("keys", "temperature"), [(17, 1), (197, 1), (197, 0.7), (2048, 1)])
+def test_lengths_that_hide_nothing_change_no_bit(rng, dtype, keys, temperature):
+    # Without them, short rows take sweeps of their own.
+    x, where = rng.standard_normal((70, keys)).astype(dtype), rng.random(keys) < 0.8
+    x[2::37, 3], x[5::23] = np.nan, x[5::23] + 1e4
+    assert_same_bits(
+        keepbit.masked_softmax(x, where, temperature=temperature),
+        keepbit.masked_softmax(x, where, temperature=temperature, lengths=np.full(70, keys)),
+    )
+
+
 @both_forms
 @pytest.mark.parametrize("repeats", [1, 20])
 def test_minus_infinity_in_x_or_bias_hides_whatever_the_other_holds(front, log, repeats):

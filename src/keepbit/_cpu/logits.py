@@ -105,40 +105,32 @@ def logits_at(scores: Scores, step: Step, nan_as_inf: bool = False) -> Vector:
 
 @traced
 def form_logits(
-    logits: Pointer,
-    scores: Scores,
-    aligned_start: Index,
-    start: Index,
-    end: Index,
-    readable: Index,
-    nan_as_inf: bool = False,
+    logits: Pointer, scores: Scores, aligned_start: Index, start: Index, end: Index, readable: Index
 ) -> Vector:
     """Fill `logits` from `aligned_start`, a multiple of the lanes, through the vector that holds `end`.
 
     Only `start` up to `end` can be visible. The scores have `readable` elements, at least one vector.
-    Return the maximum of each lane, NaN aside.
+    Return the maximum of each lane. A visible NaN counts as +inf.
     """
     hidden = splat(HIDDEN, logits)
     lane_max = Variable(hidden)
 
     def keep(step: Step, values: Vector) -> None:
         step.store(logits, values)
-        if nan_as_inf:
-            values = max_registers(values)  # a shorter chain, but a NaN would hide its neighbours
-        for register in values.split():
-            lane_max.value = maximum(register, lane_max.value)
+        lane_max.value = maximum(max_registers(values), lane_max.value)
 
-    def form_edge(edge_start: Index, edge_end: Index) -> None:
-        for step in vector_steps(logits, edge_start, edge_end, registers=1):
-            inside = Step(minimum(step.at, readable - hidden.lanes), hidden)
-            with when(inside.at < step.at):
-                step.store(logits, hidden)
-            keep(inside, select(inside.within(start, end), logits_at(scores, inside, nan_as_inf), HIDDEN))
+    def form_edge(step: Step) -> None:
+        inside = Step(minimum(step.at, readable - hidden.lanes), hidden)
+        step.store(logits, hidden)
+        values = logits_at(scores, inside, nan_as_inf=True)
+        keep(inside, select(inside.within(start, end), values, HIDDEN))
 
     whole_start = maximum(aligned_start, align_up(start, hidden.lanes))
     whole_end = maximum(whole_start, align_down(end, hidden.lanes))
-    form_edge(aligned_start, whole_start)
+    for step in vector_steps(logits, aligned_start, whole_start, registers=1):
+        form_edge(step)
     for step in vector_steps(logits, whole_start, whole_end):
-        keep(step, logits_at(scores, step, nan_as_inf))
-    form_edge(whole_end, end)
+        keep(step, logits_at(scores, step, nan_as_inf=True))
+    with when(whole_end < end):
+        form_edge(Step(whole_end, hidden))
     return lane_max.value

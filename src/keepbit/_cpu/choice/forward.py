@@ -34,7 +34,7 @@ def _sweep_and_pick(choosing: Choosing) -> None:
             with when((column >= 0) & (column < work.tile.columns)):
                 choices.picked[row] = logits_of(work, row)[column]
 
-    pipeline_sweeps(work, pick, choices.moments)
+    pipeline_sweeps(work.as_plain(is_log=True), pick, choices.moments)
 
 
 @routine

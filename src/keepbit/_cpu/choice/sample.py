@@ -55,7 +55,7 @@ def _sweep_and_search(choosing: Choosing) -> None:
         for row in count_up(first_row, end_row):
             _search(choosing, row)
 
-    pipeline_sweeps(choosing.work, search)
+    pipeline_sweeps(choosing.work.as_plain(is_log=False), search)
 
 
 @routine

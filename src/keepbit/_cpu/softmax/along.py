@@ -1,6 +1,7 @@
 """Forward's three sweeps, with the lanes along each row."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from keepbit._cpu.logits import HIDDEN, Scores, form_logits
@@ -9,7 +10,7 @@ from keepbit._cpu.simd.loops import Step, Variable, count_up, if_else, traced_ap
 from keepbit._cpu.simd.memory import address, pointer
 from keepbit._cpu.simd.sums import RunningSum, StoredSums
 from keepbit._cpu.simd.values import FLAG, Index, Pointer, Value, as_value
-from keepbit._cpu.softmax.plan import ROWS_FOR_CEILINGS
+from keepbit._cpu.softmax.plan import ROWS_FOR_CEILINGS, SHORT_ROW
 from keepbit._cpu.softmax.rows import (
     SegmentPass,
     log_weights_of,
@@ -23,16 +24,18 @@ from keepbit._cpu.softmax.tiles import Lines
 
 @traced_apart
 def sweep_along(work: SegmentPass) -> None:
-    def normalize(first_row: Index, end_row: Index) -> None:
-        for is_log in if_else(work.is_log):
-            for row in count_up(first_row, end_row):
-                _normalize(work, row, is_log)
-
-    pipeline_sweeps(work, normalize)
+    """The sweeps are traced twice, so that the usual short rows test for no option."""
+    has_options = work.is_limited | work.is_log | (address(work.bias.first) != 0)
+    for is_plain in if_else(~has_options & (work.tile.columns <= SHORT_ROW)):
+        known = work.as_plain(is_log=False) if is_plain else work
+        pipeline_sweeps(known, partial(_normalize_rows, known), sums_apart=is_plain)
 
 
 def pipeline_sweeps(
-    work: SegmentPass, third_sweep: Callable[[Index, Index], None], moments: StoredSums | None = None
+    work: SegmentPass,
+    third_sweep: Callable[[Index, Index], None],
+    moments: StoredSums | None = None,
+    sums_apart: bool = False,
 ) -> None:
     """A software pipeline: the three sweeps alternate, so that reading, arithmetic and writing overlap.
 
@@ -41,6 +44,9 @@ def pipeline_sweeps(
     to prepare a group's origins and normalizers together, in one vector.
 
     `moments` gets each row's sum of `weights * (logits - row_max) / temperature`, which entropy needs.
+
+    `sums_apart` adds up the stored weights in a loop of their own, to the same bits. Additions that wait for
+    exp fill the processor's queues, which costs more than reading a row again from L1.
     """
     work, group, turn = _with_ceilings(work), work.group_rows, work.turn_rows
 
@@ -56,20 +62,24 @@ def pipeline_sweeps(
             with when(work.needs_weights):
                 for is_quick in if_else(all_quick):
                     for row in count_up(*in_tile(newest - group, turn)):
-                        _exponentiate(work, row, is_quick, moments)
+                        _exponentiate(work, row, is_quick, moments, sums_apart)
+            if sums_apart:
+                with when(work.adds_to_sum):
+                    for row in count_up(*in_tile(newest - group, turn)):
+                        _add_up(work, row)
             for row in count_up(*in_tile(newest, turn)):
                 _find_maximum(work, row)
 
 
 def _find_maximum(work: SegmentPass, row: Index) -> None:
     scores = Scores(work.x.line(row), work.bias.line(row), work.where.line(row), work.ceilings, work.scale)
-    lane_max = form_logits(
-        logits_of(work, row), scores, *_visible_columns(work, row), _width(work), nan_as_inf=True
-    )
+    lane_max = form_logits(logits_of(work, row), scores, *_visible_columns(work, row), _width(work))
     work.state.row_max[row] = maximum(work.state.row_max[row], max_lanes(lane_max))
 
 
-def _exponentiate(work: SegmentPass, row: Index, is_quick: bool, moments: StoredSums | None) -> None:
+def _exponentiate(
+    work: SegmentPass, row: Index, is_quick: bool, moments: StoredSums | None, sums_apart: bool
+) -> None:
     visible, logits = _visible_columns(work, row), logits_of(work, row)
     origin, row_sum = work.state.origin(Step.single(row)), RunningSum(work.compute)
     moment, row_max = RunningSum(work.compute) if moments else None, work.state.row_max[row]
@@ -81,10 +91,25 @@ def _exponentiate(work: SegmentPass, row: Index, is_quick: bool, moments: Stored
         with when(~work.is_log):
             step.store(logits, weights)
         row_sum.add(weights)
+    if sums_apart:
+        return  # and the unused additions compile away
     with when(work.adds_to_sum):
         work.state.row_sum.add(row, row_sum.total())
         if moments and moment:
             moments.add(row, moment.total())
+
+
+def _add_up(work: SegmentPass, row: Index) -> None:
+    visible, weights, row_sum = _visible_columns(work, row), logits_of(work, row), RunningSum(work.compute)
+    for step in vector_steps(weights, visible.aligned_start, visible.end):
+        row_sum.add(step.load(weights))
+    work.state.row_sum.add(row, row_sum.total())
+
+
+def _normalize_rows(work: SegmentPass, first_row: Index, end_row: Index) -> None:
+    for is_log in if_else(work.is_log):
+        for row in count_up(first_row, end_row):
+            _normalize(work, row, is_log)
 
 
 def _normalize(work: SegmentPass, row: Index, is_log: bool) -> None:
@@ -95,7 +120,7 @@ def _normalize(work: SegmentPass, row: Index, is_log: bool) -> None:
         # Fill the skipped columns first: the results' last vector may step back into them.
         end.value = minimum(align_up(visible.end, lanes), width)
         for skipped_start, skipped_end in (0, visible.aligned_start), (end.value, width):
-            for step in vector_steps(out, skipped_start, skipped_end, registers=1, limit=skipped_end):
+            for step in vector_steps(out, skipped_start, skipped_end, limit=skipped_end):
                 step.store(out, step.splat(HIDDEN if is_log else 0.0), work.streams_out)
     for step in vector_steps(out, visible.aligned_start, end.value, limit=width):
         step.store(out, results_of(work, step.load(values), normalizer, is_log), work.streams_out)

@@ -63,9 +63,8 @@ def softmax(
     starts: Strided | None = None,
 ) -> Launch:
     banded, where = options.band != Band(), where_layout(where, options.where_shape)
-    program = make_program(
-        FORWARD, x.dtype, x, out, bias, where, lengths, starts, options.axis, banded, False
-    )
+    settings = options.axis, banded, False, False, options.log
+    program = make_program(FORWARD, x.dtype, x, out, bias, where, lengths, starts, *settings)
     temperature = split_temperature(options.temperature)
     return Launch(program, SoftmaxCall(options.scale, *temperature, options.log, *band_limits(options.band)))
 

@@ -28,13 +28,14 @@ from keepbit._strides.axes import (
 from keepbit._strides.tracing import maximum, minimum
 
 ROWS_FOR_CEILINGS = 3  # this many rows that share a `where` repay turning it into ceilings
+SHORT_ROW = 2048  # the most columns with which two rows of logits stay in L1
 
 _ROWS_ACROSS = 2 * WIDEST_STEP  # in a tile; with more, the lines that are prefetched would not fit L1
 _MOST_ROWS_ALONG = 256  # so that the numbers for each row stay small beside the logits
-_TURN_BYTES = 1024  # of output: enough to repay starting a sweep, and few enough for the store buffer
+_TURN_BYTES = 2048  # if streamed: enough to repay starting a sweep, and few enough for the store buffer
 # These count elements.
 _TILE = 4096  # stays in L1
-_GROUP = _TILE // 2  # two groups of rows are in scratch at once
+_GROUP = _TILE // 4  # two groups of rows are in scratch at once, and share L1 with what is prefetched
 _TILE_LIMIT = 2**18  # of scratch; longer rows come in segments
 _PREFETCH = 1024
 _CHUNK = 2**15
@@ -140,9 +141,9 @@ def _tile_across(rows: int, length: int) -> Tiling:
     return Tiling(tile_rows, segment, pitch, round_up(segment, WIDEST_VECTOR), segment, rows_ahead=tile_rows)
 
 
-def _tile_along(rows: int, length: int, item_size: int, must_fit_cache: bool) -> Tiling:
-    """Where only two groups of logits are kept, a tile can be as large as a chunk."""
-    size = _TILE if must_fit_cache or length > _GROUP else _CHUNK
+def _tile_along(rows: int, length: int, group: int, turn: int, must_fit_cache: bool) -> Tiling:
+    """Where only two groups of logits are kept, a tile can be as large as a chunk. Sizes count elements."""
+    size = _TILE if must_fit_cache or length > SHORT_ROW else _CHUNK
     tile_rows, segment = (
         maximum(minimum(size // length, rows, _MOST_ROWS_ALONG), 1),
         minimum(length, _TILE_LIMIT),
@@ -151,7 +152,7 @@ def _tile_along(rows: int, length: int, item_size: int, must_fit_cache: bool) ->
     def rows_within(elements: int) -> int:
         return 1 << maximum(minimum(elements // length, WIDEST_VECTOR, tile_rows), 1).bit_length() - 1
 
-    group_rows = rows_within(_GROUP)
+    group_rows = rows_within(group)
     return Tiling(
         tile_rows,
         segment,
@@ -160,7 +161,7 @@ def _tile_along(rows: int, length: int, item_size: int, must_fit_cache: bool) ->
         logit_lines=minimum(2 * group_rows, tile_rows),
         rows_ahead=minimum(group_rows + _PREFETCH // length, tile_rows),
         group_rows=group_rows,
-        turn_rows=rows_within(_TURN_BYTES // item_size),
+        turn_rows=rows_within(minimum(turn, group)),
     )
 
 
@@ -197,6 +198,7 @@ def plan_softmax(
     banded: bool,
     backward: bool,
     choosing: bool = False,
+    log: bool = False,
 ) -> SoftmaxPlan:
     """A plan for `choosing` among the last axis runs along the rows, and visits empty ones too."""
     rank, length = len(x.shape), x.shape[axis]
@@ -233,19 +235,21 @@ def plan_softmax(
         for name, dtype in kernel_types.items()
         if arrays[name] and not (accesses[name].direct and fills_vectors)
     }
+    item_size, limited = ITEM_SIZES[x.dtype], banded or lengths is not None or starts is not None
+    streams_out = math.prod(x.shape) * item_size >= STREAMING_BYTES and accesses["out"].direct and not across
     if across:
         tiling = _tile_across(rows, length)
     else:
-        tiling = _tile_along(
-            rows, maximum(length, 1), ITEM_SIZES[x.dtype], must_fit_cache=backward or bool(stages)
-        )
+        # Skipped columns leave room in L1, and logarithms make a group dearer to prepare.
+        group = 2 * _GROUP if limited or log or choosing else _GROUP
+        turn = _TURN_BYTES // item_size if streams_out else _GROUP
+        tiling = _tile_along(rows, maximum(length, 1), group, turn, must_fit_cache=backward or bool(stages))
     buffers, own_bytes = _carve_scratch(tiling, stages, None if backward else compute, choosing)
 
     tiles_in_axis = ceil_div(rows, tiling.tile_rows)
     tiles = math.prod(pick(sizes, outside)) * tiles_in_axis if length or choosing else 0
     tile_size = maximum(minimum(tiling.tile_rows, rows) * length, 1)
     tiles_in_chunk = maximum(_CHUNK // tile_size, minimum(tiles // 64, 8 * _CHUNK // tile_size), 1)
-    is_large = math.prod(x.shape) * ITEM_SIZES[x.dtype] >= STREAMING_BYTES
     return SoftmaxPlan(
         schedule=schedule([ceil_div(tiles, tiles_in_chunk)], own_bytes),
         buffers=buffers,
@@ -256,7 +260,7 @@ def plan_softmax(
         tiles=tiles,
         tiles_in_axis=tiles_in_axis,
         tiles_in_chunk=tiles_in_chunk,
-        limited=banded or lengths is not None or starts is not None,
-        streams_out=is_large and accesses["out"].direct and not across,
+        limited=limited,
+        streams_out=streams_out,
         **accesses,
     )

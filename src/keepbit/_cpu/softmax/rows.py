@@ -10,7 +10,7 @@ from keepbit._cpu.simd.lanes import any_lane, fma, maximum, select
 from keepbit._cpu.simd.loops import Step, Variable, if_else, vector_steps, when
 from keepbit._cpu.simd.memory import pointer
 from keepbit._cpu.simd.sums import StoredSums
-from keepbit._cpu.simd.values import F64, I64, Element, Index, Pointer, Value, Vector
+from keepbit._cpu.simd.values import F64, I64, Element, Index, Pointer, Value, Vector, as_value
 from keepbit._cpu.softmax.plan import SoftmaxPlan
 from keepbit._cpu.softmax.tiles import Lines, Tile, row_sums_in
 from keepbit._operators.choice import LOWEST_LOG
@@ -67,8 +67,8 @@ class SegmentPass(NamedTuple):
     inverse_temperature: Factor
     group_rows: int  # see `pipeline_sweeps`
     turn_rows: int
-    is_log: bool
-    is_limited: bool  # by the state's `start` and `end`
+    is_log: Value | bool
+    is_limited: Value | bool  # by the state's `start` and `end`
     adds_to_sum: bool  # in this pass
     writes_out: bool
     streams_out: bool  # with non-temporal stores
@@ -80,6 +80,11 @@ class SegmentPass(NamedTuple):
     @property
     def needs_weights(self) -> Index:
         return self.adds_to_sum | (self.writes_out & ~self.is_log)
+
+    def as_plain(self, is_log: bool) -> "SegmentPass":
+        """For a call that is known to have no bias and no limits. The sweeps' tests then compile away."""
+        no_bias = Lines(pointer(self.bias.first, 0), 0)
+        return self._replace(bias=no_bias, is_limited=as_value(False), is_log=as_value(is_log))
 
     def prefetch(self, line: Index, step: Step) -> None:
         """For the loop of exponentials, which leaves memory idle."""
