@@ -116,8 +116,8 @@ EXCERPTS = {
             "Softmax forward",
             "Forward, under a `(B, 1, 1, K)` mask that leaves 80% visible. PyTorch runs `masked_fill` and "
             "`softmax`. ONNX Runtime runs a softmax with no mask.",
-            ALL_PEERS,
-            ["(32, 12, 128, 128)", "(8, 6, 197, 197)", "(1, 4, 64, 64)"],
+            ALL_PEERS | {"over ONNX Runtime": inverse("keepbit / ONNX Runtime")},
+            ["(32, 12, 128, 128)", "(8, 6, 197, 197)", "(2, 12, 512, 512)", "(1, 4, 64, 64)"],
         )
     ],
     "attention": [

@@ -27,6 +27,7 @@ from .harness import (
 
 SCORES = {str(shape): shape for shape in [(32, 12, 128, 128), (2, 12, 512, 512)]}
 SMALL_SCORES = {str(shape): shape for shape in [(8, 6, 197, 197), (1, 4, 64, 64)]}
+TARGET_ROW_LENGTHS = 128, 197, 512  # beside ONNX Runtime
 
 
 def scattered(*shape: int, axis: int = -1) -> torch.Tensor:
@@ -53,11 +54,16 @@ def jax_softmax(x: jax.Array, visible: jax.Array) -> jax.Array:
 
 def forward(report: Report) -> None:
     with_mask = {"PyTorch": at_least(4), "`torch.where`": None, "compiled": at_least(4), "JAX": at_least(4)}
-    without_mask = {"ONNX Runtime": at_least(1), "oneDNN": None}
-    targets = with_mask | without_mask
+    targets = with_mask | {"oneDNN": None}
     table = report.table(
         "Softmax forward",
-        ["scores", "keepbit", "keepbit / floor", *(f"{peer} / keepbit" for peer in targets)],
+        [
+            "scores",
+            "keepbit",
+            "keepbit / floor",
+            "keepbit / ONNX Runtime",
+            *(f"{peer} / keepbit" for peer in targets),
+        ],
         "float32, under a scattered (B, 1, 1, K) mask with 80% visible. PyTorch runs "
         "`x.masked_fill(hidden, -inf).softmax(-1)`; the same with `torch.where` saves it a pass. ONNX "
         "Runtime and oneDNN have no mask, and oneDNN's input is converted beforehand.",
@@ -75,13 +81,17 @@ def forward(report: Report) -> None:
             "oneDNN": partial(x.to_mkldnn().softmax, -1),
         }
         for name, contender in contenders.items():
-            expected = x.softmax(-1) if name in without_mask else torch_softmax(x, ~visible)
+            expected = torch_softmax(x, ~visible) if name in ("keepbit", *with_mask) else x.softmax(-1)
             check_agreement(name, as_tensor(contender()), expected)
         result = race({"floor": partial(torch.mul, x, 2.0), **contenders})
         table.add(
             label,
             duration(result.seconds("keepbit")),
             times(result.ratio("keepbit", "floor")),
+            times(
+                result.ratio("keepbit", "ONNX Runtime"),
+                at_most(0.9) if x.shape[-1] in TARGET_ROW_LENGTHS else None,
+            ),
             *(
                 times(result.ratio(peer, "keepbit"), targets[peer] if label in SCORES else None)
                 for peer in targets
