@@ -103,8 +103,8 @@ def small_mlp() -> list[Cell]:
 
 WORK = {
     "MiniLM, a text encoder": minilm,
-    "SmolLM2 with LoRA": partial(smollm2, lora=True),
-    "SmolLM2, which has no dropout": partial(smollm2, lora=False),
+    f"{LAYERS} layers of SmolLM2 with LoRA": partial(smollm2, lora=True),
+    "the same with no LoRA or dropout": partial(smollm2, lora=False),
     "a graph attention layer": graph_layer,
     "a small MLP": small_mlp,
 }
