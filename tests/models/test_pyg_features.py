@@ -47,6 +47,15 @@ def test_outputs_and_gradients(name, options, width):
     assert_fused_and_same(*layers, *inputs(width=width), return_attention_weights=True)
 
 
+@pytest.mark.parametrize("count", [0, 40])
+def test_many_heads_cost_no_product_of_each_with_each(count):
+    ours, stock = make("TransformerConv", heads=32, edge_dim=4)
+    assert_fused_and_same(ours, stock, *inputs(count, 4), return_attention_weights=True)
+    with _Largest() as largest:
+        ours(*inputs(count, 4)).sum().backward()
+    assert largest.elements < (32 * 5) * (32 * 4)
+
+
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -287,6 +296,23 @@ def test_a_matrixs_values_are_edge_features_if_they_are_vectors(name, layout):
     if layout == "coo":  # PyG can differentiate only these values, and only without its self loops.
         layers = make(name, edge_dim=2, **without_loops(name))
         assert_fused_and_same(*map(Network, layers), nodes(), nodes(40, 2))
+
+
+@each_layer
+@pytest.mark.parametrize("is_matrix", [False, True])
+def test_int32_edges_give_what_int64_ones_do(name, is_matrix):
+    """PyG's own are no judge: in PyTorch 2.13, `scatter_add` has a wrong gradient under such an index."""
+
+    class Narrowed(nn.Sequential):
+        def forward(self, x, given, features):
+            if not is_matrix:
+                return self[0](x, given.int(), features)
+            indices = given.crow_indices().int(), given.col_indices().int()
+            return self[0](x, torch.sparse_csr_tensor(*indices, given.values(), given.shape), features)
+
+    ours, stock = make(name, edge_dim=2, **without_loops(name))
+    given = matrix("csr") if is_matrix else edges()
+    assert_same(Narrowed(ours), stock, nodes(), given, nodes(len(given.values()) if is_matrix else 40, 2))
 
 
 @each_layer

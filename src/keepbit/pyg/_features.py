@@ -15,6 +15,7 @@ from keepbit.torch._private.modules import any_is_hooked
 from keepbit.torch._runtime.namespace import XP
 
 _FORWARDS = {kind: kind.forward for kind in (Linear, nn.Linear)}  # before anything could replace them
+_NARROW = 48  # Up to this width, one block-diagonal product is faster than one product for each head.
 
 
 class Features(NamedTuple):
@@ -37,22 +38,25 @@ class KeysAndValues:
         self.edges, self.weight = edges.from_own_rows(), None
         if width > 2 * channels:  # Their gradient is made for each head, and would dwarf the projection.
             self.rows = F.linear(rows, weight.flatten(0, 1)).unflatten(1, (heads, channels))
-        else:  # One product for all the heads is several times as fast as one for each.
-            self.rows = rows[:, None].expand(-1, heads, -1)
-            one_head = torch.eye(heads, dtype=dtype, device=rows.device)[:, None, :, None]
-            self.weight = (one_head * weight[:, :, None]).reshape(heads * channels, heads * width)
+        else:
+            self.rows, self.weight = rows[:, None].expand(-1, heads, -1), weight
 
     def dot(self, query: Tensor) -> Tensor:
-        return self.edges.dot(self.rows, query if self.weight is None else _times(query, self.weight))
+        return self.edges.dot(self.rows, query if self.weight is None else _by_head(query, self.weight))
 
     def sum(self, weights: Tensor) -> Tensor:
         sums = self.edges.sum(weights, self.rows)
-        return sums if self.weight is None else _times(sums, self.weight.T)
+        return sums if self.weight is None else _by_head(sums, self.weight.mT)
 
 
-def _times(rows: Tensor, matrix: Tensor) -> Tensor:
-    heads = rows.shape[1]
-    return (rows.flatten(1) @ matrix).unflatten(1, (heads, matrix.shape[1] // heads))
+def _by_head(rows: Tensor, matrices: Tensor) -> Tensor:
+    """Each head's rows times its own matrix."""
+    heads, inner, outer = matrices.shape
+    if heads * min(inner, outer) > _NARROW:
+        return torch.einsum("nhi,hio->nho", rows, matrices).contiguous()
+    one_head = torch.eye(heads, dtype=matrices.dtype, device=matrices.device)[:, None, :, None]
+    diagonal = (one_head * matrices[:, :, None]).reshape(heads * inner, heads * outer)
+    return (rows.flatten(1) @ diagonal).unflatten(1, (heads, outer))
 
 
 def _is_bare_product(lin_edge: Any) -> bool:
