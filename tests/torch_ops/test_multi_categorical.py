@@ -114,8 +114,9 @@ def test_an_empty_head_samples_minus_one_and_adds_nothing(sizes, validate_args):
 @each_layout
 def test_no_rows_and_masks_of_whole_rows(sizes):
     x, _ = inputs(sizes)
-    none = kt.MaskedMultiCategorical(x[:0], sizes)
-    assert none.log_prob(none.sample()).shape == none.entropy().shape == (0, 3)
+    for validate_args in (None, True):
+        none = kt.MaskedMultiCategorical(x[:0], sizes, validate_args=validate_args)
+        assert none.log_prob(none.sample()).shape == none.entropy().shape == (0, 3)
     rows = torch.tensor([True, False])[:, None, None]
     entropy = kt.MaskedMultiCategorical(x, sizes, rows).entropy()
     assert torch.equal(entropy, kt.MaskedMultiCategorical(x, sizes).entropy() * rows[..., 0])

@@ -94,7 +94,9 @@ def _likeliest(probs: Tensor) -> Tensor:
 
 def _as_index(distribution: Distribution, value: Tensor, too_large: int) -> Tensor:
     if distribution._validate_args and is_bare_call():
-        distribution._validate_sample(value.where((value != -1) | (distribution.mode != -1), 0))
+        own = value.where((value != -1) | (distribution.mode != -1), 0)
+        if own.numel():  # PyTorch's check of several heads cannot take an empty batch
+            distribution._validate_sample(own)
     if not value.is_floating_point():
         return value.long() if value.dtype == torch.bool else value
     is_whole = (value % 1 == 0) & (value.abs() < 2.0**62)
