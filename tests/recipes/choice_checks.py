@@ -112,13 +112,21 @@ def test_a_stock_agent_moves_over_and_goes_on_learning(guide, space, tmp_path):
     assert type(ours.learn(16).policy) is guide.Policy
 
 
-def test_a_torchrl_loss_is_that_of_its_own_distribution(guide):
-    network, mask = torch.nn.Linear(4, 5), (torch.rand(8, 5) < 0.5) | (torch.arange(5) == 2)
-    ours = guide.masked_actor(network)
+class HeadsOfThree(torch.distributions.Independent):
+    def __init__(self, logits, mask):
+        rows = logits.masked_fill(~mask, -1e9).unflatten(-1, (-1, 3))
+        super().__init__(torch.distributions.Categorical(logits=rows), 1)
+
+
+@pytest.mark.parametrize(("sizes", "peer"), [(None, modules.MaskedCategorical), ([3, 3], HeadsOfThree)])
+def test_a_torchrl_loss_is_that_of_its_own_distribution(guide, sizes, peer):
+    torch.manual_seed(0)
+    network, mask = torch.nn.Linear(4, 6), (torch.rand(8, 6) < 0.5) | (torch.arange(6) % 3 == 2)
+    ours = guide.masked_actor(network, sizes)
     theirs = modules.ProbabilisticActor(
         ours[0],
         in_keys={"logits": "logits", "mask": "action_mask"},
-        distribution_class=modules.MaskedCategorical,
+        distribution_class=peer,
         return_log_prob=True,
     )
     batch = TensorDict(observation=torch.randn(8, 4), action_mask=mask, batch_size=8)
