@@ -1,8 +1,8 @@
 """A checksum of contiguous floats, or of what applying a mask to them gives, which it can also store."""
 
-from keepbit._cpu.bits import drop_word, load_word
+from keepbit._cpu.bits import drop_word, load_word, prefetch_word
 from keepbit._cpu.dropout.launch import CHECKSUM_CHUNKS, ChecksumCall
-from keepbit._cpu.schedule import AnyPlan
+from keepbit._cpu.schedule import BYTES_AHEAD, AnyPlan
 from keepbit._cpu.simd.bridge import routine, traced
 from keepbit._cpu.simd.lanes import item_size, lanes, minimum, splat
 from keepbit._cpu.simd.loops import Variable, when
@@ -21,10 +21,12 @@ def _no_sums(x: Pointer) -> Vector:
 @traced
 def _mixed(sums: Vector, x: Pointer, bits: Pointer, out: Pointer, word: Index, scale: Scalar) -> Value:
     """The step can be undone, so a change to one element of a lane always shows, and others almost always."""
+    prefetch_word((x + 32 * word).shifted(BYTES_AHEAD))
     values = Variable(load_word(x + 32 * word))
     with when(address(bits) != 0):
         values.value = rounded_as(drop_word(values.value, bits[word], scale), x)
     with when(address(out) != 0):
+        prefetch_word((out + 32 * word).shifted(BYTES_AHEAD))
         store(out + 32 * word, values.value)
     return (sums ^ sums >> sums.element.bits // 2) * _MULTIPLIER + values.value.view(sums.element)
 
