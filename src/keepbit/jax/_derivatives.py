@@ -114,7 +114,7 @@ def tangents_of(
         return None
     linear, given = Tangent(**vars(task)), saved | {_TANGENT + name: x for name, x in tangents.items()}
     # With `jit` off nothing checks what is kept, and backward would be caught putting the -inf back.
-    if jax.debug_infs.value and not jax.config.jax_disable_jit:
+    if jax.debug_infs.value and not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
         found = _keeping_flags(list(given.values()), run=run, task=linear, names=tuple(given))
     else:
         found = run(linear, given)

@@ -40,7 +40,7 @@ def _save(sums: Vector, place: Index, chunk: Index) -> None:
 def checksum(plan: AnyPlan, call: ChecksumCall, chunk: int, scratch: Scratch, element: Element) -> None:
     x, bits, scale = pointer(element, call.x), pointer(U32, call.bits), call.keep_scale
     out = pointer(element, call.out)
-    words, rest = call.count >> 5, call.count & 31
+    words, rest = call.size >> 5, call.size & 31
     share, sums = (words + CHECKSUM_CHUNKS - 1) // CHECKSUM_CHUNKS, _no_sums(x)
     for word in range(chunk * share, minimum((chunk + 1) * share, words)):
         sums = _mixed(sums, x, bits, out, word, scale)

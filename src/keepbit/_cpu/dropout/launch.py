@@ -28,7 +28,7 @@ class DropoutCall(NamedTuple):
 class ChecksumCall(NamedTuple):
     keep_scale: float
     x: int = 0
-    count: int = 0
+    size: int = 0
     bits: int = 0
     out: int = 0
     sums: int = 0

@@ -19,7 +19,7 @@ _Sums = ctypes.c_char * launch.CHECKSUM_BYTES
 @functools.lru_cache(64)
 def _bound(dtype: Any, p: float, threads: int, _: Any) -> Run:
     call = launch.checksum(DTYPE_NAMES[dtype], p)
-    return bind(call, framework_team(threads, OPENMP), ["x", "count", "bits", "out", "sums"], int)
+    return bind(call, framework_team(threads, OPENMP), ["x", "size", "bits", "out", "sums"], int)
 
 
 def checksum(tensor: Tensor, bits: Tensor | None = None, p: float = 0.0, out: Tensor | None = None) -> int:
