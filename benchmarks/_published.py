@@ -41,6 +41,7 @@ EXCERPTS = {
                 "t5-small, 2 x 384, and 96 to decode",
                 "all-mpnet-base-v2, 2 x 256, padded",
                 "a ReLU MLP of width 1,024, 2,048 rows",
+                "a small GPT-Neo, 4 x 128",
             ],
         )
     ],
@@ -169,7 +170,12 @@ EXCERPTS = {
         Excerpt(
             "A new process",
             "The first call in a new process, not counting imports. Each time is the median of 3 processes.",
-            rows=["`keepbit.torch.dropout`", "`keepbit.torch.masked_softmax`", "`keepbit.torch.attention`"],
+            rows=[
+                "`keepbit.torch.dropout`",
+                "`keepbit.torch.masked_softmax`",
+                "`keepbit.torch.attention`",
+                "a patched encoder's first step",
+            ],
         )
     ],
     "gpu": [
