@@ -96,7 +96,7 @@ def test_softmax_on_rows_that_start_inside_a_vector(simulator, shape, dtype, is_
     assert_each_kernel(simulator, WIDE_LOAD, dtype)
 
 
-@pytest.mark.parametrize("dtype", [pytest.param("float16", marks=quick), "float32", "float64"])
+@pytest.mark.parametrize("dtype", [pytest.param("float16", marks=quick("sm_90")), "float32", "float64"])
 def test_choices_on_rows_that_start_inside_a_vector(simulator, front, dtype):
     arguments = choice_case((4, 8191), dtype).arguments()
     arguments["index"][:] = [0, 8190] * 2

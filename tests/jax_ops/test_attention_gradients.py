@@ -17,6 +17,7 @@ QKV = [(2, 5, 4), (1, 6, 4), (1, 6, 3)]
 
 
 @pytest.mark.parametrize("used", [0, 1], ids=["out", "lse"])
+@pytest.mark.each_value_once
 def test_either_of_out_and_lse_may_go_unused(compiled, used):
     inputs = [normal(*shape) for shape in [*QKV, (2,)]]
 

@@ -102,6 +102,7 @@ def test_agrees_with_linen_on_two_batch_axes_and_a_float_mask(options):
     "options", [{}, {"einsum_dot_general": jax.lax.dot_general}], ids=["kernel", "scores"]
 )
 @pytest.mark.parametrize("broadcast", [True, False])
+@pytest.mark.each_value_once
 def test_drops_by_keepbits_mask(broadcast, options):
     arrays = inputs()
     out = kb.dot_product_attention(

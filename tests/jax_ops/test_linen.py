@@ -40,6 +40,7 @@ def linens_key(monkeypatch):
 
 @pytest.mark.parametrize("transform", [lambda function: function, jax.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize("collection", RNGS)
+@pytest.mark.each_value_once
 def test_each_call_applies_the_mask_of_the_key_that_linen_takes(linens_key, transform, collection):
     class Twice(nn.Module):
         kind: type

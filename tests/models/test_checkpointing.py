@@ -125,6 +125,7 @@ def assert_gradient_fits_the_output(model):
 
 @each(families.HUGGING_FACE)
 @both_kinds
+@pytest.mark.each_value_once
 def test_hugging_face_layers(family, reentrant):
     model, batch = build(family)
     expected = step(kb.patch(model), batch)
@@ -298,6 +299,7 @@ def test_a_plain_dropout_in_a_reentrant_checkpoint_refuses_to_run_again_after_un
 
 @families.each([families.bert, families.bart])
 @pytest.mark.parametrize("how", ["plain", "hooked first", "compiled"])
+@pytest.mark.each_value_once
 def test_hugging_faces_own_checkpointing_stays_on(family, how):
     model, batch = families.build(family)
     if how == "hooked first":

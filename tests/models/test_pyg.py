@@ -225,6 +225,7 @@ def _results_and_gradients(layer, count, dtype, is_cast=False):
 @each_layer
 @pytest.mark.parametrize("is_cast", [False, True], ids=["bfloat16", "autocast"])
 @pytest.mark.parametrize("edge_dim", [None, 4])
+@pytest.mark.each_value_once
 def test_in_bfloat16_each_tensor_has_pygs_type_and_accuracy(name, is_cast, edge_dim):
     """The median over several graphs, since one leaky ReLU whose sign is rounded away can rule an error."""
     layers, dtype = make(name, bias=False, edge_dim=edge_dim), torch.float32 if is_cast else torch.bfloat16

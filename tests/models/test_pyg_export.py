@@ -68,6 +68,7 @@ class WithFeatures(Network):
 
 @each_layer
 @pytest.mark.parametrize("exporter", EXPORTERS)
+@pytest.mark.each_value_once(exporter=export)
 def test_a_layer(name, exporter):
     kind, edge_dim = (WithFeatures, 2) if exporter in (onnx, strict_export) else (Network, None)
     ours, stock = (kind(layer).float().eval() for layer in make(name, edge_dim=edge_dim))

@@ -34,4 +34,6 @@ def test_the_guide_to_choosing(tmp_path):
 
 @pytest.mark.parametrize(("backend", "libraries"), [("jax", ["keras", "equinox"]), ("torch", ["keras"])])
 def test_the_guide_to_equinox_and_keras(backend, libraries, tmp_path):
-    run_apart("keras_checks.py", libraries, tmp_path, KERAS_BACKEND=backend)
+    # Keras runs JAX's operators one by one, so most of the time is XLA's, in compiling each.
+    settings = {"KERAS_BACKEND": backend, "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    run_apart("keras_checks.py", libraries, tmp_path, **settings)
