@@ -72,10 +72,10 @@ class Arena:
     def _laid_out(self, shape, dtype, buffer, offset, strides):
         return self.empty(shape, dtype, sorted(range(len(shape)), key=lambda axis: -abs(strides[axis])))
 
-    def _empty_like(self, model, dtype, order):
+    def _empty_like(self, model, order):
         if order == "K":
-            return self._laid_out(model.shape, dtype or model.dtype, None, 0, model.strides)
-        return self.empty(model.shape, dtype or model.dtype)
+            return self._laid_out(model.shape, model.dtype, None, 0, model.strides)
+        return self.empty(model.shape, model.dtype)
 
     @contextlib.contextmanager
     def guarding_results(self):
