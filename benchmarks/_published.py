@@ -132,7 +132,18 @@ EXCERPTS = {
                 "over PyTorch without": inverse("keepbit / yardstick"),
             },
             ["(16, 12, 128, 64)", "(4, 12, 512, 64)", "(1, 12, 2048, 64), causal"],
-        )
+        ),
+        Excerpt(
+            "Attention in bfloat16",
+            "In bfloat16, with no dropout on either side. keepbit multiplies in float32, so this depends on "
+            "the processor's bfloat16 instructions, which PyTorch can use.",
+            {
+                "keepbit": "keepbit",
+                "over PyTorch": inverse("keepbit / PyTorch"),
+                "over PyTorch, forward alone": inverse("forward alone"),
+            },
+            ["(4, 12, 512, 64)", "(2, 8, 512, 128)"],
+        ),
     ],
     "attention_forward": [
         Excerpt(

@@ -137,26 +137,26 @@ def speed(report: Report) -> None:
 def half_precision(report: Report) -> None:
     table = report.table(
         "Attention in bfloat16",
-        ["(B, H, L, D)", "keepbit", "keepbit / yardstick", "PyTorch at p=0.1 / keepbit"],
-        "Forward plus backward. keepbit multiplies in float32; a CPU with bfloat16 instructions would "
-        "favour PyTorch.",
+        ["(B, H, L, D)", "keepbit", "keepbit / PyTorch", "forward alone"],
+        "Forward plus backward, both sides at `dropout_p=0`. keepbit multiplies in float32, and PyTorch "
+        "uses the processor's bfloat16 instructions if it has any.",
     )
-    for shape in [(4, 12, 128, 64), (1, 12, 512, 64)]:
-        if not table.wants(str(shape)):
-            continue
-        problem = Problem(shape, dtype=torch.bfloat16)
+    for label in filter(table.wants, SHAPES):
+        shape, causal = SHAPES[label]
+        problem = Problem(shape, dtype=torch.bfloat16, causal=causal)
         problem.check()
         contenders = {
-            "keepbit": problem.step(problem.keepbit),
-            "yardstick": problem.step(problem.pytorch),
-            "PyTorch": problem.step(problem.pytorch, P),
+            "keepbit": problem.step(problem.keepbit, 0.0),
+            "PyTorch": problem.step(problem.pytorch),
+            "keepbit's forward": partial(problem.keepbit, 0.0),
+            "PyTorch's forward": problem.pytorch,
         }
         result = race(contenders, rounds=ROUNDS)
         table.add(
-            str(shape),
+            label,
             duration(result.seconds("keepbit")),
-            times(result.ratio("keepbit", "yardstick")),
-            times(result.ratio("PyTorch", "keepbit")),
+            times(result.ratio("keepbit", "PyTorch"), at_most(1)),
+            times(result.ratio("keepbit's forward", "PyTorch's forward"), at_most(1)),
         )
 
 
