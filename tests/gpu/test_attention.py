@@ -87,7 +87,7 @@ def test_several_tiles(small_tiles, launches, name):
 )
 def test_what_is_fused(launches, shapes, dtype, p, expected):
     both_ways(*leaves(*shapes, dtype=dtype), dropout_p=p)
-    assert launches == expected
+    assert [name for name in launches if name != "keep_mask_kernel"] == expected  # the formulas draw masks
 
 
 def test_the_mask_is_dropouts(small_tiles):

@@ -33,8 +33,10 @@ INSTALLED = list(map(_if_installed, MODULES))
 def test_no_stored_signature_is_broken(module):
     today = documented_objects(module)
     for name, stored in json.loads(STORED.read_text())[module].items():
-        assert name in today, f"{name} is gone, or the API reference no longer shows it"
-        assert is_compatible(stored, describe(today[name])), f"{name}{stored} is now {describe(today[name])}"
+        owner, _, member = name.partition(".")
+        found = today.get(name) or getattr(today.get(owner), member, None)  # a method may be inherited
+        assert found, f"{name} is gone, or the API reference no longer shows it"
+        assert is_compatible(stored, describe(found)), f"{name}{stored} is now {describe(found)}"
 
 
 @pytest.mark.parametrize(
