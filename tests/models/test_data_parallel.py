@@ -76,3 +76,4 @@ def test_ddp_and_fsdp2_give_the_mean_of_the_ranks_gradients(tmp_path):
 
 if __name__ == "__main__":
     check_rank(int(sys.argv[2]), sys.argv[1])
+    os._exit(0)  # gloo's threads may free a tensor while Python shuts down, and PyTorch then aborts
