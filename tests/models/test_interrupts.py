@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
@@ -15,7 +16,13 @@ import keepbit.torch as kb
 
 ONES = torch.ones(4, 8)
 # keepbit's own code, and PyTorch's that takes a mode off the stack and puts it back.
-PLACES = ("keepbit/torch/_patching", "keepbit/torch/_private/modes", "contextlib", "torch/overrides")
+PLACES = (
+    "keepbit/torch/_patching",
+    "keepbit/torch/_private/autograd",
+    "keepbit/torch/_private/modes",
+    "contextlib",
+    "torch/overrides",
+)
 
 
 class Net(nn.Module):
@@ -103,3 +110,15 @@ def test_an_interrupt_at_any_moment(run, training, stride):
     finally:
         gc.enable()
     assert moment > 20
+
+
+def test_an_interrupt_in_an_operator_leaves_both_kinds_of_gradient_on():
+    with forward_ad.dual_level():
+        x = forward_ad.make_dual(ONES.clone().requires_grad_(), ONES)
+        kb.masked_softmax(x)
+        for moment in itertools.count():
+            if interrupted(kb.masked_softmax, x, moment) is None:  # which frees the traceback too
+                break
+            y = x * 2
+            assert y.requires_grad and forward_ad.unpack_dual(y).tangent is not None, moment
+    assert moment > 5

@@ -1,14 +1,12 @@
 """Autograd's state, and a node that records one level alone."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
 
-forward_mode = forward_ad._set_fwd_grad_enabled
+below_autograd = torch._C._AutoDispatchBelowAutograd
 forward_mode_is_enabled = torch._C._is_fwd_grad_enabled
 checkpoints_are_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 _top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
@@ -56,15 +54,28 @@ class OneLevelFunction(torch.autograd.function._SingleLevelFunction):
         return cls._backward_cls
 
 
-@contextmanager
-def below_autograd(grad_enabled: bool, forward_enabled: bool) -> Iterator[None]:
-    """Skip this level's autograd. Outer `torch.func` levels still need the caller's modes."""
-    with (
-        torch.set_grad_enabled(grad_enabled),
-        forward_mode(forward_enabled),
-        torch._C._AutoDispatchBelowAutograd(),
-    ):
-        yield
+class Modes(NamedTuple):
+    """Whether each kind of gradient is on."""
+
+    backward: bool
+    forward: bool
+
+    @classmethod
+    def now(cls) -> "Modes":
+        return cls(torch.is_grad_enabled(), forward_mode_is_enabled())
+
+    def _set(self) -> None:
+        torch.set_grad_enabled(self.backward)
+        torch._C._set_fwd_grad_enabled(self.forward)
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """A `contextmanager` that an interrupt abandoned would turn gradients off later, as it was freed."""
+        before = Modes.now()
+        try:
+            self._set()
+            return function(*arguments)
+        finally:
+            before._set()
 
 
 def count_of_writes(tensor: torch.Tensor) -> int:

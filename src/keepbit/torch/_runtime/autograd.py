@@ -11,7 +11,7 @@ from keepbit._contract.arrays import ArrayInfo
 from keepbit._formulas.namespace import Named
 from keepbit._strides.replay import prepared
 from keepbit.torch._arguments.tensors import DTYPES
-from keepbit.torch._private.autograd import OneLevelFunction, count_of_writes, forward_mode
+from keepbit.torch._private.autograd import Modes, OneLevelFunction, count_of_writes
 from keepbit.torch._private.dispatch import are_bare, is_traced, signatures_check
 from keepbit.torch._runtime.backend import thread_counts
 from keepbit.torch._runtime.launch import Launcher, Operands, Results
@@ -216,6 +216,6 @@ class Recorded(OneLevelFunction):
         operands = _named(operator.operands, saved) | _named(["seed"], [ctx.number])
         results = _named(operator.results, saved[len(tangents) :])
         # PyTorch turns forward mode off here, which would make `jvp` of `jvp` zero.
-        with forward_mode(True):
-            found = operator.jvp(ctx.step.options, operands, results, _named(operator.operands, tangents))
+        modes, given = Modes.now()._replace(forward=True), _named(operator.operands, tangents)
+        found = modes.call(operator.jvp, ctx.step.options, operands, results, given)
         return tuple(map(found.get, ctx.step.results))

@@ -7,7 +7,7 @@ import torch
 
 from keepbit._formulas.namespace import Named
 from keepbit._strides.replay import prepared
-from keepbit.torch._private.autograd import below_autograd, forward_mode_is_enabled, one_transform_level
+from keepbit.torch._private.autograd import Modes, below_autograd, one_transform_level
 from keepbit.torch._private.compiler import exports_plainly
 from keepbit.torch._private.dispatch import FunctionalTensor
 from keepbit.torch._runtime import launch
@@ -81,12 +81,13 @@ class DispatcherRoute:
             return self.operator.by_formula(options, named)
         if isinstance(named.get("seed"), FunctionalTensor):
             refuse_redrawn_seed(named["seed"])
-        modes = torch.is_grad_enabled(), forward_mode_is_enabled()
+        modes = Modes.now()
 
         def run(options: Any, *operands: Any) -> Results:
-            with below_autograd(*modes):
-                pairs = zip(self.operator.operands, operands, strict=True)
-                return self.call(options, {name: value for name, value in pairs if value is not None})
+            pairs = zip(self.operator.operands, operands, strict=True)
+            given = {name: value for name, value in pairs if value is not None}
+            with below_autograd():  # of this level. Outer `torch.func` levels still need the caller's modes.
+                return modes.call(self.call, options, given)
 
         operands = tuple(map(named.get, self.operator.operands))
         needs = self.operator.needs(
