@@ -11,7 +11,7 @@ from keepbit._cpu.simd.memory import address, prefetch
 from keepbit._cpu.simd.values import Pointer
 
 _FIELDS = len(Matrix._fields)
-_BYTES_A_PANEL = 8 * CACHE_LINE  # more at once would stall the core, which can await only so many lines
+_BYTES_A_FETCH = 8 * CACHE_LINE  # more at once would stall the core, which can await only so many lines
 
 
 @traced
@@ -33,7 +33,7 @@ def fetch_some(lookahead: Pointer) -> None:
     if address(lookahead) != 0 and lookahead[0] != 0:
         top = lookahead + (lookahead[0] - _FIELDS)
         start, pitch, rows, columns, fetched = top[1], top[2], top[3], top[4], 0
-        while fetched < _BYTES_A_PANEL and rows > 0:
+        while fetched < _BYTES_A_FETCH and rows > 0:
             line = start & -CACHE_LINE
             while line < start + columns:
                 prefetch(line)

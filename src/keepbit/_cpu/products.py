@@ -18,6 +18,8 @@ _PANEL_REGISTERS = 4 if target.REGISTERS == 32 and target.VECTOR_BITS < 512 else
 # Two panels at once take fewer loads for each product.
 _HAS_DOUBLE_PANELS = target.REGISTERS == 32 and _PANEL_REGISTERS == 2
 _UNROLL = 4
+# Double panels are so few that one fetch for each would leave the lookahead unfinished.
+_ROWS_A_FETCH = 16
 
 
 class Transposed(NamedTuple):
@@ -95,9 +97,12 @@ def _multiply_rows(
     """Each panel sums from zero, which rounds less than adding on to the result term by term."""
     column, width = 0, _columns_in(zeros)
     while column < result.columns:
-        fetch_some(lookahead)
+        if not _HAS_DOUBLE_PANELS:
+            fetch_some(lookahead)
         sums, rest, panel = zeros, left, columns_of(right, column, width)
         while panel.rows >= _UNROLL:
+            if _HAS_DOUBLE_PANELS and panel.rows & (_ROWS_A_FETCH - 1) < _UNROLL:
+                fetch_some(lookahead)
             sums, rest, panel = _add_outer_products(sums, rest, panel, _UNROLL)
         while panel.rows > 0:
             sums, rest, panel = _add_outer_products(sums, rest, panel, 1)
