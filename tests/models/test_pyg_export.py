@@ -7,7 +7,11 @@ import torch
 from torch.export import Dim
 
 import keepbit.torch as kb
-from tests.models.test_pyg import Network, each_layer, edges, keepbit, make, nodes, pyg
+
+pyg = pytest.importorskip("torch_geometric")
+
+import keepbit.pyg  # noqa: E402
+from tests.models.test_pyg import Network, each_layer, edges, make, nodes  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning"

@@ -10,7 +10,11 @@ from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
 import keepbit.torch as kb
-from tests.models.test_pyg import _Largest, assert_same, each_layer, edges, keepbit, make, nodes, pyg
+
+pyg = pytest.importorskip("torch_geometric")
+
+import keepbit.pyg  # noqa: E402
+from tests.models.test_pyg import _Largest, assert_same, each_layer, edges, make, nodes  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse (CS. tensor support|invariant checks)")
 

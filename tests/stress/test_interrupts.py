@@ -72,7 +72,7 @@ def interrupt_first_call(module, calls):
     ("module", "calls"),
     [
         ("numba", 2000),
-        ("numba.core.typeinfer", 50),
+        ("numba.core.byteflow", 50),
         ("keepbit._cpu.dropout.kernel", 5),
         ("llvmlite.ir", 20_000),
     ],
