@@ -270,7 +270,7 @@ def test_the_subclass_stands_for_the_stock_class():
     kind = type(model)
     assert kind is not Scale and {Scale: 1}[kind] and str(kind) == str(Scale)
     assert isinstance(Scale(), kind)
-    assert kind == Scale and kind.__mro__.index(Scale) > 0
+    assert kind == Scale and issubclass(kind, Scale)
     assert type(kind()) is pickle.loads(pickle.dumps(kind)) is Scale
     for describe in (inspect.signature, inspect.getfullargspec, inspect.getsource, typing.get_type_hints):
         assert describe(model.forward) == describe(Scale().forward)

@@ -13,6 +13,7 @@ from typing import Any
 import torch.utils.checkpoint
 from torch import fx
 from torch.autograd import Function
+from torch.compiler import is_dynamo_compiling
 
 Place = tuple[Any, str]  # the object and attribute in which a checkpoint keeps the function to run again
 
@@ -45,6 +46,11 @@ def is_asked_by_tracer() -> bool:
     """Whether a method of an fx tracer called the caller."""
     frame = sys._getframe(2)
     return "trace" in frame.f_code.co_name and isinstance(_first_argument(frame), fx.Tracer)
+
+
+def is_asked_by_compiled_super() -> bool:
+    """Whether Dynamo called the caller, to work out what `super()` finds."""
+    return not is_dynamo_compiling() and sys._getframe(2).f_code.co_qualname.startswith("SuperVariable.")
 
 
 def end_abandoned_contexts(error: BaseException) -> None:

@@ -33,13 +33,6 @@ def _stock(kind: Any) -> Any:
     return vars(kind)["_keepbit_role"].stock if isinstance(kind, _StandsForStock) else kind
 
 
-class _Lineage(tuple[type, ...]):
-    """A `__mro__`. The compiler's `super` searches it, and must not take the subclass for the stock class."""
-
-    def index(self, kind: Any, *bounds: Any) -> int:
-        return list(map(id, self)).index(id(kind), *bounds)
-
-
 class _StandsForStock(abc.ABCMeta):
     """A class that equals its stock class, and hands it whatever a tool does to the class."""
 
@@ -58,14 +51,11 @@ class _StandsForStock(abc.ABCMeta):
         return isinstance(instance, _stock(cls))
 
     def __eq__(cls, other: object) -> bool:
-        return _stock(cls) is _stock(other)
+        # The compiler's `super` searches `__mro__`, and must not stop at the subclass for the stock class.
+        return cls is other if stack.is_asked_by_compiled_super() else _stock(cls) is _stock(other)
 
     def __hash__(cls) -> int:
         return hash(_stock(cls))
-
-    @property  # type: ignore[misc]
-    def __mro__(cls) -> tuple[type, ...]:
-        return _Lineage(super().__mro__)
 
     @property
     def __bases__(cls) -> tuple[type, ...]:  # type: ignore[override]
