@@ -35,6 +35,13 @@ def test_few_queries_and_large_logits_err_as_pytorchs_do(queries, size):
         assert np.linalg.norm(own - exact) <= 2 * np.linalg.norm(peer - exact)
 
 
+@pytest.mark.parametrize("queries", [1, 4])
+def test_a_few_queries_that_each_see_one_key_get_no_gradient(queries):
+    arguments = attention_case(queries, 1, heads=(8, 8), sizes=(64, 64)).arguments()
+    dq, dk, _ = gradients(keepbit.torch.attention, arguments, cases.output_gradient(arguments["q"]))
+    assert not dq.any() and not dk.any()
+
+
 @pytest.mark.parametrize("case", cases.quick(cases.ATTENTION) + LONG, ids=str)
 def test_backward_without_forwards_results(monkeypatch, set_threads, case):
     def forget(kernel, options, **operands):

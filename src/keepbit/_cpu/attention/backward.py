@@ -24,11 +24,11 @@ from keepbit._cpu.attention.blocks import (
     draw_mask,
     drop,
     masked_registers,
-    multiply_over_heads,
 )
 from keepbit._cpu.attention.deltas import (
     add_to_deltas,
     delta_shares,
+    multiply_by_values,
     takes_deltas_from_scores,
 )
 from keepbit._cpu.attention.gradients import clear_dbias, store_row_gradients, sum_copies, target_of
@@ -117,7 +117,7 @@ def _add_block(work: AttentionWork, group: int, block: Block, deltas_only: bool)
     rows, keys, own = row_scratch(work, block.rows), key_scratch(work, block.keys), block_scratch(work, block)
     words = draw_mask(work, block)
     compute_logits(work, group, block)
-    multiply_over_heads(work, own.dscores, rows.dy, keys.v_transposed)
+    multiply_by_values(work, block)
     # Half types sum delta from the scores: here if one tile holds every key, or else in the delta pass.
     # Other types have it from `_start_rows`.
     if takes_deltas_from_scores(work) and (deltas_only or not plan.has_delta_pass):

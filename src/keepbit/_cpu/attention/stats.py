@@ -5,8 +5,8 @@ bits. They do not if a formula ran forward, or if only one pass reads the keys i
 devices or a saved-tensor hook may change the layouts between them. Then backward works out all three again.
 """
 
-from keepbit._cpu.attention.blocks import Keep, compute_logits, draw_mask, multiply_over_heads
-from keepbit._cpu.attention.deltas import delta_from_output, sum_terms
+from keepbit._cpu.attention.blocks import Keep, compute_logits, draw_mask
+from keepbit._cpu.attention.deltas import dot_with_dy, multiply_by_values, sum_terms
 from keepbit._cpu.attention.masks import visible_block
 from keepbit._cpu.attention.results import join_sinks, shift_of, signed_sum
 from keepbit._cpu.attention.rows import load_rows, locate, read_sinks
@@ -17,7 +17,6 @@ from keepbit._cpu.attention.scratch import (
     Range,
     address_list,
     block_scratch,
-    key_scratch,
     row_scratch,
 )
 from keepbit._cpu.attention.tiles import pack_tile
@@ -45,7 +44,7 @@ def _add_block(work: AttentionWork, group: int, block: Block) -> None:
     rows, own = row_scratch(work, block.rows), block_scratch(work, block)
     words = draw_mask(work, block)
     compute_logits(work, group, block)
-    multiply_over_heads(work, own.dscores, rows.dy, key_scratch(work, block.keys).v_transposed)
+    multiply_by_values(work, block)
     for row in range(block.rows.size):
         count, logits = block.keys.size, row_of(own.scores, row)
         new_max = maximum(own.block_max[row], rows.row_max[row])
@@ -94,4 +93,4 @@ def find_stats(work: AttentionWork, block_rows: Range, span: GroupSpan) -> None:
             _remake_stats(work, block_rows, span)
             return
         rows.row_max[row], rows.row_sum[row] = stats[0], row_sum
-        rows.delta[row] = delta_from_output(rows.dy, out, row)
+        rows.delta[row] = dot_with_dy(rows.dy, row, row_of(out, row))

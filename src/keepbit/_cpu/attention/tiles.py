@@ -53,4 +53,5 @@ def pack_tile(work: AttentionWork, tile: GroupSpan, backward: bool) -> None:
     _clear_non_finite_rows(keys.v, row_of(keys.k_transposed, 0))
     if backward:
         _clear_non_finite_rows(keys.k, pointer(keys.k.start, 0))  # `k_transposed` still shows them
-        transpose(keys.v_transposed, keys.v)
+        if not plan.reads_in_place:
+            transpose(keys.v_transposed, keys.v)
