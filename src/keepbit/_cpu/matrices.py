@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from keepbit._cpu.simd.bridge import traced
-from keepbit._cpu.simd.lanes import item_size
-from keepbit._cpu.simd.loops import vector_steps
+from keepbit._cpu.simd.lanes import add_lanes, item_size, multiply_add, splat
+from keepbit._cpu.simd.loops import Variable, vector_steps
 from keepbit._cpu.simd.memory import fill_bytes
 from keepbit._cpu.simd.values import Pointer, Scalar
 
@@ -43,3 +43,14 @@ def scale_row(matrix: Matrix, row: int, factor: Scalar) -> None:
     values = row_of(matrix, row)
     for step in vector_steps(values, 0, matrix.columns):
         step.store(values, step.load(values) * factor)
+
+
+@traced
+def dot(left: Pointer, right: Pointer, size: int, *later_rows: Pointer) -> Scalar:
+    """Of two rows that are padded with zeros to whole vectors. The `later_rows` are prefetched meanwhile."""
+    total = Variable(splat(0.0, left))
+    for step in vector_steps(left, 0, size):
+        step.prefetch(*later_rows)
+        for first, second in zip(step.load(left).split(), step.load(right).split(), strict=True):
+            total.value = multiply_add(first, second, total.value)
+    return add_lanes(total.value)

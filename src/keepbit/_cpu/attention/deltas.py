@@ -8,10 +8,10 @@ of its own, in which each split of the keys leaves its share in the shared scrat
 from keepbit._cpu.attention.blocks import Keep, drop, multiply_over_heads
 from keepbit._cpu.attention.scratch import AttentionWork, Block, block_scratch, key_scratch, row_scratch
 from keepbit._cpu.logits import HIDDEN
-from keepbit._cpu.matrices import Matrix, row_of
+from keepbit._cpu.matrices import Matrix, dot, row_of
 from keepbit._cpu.simd.bridge import hot_routine, routine, traced
 from keepbit._cpu.simd.exp import exp_below
-from keepbit._cpu.simd.lanes import add_lanes, convert, multiply_add, select, splat
+from keepbit._cpu.simd.lanes import add_lanes, convert, select, splat
 from keepbit._cpu.simd.loops import Variable, vector_steps
 from keepbit._cpu.simd.memory import pointer
 from keepbit._cpu.simd.values import Pointer, Scalar
@@ -22,28 +22,17 @@ def takes_deltas_from_scores(work: AttentionWork) -> bool:
     return work.element != work.element.compute
 
 
-@traced
-def dot_with_dy(dy: Matrix, row: int, values: Pointer) -> Scalar:
-    total = Variable(splat(0.0, dy.start))
-    for step in vector_steps(dy.start, 0, dy.columns, registers=1):
-        total.value = multiply_add(step.load(row_of(dy, row)), step.load(values), total.value)
-    return add_lanes(total.value)
-
-
 @routine
 def multiply_by_values(work: AttentionWork, block: Block) -> None:
     """`dscores = dy @ v.T`. A few rows sum it as they sum delta, so a lone key's two terms cancel exactly."""
-    dy, keys, own = (
-        row_scratch(work, block.rows).dy,
-        key_scratch(work, block.keys),
-        block_scratch(work, block),
-    )
+    dy, keys = row_scratch(work, block.rows).dy, key_scratch(work, block.keys)
+    dscores = block_scratch(work, block).dscores
     if work.plan.reads_in_place:
         for row in range(block.rows.size):
             for key in range(block.keys.size):
-                row_of(own.dscores, row)[key] = dot_with_dy(dy, row, row_of(keys.v, key))
+                row_of(dscores, row)[key] = dot(row_of(dy, row), row_of(keys.v, key), dy.columns)
     else:
-        multiply_over_heads(work, own.dscores, dy, keys.v_transposed)
+        multiply_over_heads(work, dscores, dy, keys.v_transposed)
 
 
 @traced

@@ -2,12 +2,12 @@
 
 from keepbit._cpu.attention.records import Layout
 from keepbit._cpu.attention.scratch import AttentionWork, Block, block_scratch, row_scratch
-from keepbit._cpu.matrices import row_of
+from keepbit._cpu.matrices import dot, row_of
 from keepbit._cpu.simd.bridge import hot_routine, routine, traced
-from keepbit._cpu.simd.lanes import add_lanes, multiply_add, select, splat
+from keepbit._cpu.simd.lanes import multiply_add, select
 from keepbit._cpu.simd.loops import Variable, count_up, vector_steps
 from keepbit._cpu.simd.memory import pointer, shifted
-from keepbit._cpu.simd.values import Pointer, Scalar
+from keepbit._cpu.simd.values import Pointer
 from keepbit._cpu.walks import offset_of
 
 _KEYS_AHEAD = 16
@@ -22,16 +22,6 @@ def _first_key(
     return pointer(work.element, array + offset_of(layout.groups, group) + block.first_key * stride), stride
 
 
-@traced
-def _dot(query: Pointer, key: Pointer, later_key: Pointer, size: int) -> Scalar:
-    total = Variable(splat(0.0, query))
-    for step in vector_steps(query, 0, size):
-        step.prefetch(later_key)
-        for left, right in zip(step.load(query).split(), step.load(key).split(), strict=True):
-            total.value = multiply_add(left, right, total.value)
-    return add_lanes(total.value)
-
-
 @hot_routine
 def multiply_by_keys(work: AttentionWork, group: int, block: Block) -> None:
     """`products = q @ k.T`."""
@@ -40,9 +30,8 @@ def multiply_by_keys(work: AttentionWork, group: int, block: Block) -> None:
     for column in range(block.keys.size):
         key = shifted(keys, column * stride)
         for row in range(block.rows.size):
-            row_of(products, row)[column] = _dot(
-                row_of(q, row), key, shifted(key, _KEYS_AHEAD * stride), q.columns
-            )
+            later_key = shifted(key, _KEYS_AHEAD * stride)
+            row_of(products, row)[column] = dot(row_of(q, row), key, q.columns, later_key)
 
 
 @traced

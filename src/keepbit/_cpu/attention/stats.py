@@ -6,7 +6,7 @@ devices or a saved-tensor hook may change the layouts between them. Then backwar
 """
 
 from keepbit._cpu.attention.blocks import Keep, compute_logits, draw_mask
-from keepbit._cpu.attention.deltas import dot_with_dy, multiply_by_values, sum_terms
+from keepbit._cpu.attention.deltas import multiply_by_values, sum_terms
 from keepbit._cpu.attention.masks import visible_block
 from keepbit._cpu.attention.results import join_sinks, shift_of, signed_sum
 from keepbit._cpu.attention.rows import load_rows, locate, read_sinks
@@ -21,7 +21,7 @@ from keepbit._cpu.attention.scratch import (
 )
 from keepbit._cpu.attention.tiles import pack_tile
 from keepbit._cpu.logits import HIDDEN
-from keepbit._cpu.matrices import Matrix, row_of
+from keepbit._cpu.matrices import Matrix, dot, row_of
 from keepbit._cpu.simd.bridge import hot_routine, routine, traced
 from keepbit._cpu.simd.exp import exp_below
 from keepbit._cpu.simd.lanes import add_lanes, convert, maximum, minimum, splat
@@ -93,4 +93,4 @@ def find_stats(work: AttentionWork, block_rows: Range, span: GroupSpan) -> None:
             _remake_stats(work, block_rows, span)
             return
         rows.row_max[row], rows.row_sum[row] = stats[0], row_sum
-        rows.delta[row] = dot_with_dy(rows.dy, row, row_of(out, row))
+        rows.delta[row] = dot(row_of(rows.dy, row), row_of(out, row), out.columns)
