@@ -35,7 +35,7 @@ def test_no_stored_signature_is_broken(module):
     for name, stored in json.loads(STORED.read_text())[module].items():
         owner, _, member = name.partition(".")
         found = today.get(name) or getattr(today.get(owner), member, None)  # a method may be inherited
-        assert found, f"{name} is gone, or the API reference no longer shows it"
+        assert found and found.__doc__, f"{name} is gone, or the API reference no longer shows it"
         assert is_compatible(stored, describe(found)), f"{name}{stored} is now {describe(found)}"
 
 
