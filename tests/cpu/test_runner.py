@@ -69,7 +69,8 @@ def test_each_chunk_runs_once_and_passes_keep_their_order(threads, openmp):
 def test_a_chunk_is_told_the_next_that_its_thread_takes_in_the_pass(threads, openmp):
     order, own, _, _, told = _run([300, 200], _team(threads, openmp))
     for chunks in np.split(np.arange(500), [300]):
-        assert np.all(told[chunks[:-50]] >= 0)
+        # A thread that stalls while the others finish the pass finds no next chunk, and stops.
+        assert np.count_nonzero(told[chunks[:-50]] < 0) < threads
         for scratch in set(own[chunks]):
             taken = sorted(chunks[own[chunks] == scratch], key=order.__getitem__)
             assert all(
