@@ -73,6 +73,7 @@ def test_a_chunk_is_told_the_next_that_its_thread_takes_in_the_pass(threads, ope
         assert np.count_nonzero(told[chunks[:-50]] < 0) < threads
         for scratch in set(own[chunks]):
             taken = sorted(chunks[own[chunks] == scratch], key=order.__getitem__)
+            assert all(told[chunk] >= 0 for chunk in taken[:-1] if chunk < chunks[-50])
             assert all(
                 told[chunk] in (-1, later) for chunk, later in zip(taken, [*taken[1:], -1], strict=True)
             )
